@@ -1,0 +1,45 @@
+from cpython.long cimport PyLong_AsLongLongAndOverflow, PyLong_CheckExact
+from libc.stdint cimport int64_t
+
+cdef extern from *:
+    """
+    #define LM_MAX_SIZE ((int64_t)1 << 62)
+    """
+    # The largest length, rank or rank count. A sum of two smaller values still fits in 64 bits.
+    const int64_t MAX_SIZE "LM_MAX_SIZE"
+    bint mul_overflows "__builtin_mul_overflow"(int64_t a, int64_t b, int64_t* product) noexcept nogil
+    bint add_overflows "__builtin_add_overflow"(int64_t a, int64_t b, int64_t* total) noexcept nogil
+
+cdef enum:
+    MAX_DIMS = 64  # of a tensor
+    MAX_AXES = 64  # of a mesh
+    MAX_TABLE = 1 << 27  # (start, stop) pairs in one table of boxes: 2 GiB
+
+
+cdef int64_t convert_int(object value, str name, int64_t least) except? -1
+cdef object as_sequence(object values, str name)
+cdef int read_ints(object values, str name, int64_t least, int64_t* out, int most) except -1
+cdef tuple int_tuple(const int64_t* values, Py_ssize_t count)
+cdef int64_t checked_product(const int64_t* values, Py_ssize_t count, str name) except -1
+
+
+cdef inline int64_t read_int(object value, str name, int64_t least) except? -1:
+    """`value` as an integer in [least, MAX_SIZE]; `name` is the argument, for the error."""
+    cdef int overflow = 0
+    cdef int64_t number
+    if PyLong_CheckExact(value):
+        number = PyLong_AsLongLongAndOverflow(value, &overflow)
+        if not overflow and least <= number <= MAX_SIZE:
+            return number
+    return convert_int(value, name, least)
+
+
+cdef inline int64_t ceil_div(int64_t a, int64_t b) noexcept nogil:
+    """For a >= 0 and b > 0."""
+    return (a - 1) // b + 1 if a else 0
+
+
+cdef inline int64_t gcd(int64_t a, int64_t b) noexcept nogil:
+    while b:
+        a, b = b, a % b
+    return a
