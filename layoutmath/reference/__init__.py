@@ -3,6 +3,9 @@
 It shares no code with the core. The tests hold the two to the same results and the same refusals.
 """
 
+from layoutmath.reference.cuts import Cut, Interleave, Mesh
+from layoutmath.reference.layouts import Layout
+from layoutmath.reference.plans import plan
 from layoutmath.reference.tensor_maps import (
     chunk_boxes,
     opt_shard_layout,
@@ -14,9 +17,14 @@ from layoutmath.reference.tensor_maps import (
 )
 
 __all__ = [
+    "Cut",
+    "Interleave",
+    "Layout",
+    "Mesh",
     "chunk_boxes",
     "opt_shard_layout",
     "opt_shard_size",
+    "plan",
     "rank_shape",
     "rank_slices",
     "slice_index",

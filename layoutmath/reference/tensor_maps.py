@@ -12,7 +12,7 @@ from layoutmath.reference.checks import MAX_DIMS, MAX_SIZE, integer, integers, i
 Ints = tuple[int, ...]
 
 
-def _read(dev_matrix: Any, tensor_map: Any) -> tuple[list[int], list[list[int]]]:
+def read_tensor_map(dev_matrix: Any, tensor_map: Any) -> tuple[list[int], list[list[int]]]:
     """The matrix, and the map with a list for every dim."""
     entries = [entry if is_sequence(entry) else [entry] for entry in sequence(tensor_map, "tensor_map")]
     sizes = integers(dev_matrix, "dev_matrix", 1)
@@ -43,7 +43,7 @@ def _row_major(digits: list[int], bases: list[int] | Ints) -> int:
 
 def _blocks(dev_matrix: Any, tensor_map: Any, rank: Any) -> list[int]:
     """The number of the rank's block on each dim."""
-    sizes, dims = _read(dev_matrix, tensor_map)
+    sizes, dims = read_tensor_map(dev_matrix, tensor_map)
     number = integer(rank, "rank", 0)
     require(number < prod(sizes), f"rank {number} is outside dev_matrix {sizes}")
     coordinate = {-1: 0} | {k: number // prod(sizes[len(sizes) - k :]) % sizes[-1 - k] for k in range(len(sizes))}
@@ -57,7 +57,7 @@ def tensor_strategy(dev_matrix: Any, tensor_map: Any) -> Ints:
     >>> reference.tensor_strategy([2, 4], [1, -1])
     (2, 1)
     """
-    sizes, dims = _read(dev_matrix, tensor_map)
+    sizes, dims = read_tensor_map(dev_matrix, tensor_map)
     return tuple(prod(_size(sizes, value) for value in dim) for dim in dims)
 
 
@@ -114,7 +114,7 @@ def opt_shard_size(dev_matrix: Any, tensor_map: Any, size: Any) -> int:
     >>> reference.opt_shard_size([4, 2], [0, -1], -1)
     4
     """
-    sizes, _ = _read(dev_matrix, tensor_map)
+    sizes, _ = read_tensor_map(dev_matrix, tensor_map)
     copies = prod(sizes) // prod(tensor_strategy(dev_matrix, tensor_map))
     pieces = integer(size, "size", -1)
     require(pieces <= 0 or copies % pieces == 0, f"size {pieces} does not divide the {copies} copies")
@@ -129,7 +129,7 @@ def opt_shard_layout(dev_matrix: Any, tensor_map: Any, step: Any, size: Any, sha
     ((4, 2, 1), (1, 2, -1), (2, 8, 4))
     """
     step, size = integer(step, "step", 0), integer(size, "size", -1)
-    sizes, dims = _read(dev_matrix, tensor_map)
+    sizes, dims = read_tensor_map(dev_matrix, tensor_map)
     strategy = tensor_strategy(sizes, dims)
     block = _block_shape(shape, strategy)
     lengths = integers(shape, "shape", 0)
