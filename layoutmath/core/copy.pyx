@@ -1,3 +1,4 @@
+# distutils: depends = layoutmath/core/copy_nest.h
 """The one copy kernel: strided boxes of any item size, between arrays of any strides.
 
 `copy_boxes.h` turns boxes into nests of loops over bytes, and `copy_nest.h` runs those.

@@ -1,0 +1,333 @@
+/* One variant of the reduction kernels, in the vector extensions that GCC and Clang have for every CPU.
+ *
+ * reduce_kernels.h includes this once per variant, having defined LM_VECTOR_BYTES, LM_NAME, LM_TARGET and V(name).
+ * A kernel is `fold` with three small functions inlined: how to load, to combine and to finish one vector. */
+
+#define INLINE static inline __attribute__((always_inline)) LM_TARGET
+#define VECTOR(lane) __typeof__(lane __attribute__((vector_size(LM_VECTOR_BYTES))))
+#define LANES(lane) (LM_VECTOR_BYTES / (int)sizeof(lane))
+
+/* Values travel as `vec` whatever their type: a cast between vectors keeps the bits. A comparison gives a mask. */
+typedef uint32_t V(vec) __attribute__((vector_size(LM_VECTOR_BYTES)));
+typedef uint16_t V(halves) __attribute__((vector_size(LM_VECTOR_BYTES / 2)));
+#define vec V(vec)
+#define SELECT(mask, yes, no) (((vec)(mask) & (yes)) | (~(vec)(mask) & (no)))
+
+/* ---- Loading, storing and converting ---- */
+
+INLINE vec V(load)(const char *from)
+{
+    vec x;
+    memcpy(&x, from, sizeof x);
+    return x;
+}
+
+INLINE void V(store)(char *to, vec x) { memcpy(to, &x, sizeof x); }
+
+#if LM_VECTOR_BYTES == 32
+
+INLINE vec V(load_halves)(const char *from) { return (vec)_mm256_cvtepu16_epi32(_mm_loadu_si128((const void *)from)); }
+INLINE vec V(load_f16)(const char *from) { return (vec)_mm256_cvtph_ps(_mm_loadu_si128((const void *)from)); }
+
+INLINE void V(store_halves)(char *to, vec x)
+{
+    _mm_storeu_si128((void *)to,
+                     _mm_packus_epi32(_mm256_castsi256_si128((__m256i)x), _mm256_extracti128_si256((__m256i)x, 1)));
+}
+
+INLINE void V(store_f16)(char *to, vec x)
+{
+    _mm_storeu_si128((void *)to, _mm256_cvtps_ph((__m256)x, _MM_FROUND_TO_NEAREST_INT));
+}
+
+#else
+
+INLINE vec V(load_halves)(const char *from)
+{
+    V(halves) x;
+    memcpy(&x, from, sizeof x);
+    return __builtin_convertvector(x, vec);
+}
+
+INLINE void V(store_halves)(char *to, vec x)
+{
+    const V(halves) narrow = __builtin_convertvector(x, V(halves));
+    memcpy(to, &narrow, sizeof narrow);
+}
+
+INLINE vec V(load_f16)(const char *from)
+{
+    const vec half = V(load_halves)(from), exponent = half & 0x7c00;
+    const vec normal = ((half & 0x7fff) << 13) + ((127 - 15) << 23);
+    /* Give a subnormal the leading one of the least normal number, 2**-14, and take that away again. */
+    const vec subnormal = (vec)((VECTOR(float))(normal + (1 << 23)) - 0x1p-14f);
+    const vec special = (vec)(exponent == 0x7c00) & 0x7f800000;
+    return SELECT(exponent == 0, subnormal, normal) | special | (half & 0x8000) << 16;
+}
+
+INLINE void V(store_f16)(char *to, vec x)
+{
+    const vec bits = x & 0x7fffffff;
+    const VECTOR(float) magnitude = (VECTOR(float))bits;
+    const vec normal = (bits - ((127 - 15) << 23) + 0xfff + (bits >> 13 & 1)) >> 13;
+    /* Floats from 0.5 up lie 2**-24 apart, as float16's subnormals do, so the addition rounds for us. */
+    const vec subnormal = (vec)(magnitude + 0.5f) - 0x3f000000;
+    const vec finite = SELECT(magnitude < 0x1p-14f, subnormal, normal);
+    const vec special = 0x7c00 | ((vec)(magnitude != magnitude) & 0x200);
+    V(store_halves)(to, SELECT(magnitude < 0x1p16f, finite, special) | (x >> 16 & 0x8000));
+}
+
+#endif
+
+INLINE vec V(load_bf16)(const char *from) { return V(load_halves)(from) << 16; }
+
+/* ---- Finishing: divide, make NaN canonical, round and store ---- */
+
+INLINE vec V(settle_f32)(vec x, int64_t divisor)
+{
+    const VECTOR(float) value = divisor == 1 ? (VECTOR(float))x : (VECTOR(float))x / (float)divisor;
+    return SELECT(value != value, 0x7fc00000, (vec)value);
+}
+
+INLINE void V(finish_f64)(char *to, vec x, int64_t divisor)
+{
+    const VECTOR(double) value = divisor == 1 ? (VECTOR(double))x : (VECTOR(double))x / (double)divisor;
+    const vec nan = (vec)((VECTOR(uint64_t)){0} + 0x7ff8000000000000);
+    V(store)(to, SELECT(value != value, nan, (vec)value));
+}
+
+INLINE void V(finish_bf16)(char *to, vec x, int64_t divisor)
+{
+    x = V(settle_f32)(x, divisor);
+    V(store_halves)(to, (x + 0x7fff + (x >> 16 & 1)) >> 16);
+}
+
+INLINE void V(finish_f32)(char *to, vec x, int64_t divisor) { V(store)(to, V(settle_f32)(x, divisor)); }
+INLINE void V(finish_f16)(char *to, vec x, int64_t divisor) { V(store_f16)(to, V(settle_f32)(x, divisor)); }
+INLINE void V(finish_integer)(char *to, vec x, int64_t divisor) { V(store)(to, x); }
+INLINE void V(finish_bool)(char *to, vec x, int64_t divisor) { V(store)(to, (vec)((VECTOR(uint8_t))x != 0) & 0x01010101); }
+
+/* ---- Combining ---- */
+
+#define COMBINE(name, lane, expression)                             \
+    INLINE vec V(name)(vec x, vec y)                                \
+    {                                                               \
+        const VECTOR(lane) a = (VECTOR(lane))x, b = (VECTOR(lane))y; \
+        return (vec)(expression);                                   \
+    }
+
+/* Unsigned arithmetic wraps, and gives the bits that signed arithmetic should. */
+#define COMBINE_INTEGERS(bits)                               \
+    COMBINE(sum_##bits, uint##bits##_t, a + b)               \
+    COMBINE(prod_##bits, uint##bits##_t, a * b)              \
+    COMBINE(max_u##bits, uint##bits##_t, SELECT(a > b, x, y)) \
+    COMBINE(min_u##bits, uint##bits##_t, SELECT(a > b, y, x)) \
+    COMBINE(max_i##bits, int##bits##_t, SELECT(a > b, x, y))  \
+    COMBINE(min_i##bits, int##bits##_t, SELECT(a > b, y, x))
+
+/* Where neither is less, min is x | y: that is -0.0 of the two zeros, and a NaN if either is one. Max mirrors it. */
+#define COMBINE_FLOATS(bits, complex_bits, lane)                                             \
+    COMBINE(sum_f##bits, lane, a + b)                                                        \
+    COMBINE(prod_f##bits, lane, a * b)                                                       \
+    COMBINE(min_f##bits, lane, (x & ~(vec)(b < a)) | (y & ~(vec)(a < b)))                    \
+    COMBINE(max_f##bits, lane, -(VECTOR(lane))V(min_f##bits)((vec)-a, (vec)-b))              \
+    INLINE vec V(prod_c##complex_bits)(vec x, vec y)                                         \
+    {                                                                                        \
+        const VECTOR(lane) a = (VECTOR(lane))x, b = (VECTOR(lane))y;                         \
+        VECTOR(lane) real = a, imaginary = a, swapped = b, signs = b;                        \
+        for (int i = 0; i < LANES(lane); i++) {                                              \
+            real[i] = a[i & ~1], imaginary[i] = a[i | 1];                                    \
+            swapped[i] = b[i ^ 1], signs[i] = i & 1 ? 1 : -1;                                \
+        }                                                                                    \
+        return (vec)(real * b + imaginary * swapped * signs);                                \
+    }
+
+COMBINE_INTEGERS(8)
+COMBINE_INTEGERS(16)
+COMBINE_INTEGERS(32)
+COMBINE_INTEGERS(64)
+COMBINE_FLOATS(32, 64, float)
+COMBINE_FLOATS(64, 128, double)
+
+/* ---- The pass ---- */
+
+typedef struct {
+    vec (*load)(const char *);
+    vec (*combine)(vec, vec);
+    void (*finish)(char *, vec, int64_t);
+    int widening; /* wide bytes per narrow byte */
+} V(recipe);
+
+/* Reduce `vectors` vectors, `at` bytes into the terms. All loads come before any store, so `out` may be a term. */
+INLINE void V(fold_block)(V(recipe) how, lm_pass pass, int64_t at, int vectors)
+{
+    const int step = LM_VECTOR_BYTES / how.widening;
+    vec value[4];
+    if (pass.start)
+        for (int v = 0; v < vectors; v++)
+            value[v] = V(load)((const char *)pass.start + (at + v * step) * how.widening);
+    else
+        for (int v = 0; v < vectors; v++)
+            value[v] = how.load((const char *)pass.terms[0] + at + v * step);
+    for (ptrdiff_t t = !pass.start; t < pass.count; t++) {
+        const char *term = (const char *)pass.terms[t] + at;
+        for (int v = 0; v < vectors; v++)
+            value[v] = how.combine(value[v], how.load(term + v * step));
+    }
+    if (!pass.finish)
+        for (int v = 0; v < vectors; v++)
+            V(store)((char *)pass.out + (at + v * step) * how.widening, value[v]);
+    else if (pass.divisor == 1)
+        for (int v = 0; v < vectors; v++)
+            how.finish((char *)pass.out + at + v * step, value[v], 1);
+    else
+        for (int v = 0; v < vectors; v++)
+            how.finish((char *)pass.out + at + v * step, value[v], pass.divisor);
+}
+
+/* Less than a vector goes through padded copies, so that it meets the very same instructions. */
+INLINE void V(fold_tail)(V(recipe) how, lm_pass pass, int64_t at, size_t bytes)
+{
+    char padded[LM_VECTOR_BYTES] = {0};
+    vec value = pass.start ? V(load)(memcpy(padded, (const char *)pass.start + at * how.widening, bytes * how.widening))
+                           : how.load(memcpy(padded, (const char *)pass.terms[0] + at, bytes));
+    for (ptrdiff_t t = !pass.start; t < pass.count; t++)
+        value = how.combine(value, how.load(memcpy(padded, (const char *)pass.terms[t] + at, bytes)));
+    if (pass.finish) {
+        how.finish(padded, value, pass.divisor);
+        memcpy((char *)pass.out + at, padded, bytes);
+    } else {
+        V(store)(padded, value);
+        memcpy((char *)pass.out + at * how.widening, padded, bytes * how.widening);
+    }
+}
+
+INLINE void V(fold)(V(recipe) how, lm_pass pass, int itemsize)
+{
+    const int64_t bytes = pass.n * itemsize, step = LM_VECTOR_BYTES / how.widening;
+    int64_t at = 0;
+    for (; at + 4 * step <= bytes; at += 4 * step)
+        V(fold_block)(how, pass, at, 4);
+    for (; at + step <= bytes; at += step)
+        V(fold_block)(how, pass, at, 1);
+    if (at < bytes)
+        V(fold_tail)(how, pass, at, bytes - at);
+}
+
+#define KERNEL(name, itemsize, widening, load, combine, finish)                          \
+    static LM_TARGET void V(kernel_##name)(const lm_pass *pass)                          \
+    {                                                                                    \
+        V(fold)((V(recipe)){V(load), V(combine), V(finish), widening}, *pass, itemsize); \
+    }
+#define INTEGER_KERNEL(name, bits) KERNEL(name##bits, bits / 8, 1, load, name##bits, finish_integer)
+#define INTEGER_KERNELS(bits)                                \
+    INTEGER_KERNEL(sum_, bits) INTEGER_KERNEL(prod_, bits)   \
+    INTEGER_KERNEL(max_i, bits) INTEGER_KERNEL(min_i, bits)  \
+    INTEGER_KERNEL(max_u, bits) INTEGER_KERNEL(min_u, bits)
+#define FLOAT_KERNELS(type, itemsize, wide, widening, load)                 \
+    KERNEL(sum_##type, itemsize, widening, load, sum_##wide, finish_##type) \
+    KERNEL(max_##type, itemsize, widening, load, max_##wide, finish_##type) \
+    KERNEL(min_##type, itemsize, widening, load, min_##wide, finish_##type) \
+    KERNEL(prod_##type, itemsize, widening, load, prod_##wide, finish_##type)
+
+KERNEL(any, 1, 1, load, max_u8, finish_bool)
+KERNEL(all, 1, 1, load, min_u8, finish_bool)
+INTEGER_KERNELS(8)
+INTEGER_KERNELS(16)
+INTEGER_KERNELS(32)
+INTEGER_KERNELS(64)
+FLOAT_KERNELS(f16, 2, f32, 2, load_f16)
+FLOAT_KERNELS(bf16, 2, f32, 2, load_bf16)
+FLOAT_KERNELS(f32, 4, f32, 1, load)
+FLOAT_KERNELS(f64, 8, f64, 1, load)
+KERNEL(prod_c64, 8, 1, load, prod_c64, finish_f32)
+KERNEL(prod_c128, 16, 1, load, prod_c128, finish_f64)
+
+/* ---- Checks on gradients ---- */
+
+/* `exponents` masks the exponent fields in 8 bytes. Adding its lowest bit to a full field carries into the sign. */
+static LM_TARGET int V(all_finite)(const char *data, int64_t bytes, uint64_t exponents)
+{
+    const uint64_t lowest = exponents & ~(exponents << 1), signs = exponents + lowest;
+    uint64_t seen = 0, word;
+    for (int64_t i = 0; i < bytes / 8; i++) {
+        memcpy(&word, data + 8 * i, 8);
+        seen |= (word & exponents) + lowest;
+    }
+    word = 0;
+    if (bytes % 8)
+        memcpy(&word, data + bytes / 8 * 8, bytes % 8);
+    return !((seen | ((word & exponents) + lowest)) & signs);
+}
+
+/* Element i is added to sums[i % 16], whatever the vector's width, and the sums are then added in order. */
+#define SQUARES(code, lane, widening, load, expression)                                           \
+    case code:                                                                                    \
+        for (int64_t at = 0; at < n; at += 16) {                                                  \
+            enum { SIZE = sizeof(lane) / widening };                                              \
+            char padded[16 * SIZE];                                                               \
+            lane block[16];                                                                       \
+            const char *from = data + at * SIZE;                                                  \
+            if (n - at < 16)                                                                      \
+                from = memcpy(memset(padded, 0, sizeof padded), from, (n - at) * SIZE);           \
+            if (widening == 1)                                                                    \
+                memcpy(block, from, sizeof block);                                                \
+            else                                                                                  \
+                for (int i = 0; i < 16; i += LANES(float))                                        \
+                    V(store)((char *)(block + i), V(load)(from + i * SIZE));                      \
+            _Pragma("GCC unroll 1") for (int i = 0; i < 16; i++)                                  \
+                sums[i] += (double)(expression) * (double)(expression);                           \
+        }                                                                                         \
+        break;
+
+static LM_TARGET double V(sum_of_squares)(int type, const char *data, int64_t n)
+{
+    double sums[16] = {0}, total = 0;
+    switch (type) {
+        SQUARES(LM_BOOL, uint8_t, 1, load, block[i] != 0)
+        SQUARES(LM_I8, int8_t, 1, load, block[i])
+        SQUARES(LM_I16, int16_t, 1, load, block[i])
+        SQUARES(LM_I32, int32_t, 1, load, block[i])
+        SQUARES(LM_I64, int64_t, 1, load, block[i])
+        SQUARES(LM_U8, uint8_t, 1, load, block[i])
+        SQUARES(LM_U16, uint16_t, 1, load, block[i])
+        SQUARES(LM_U32, uint32_t, 1, load, block[i])
+        SQUARES(LM_U64, uint64_t, 1, load, block[i])
+        SQUARES(LM_F16, float, 2, load_f16, block[i])
+        SQUARES(LM_BF16, float, 2, load_bf16, block[i])
+        SQUARES(LM_F32, float, 1, load, block[i])
+        SQUARES(LM_F64, double, 1, load, block[i])
+    }
+    for (int i = 0; i < 16; i++)
+        total += sums[i];
+    return total;
+}
+
+/* ---- The table ---- */
+
+#define ROW(sum, max, min, prod) \
+    {[LM_SUM] = V(kernel_##sum), [LM_MAX] = V(kernel_##max), [LM_MIN] = V(kernel_##min), [LM_PROD] = V(kernel_##prod)}
+#define INTEGER_ROW(sign, bits) ROW(sum_##bits, max_##sign##bits, min_##sign##bits, prod_##bits)
+#define FLOAT_ROW(type) ROW(sum_##type, max_##type, min_##type, prod_##type)
+
+static const lm_variant V(variant) = {
+    LM_NAME,
+    {
+        [LM_BOOL] = ROW(any, any, all, all),
+        [LM_I8] = INTEGER_ROW(i, 8), INTEGER_ROW(i, 16), INTEGER_ROW(i, 32), INTEGER_ROW(i, 64),
+        [LM_U8] = INTEGER_ROW(u, 8), INTEGER_ROW(u, 16), INTEGER_ROW(u, 32), INTEGER_ROW(u, 64),
+        [LM_F16] = FLOAT_ROW(f16), FLOAT_ROW(bf16), FLOAT_ROW(f32), FLOAT_ROW(f64),
+        [LM_C64] = {[LM_PROD] = V(kernel_prod_c64)},
+        [LM_C128] = {[LM_PROD] = V(kernel_prod_c128)},
+    },
+    V(all_finite),
+    V(sum_of_squares),
+};
+
+/* The parameters, and the macros whose names a later header might want. */
+#undef LM_VECTOR_BYTES
+#undef LM_NAME
+#undef LM_TARGET
+#undef V
+#undef vec
+#undef INLINE
