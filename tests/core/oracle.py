@@ -1,0 +1,163 @@
+"""Hold the core to the reference: the same results, and the same refusals."""
+
+from collections import Counter, defaultdict
+from math import prod
+
+import numpy as np
+
+import layoutmath as lm
+from layoutmath import reference
+from tests.strategies import marked, padded_shard
+
+
+def plain(value):
+    """`value` in a form that `==` compares strictly: an array keeps its shape and dtype."""
+    if isinstance(value, np.ndarray):
+        return value.shape, value.dtype, value.tolist()
+    if isinstance(value, dict):
+        return {key: plain(item) for key, item in value.items()}
+    return value
+
+
+def outcome(function, *args, **options):
+    """The result of a call, or the kind of its refusal."""
+    try:
+        return plain(function(*args, **options))
+    except (lm.LayoutError, TypeError) as error:
+        return type(error)
+
+
+def check_same(ours, theirs, name, *args, **options):
+    """Make one call on an object of the core and on its twin, and return the outcome that they share."""
+    got, want = (outcome(getattr(side, name), *args, **options) for side in (ours, theirs))
+    assert got == want, f"{name}{args}: the core gives {got}, and the reference {want}"
+    return got
+
+
+def build_both(spec):
+    """The core's object and its twin, or None if both refuse to be made."""
+    ours, theirs = outcome(spec.build, lm), outcome(spec.build, reference)
+    if isinstance(ours, type) or isinstance(theirs, type):
+        assert ours is theirs, f"{spec}: the core gives {ours}, and the reference {theirs}"
+        return None
+    return ours, theirs
+
+
+def check_layout(shape, spec):
+    """Compare everything that a layout says about `shape`. Returns whether the shape was accepted."""
+    if not (pair := build_both(spec)):
+        return False
+    ours, theirs = pair
+    assert tuple(ours.mesh.ranks) == theirs.mesh.ranks
+    ranks, array = theirs.mesh.ranks, marked(shape)
+    for rank in (*ranks, max(ranks) + 1):
+        for name in ("local_shape", "runs", "slices", "copies"):
+            check_same(ours, theirs, name, shape, rank)
+        check_same(ours, theirs, "shard", array, rank)
+    check_same(ours, theirs, "boxes", shape)
+    if outcome(theirs.local_shape, shape, ranks[0]) is lm.LayoutError:
+        assert outcome(ours.pieces, shape, ranks[0]) is lm.LayoutError
+        return False
+
+    shards = {rank: padded_shard(theirs, array, rank, np.nan) for rank in ranks}
+    assert check_same(ours, theirs, "merge", shards, shape) == plain(array)
+    for rank, shard in shards.items():
+        check_pieces(ours.pieces(shape, rank), array, shard)
+    return True
+
+
+def check_pieces(pieces, array, shard):
+    """The pieces cover the shard's real elements, once each, and say where each one belongs."""
+    found = []
+    for piece in pieces:
+        part = array[(*piece.slices, ...)]
+        assert part.size, f"{piece} is empty"
+        assert plain(piece.view(shard)) == plain(part), piece
+        assert shard.ravel()[places(part.shape, piece.offset, piece.strides)].tolist() == part.ravel().tolist(), piece
+        found += part.ravel().tolist()
+    assert sorted(found) == sorted(shard[~np.isnan(shard)].tolist())
+
+
+def places(shape, offset, strides):
+    """The flat places of a strided box, in row-major order."""
+    result = [offset]
+    for count, stride in zip(shape, strides, strict=True):
+        result = [place + i * stride for place in result for i in range(count)]
+    return result
+
+
+def check_plan(case, *, rotate=0, over=(), nodes=None):
+    """Hold a plan to the laws that every right plan obeys. Returns it, or None if it was rightly refused."""
+    src, dst = build_both(case.src), build_both(case.dst)
+    if not (src and dst):
+        return None
+    theirs = outcome(reference.plan, case.shape, src[1], dst[1], axes=case.axes, over=over)
+    ours = outcome(lm.plan, case.shape, src[0], dst[0], axes=case.axes, over=over, rotate=rotate, nodes=nodes)
+    if isinstance(ours, type) or isinstance(theirs, type):
+        assert ours is theirs, f"the core gives {ours}, and the reference {theirs}"
+        return None
+
+    for name in ("shape", "dst_shape", "terms", "moved"):
+        assert getattr(ours, name) == getattr(theirs, name), name
+    check_both_sides_agree(ours)
+    check_choice_of_senders(deliveries(ours, theirs), theirs.holders, nodes)
+    array = marked(case.shape)
+    shards = {rank: padded_shard(src[1], array, rank, np.nan) for rank in src[1].mesh.ranks}
+    check_same(ours, theirs, "apply", shards)
+    return ours
+
+
+def check_both_sides_agree(plan):
+    def listed(transfers):
+        return [(t.term, t.src, t.dst, t.size, t.boxes) for t in transfers]
+
+    everything = sorted(row for rank in plan.dst.mesh.ranks for row in listed(plan.receives(rank)))
+    assert len({row[1:3] for row in everything}) == len(everything), "two transfers join one pair of ranks"
+    for rank in plan.dst.mesh.ranks:
+        assert listed(plan.receives(rank)) == [row for row in everything if row[2] == rank]
+    for rank in plan.src.mesh.ranks:
+        assert listed(plan.sends(rank)) == [row for row in everything if row[1] == rank]
+
+
+def deliveries(ours, theirs):
+    """`{(term, element): {receiver: sender}}`, after checking that each need is met once, by the right element."""
+    result = defaultdict(dict)
+    for rank, needs in theirs.needs.items():
+        filled = []
+        for transfer in ours.receives(rank):
+            assert transfer.size == sum(prod(box.shape) for box in transfer.boxes) > 0
+            held = theirs.src.elements(theirs.shape, transfer.src)
+            for box in transfer.boxes:
+                check_walks_axes(
+                    box.shape, box.src_offset, box.src_strides, ours.src.local_shape(ours.shape, transfer.src)
+                )
+                check_walks_axes(box.shape, box.dst_offset, box.dst_strides, ours.dst.local_shape(ours.dst_shape, rank))
+                sources = places(box.shape, box.src_offset, box.src_strides)
+                for source, target in zip(sources, places(box.shape, box.dst_offset, box.dst_strides), strict=True):
+                    assert held[source] == needs[target], f"rank {rank} gets a wrong element from {transfer.src}"
+                    filled.append((transfer.term, target))
+                    result[transfer.term, needs[target]][rank] = transfer.src
+        assert sorted(filled) == [(term, place) for term in range(theirs.terms) for place in needs]
+    return result
+
+
+def check_walks_axes(counts, offset, strides, shard_shape):
+    """Each loop of a box stays on one axis of the shard, so the box also applies to a shard with any strides."""
+    last = np.array(np.unravel_index(offset, shard_shape), int)
+    for count, stride in zip(counts, strides, strict=True):
+        step = np.array(np.unravel_index(stride, shard_shape), int)
+        assert np.count_nonzero(step) == (count > 1)
+        last += (count - 1) * step
+    assert (last < shard_shape).all()
+
+
+def check_choice_of_senders(delivered, holders_of, nodes):
+    for key, senders in delivered.items():
+        holders = holders_of[key]
+        for receiver, sender in senders.items():
+            near = [holder for holder in holders if nodes and nodes[holder] == nodes[receiver]]
+            assert sender in ([receiver] if receiver in holders else near or holders), (key, receiver, sender)
+        if nodes is None:
+            load = Counter(sender for receiver, sender in senders.items() if receiver not in holders)
+            counts = [load[holder] for holder in holders]
+            assert max(counts) - min(counts) <= 1, f"the holders {holders} of (term, element) {key} send {counts}"
