@@ -1,16 +1,47 @@
-"""Which rank holds which part of a tensor, and what must move when that changes."""
+"""Which rank holds which part of a tensor, and what must move when that changes.
+
+There is one layout model, one planner and one copy kernel. A plan runs unchanged in memory, between ranks and
+between files:
+
+    tensor maps ─┐                                ┌─► in memory      plan.apply
+    DTensor, JAX ├─► Layout ─► Plan ─► strided ───┼─► between ranks  layoutmath.mpi
+    checkpoints ─┘                     copies     └─► between files  layoutmath.checkpoint
+
+A `Layout` is a `Mesh` and, for each dim of the tensor, a list of `Cut`s, each dividing what the ones before it left.
+`plan` finds one rank's transfers by inverting the other side's cuts, so its cost depends neither on the size of the
+tensor nor on the ranks that this one has no dealings with. `layoutmath.reference` gives the same answers in plain
+Python, element by element, and the tests hold every kernel to it.
+
+Importing this package loads NumPy and the compiled core: no MPI library and no framework.
+"""
 
 from layoutmath.core.copy import get_threads, set_threads
+from layoutmath.core.cuts import Cut, Interleave
+from layoutmath.core.layout import Layout
+from layoutmath.core.mesh import Mesh
 from layoutmath.core.opt_shards import opt_shard_layout, opt_shard_size
+from layoutmath.core.plan import Plan, plan
 from layoutmath.core.tensor_maps import chunk_boxes, rank_shape, rank_slices, slice_index, tensor_strategy
+from layoutmath.core.transfers import Transfer, Transfers
+from layoutmath.core.values import Box, Piece
 from layoutmath.errors import LayoutError
 
 __all__ = [
+    "Box",
+    "Cut",
+    "Interleave",
+    "Layout",
     "LayoutError",
+    "Mesh",
+    "Piece",
+    "Plan",
+    "Transfer",
+    "Transfers",
     "chunk_boxes",
     "get_threads",
     "opt_shard_layout",
     "opt_shard_size",
+    "plan",
     "rank_shape",
     "rank_slices",
     "set_threads",

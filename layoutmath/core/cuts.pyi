@@ -1,5 +1,5 @@
 from collections.abc import Sequence
-from typing import final
+from typing import Any, final
 
 @final
 class Cut:
@@ -28,6 +28,8 @@ class Cut:
     def cyclic(self) -> int | None: ...
     @property
     def ways(self) -> int | None: ...
+    @property
+    def _options(self) -> dict[str, Any]: ...
     def __hash__(self) -> int: ...
 
 @final

@@ -11,6 +11,9 @@ from libc.stdint cimport int64_t
 # Sender and receiver derive the same boxes in the same order, which is the order of the elements on the wire.
 
 
+cdef class Transfer
+
+
 cdef struct Entry:
     int64_t src, dst  # ranks
     int64_t term  # which term of a reduction this is; 0 in a plain plan
@@ -24,3 +27,13 @@ cdef class Transfers:
     cdef Py_ssize_t count
     cdef int64_t* boxes
     cdef int loops
+    cdef Py_ssize_t entry_capacity, box_count, box_capacity
+
+    cdef int merge(self) except -1 nogil
+    cdef Transfer item(self, Py_ssize_t index)
+
+
+@cython.final
+cdef class Transfer:
+    cdef Transfers owner
+    cdef Entry entry

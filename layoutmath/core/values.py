@@ -1,24 +1,69 @@
 """The plain records that layouts and plans hand out."""
 
+from collections.abc import Iterable, Sequence
+from itertools import product
 from typing import Any, NamedTuple
+
+import numpy as np
+from numpy.typing import NDArray
+
+from layoutmath.errors import LayoutError
 
 
 class Piece(NamedTuple):
-    """One box of a shard: `slices` of the tensor, found at `offset` with `strides` in the flattened shard."""
+    """One box of a shard: `slices` of the tensor, found at `offset` with `strides` in the flattened shard.
+
+    >>> import layoutmath as lm, numpy as np
+    >>> layout, tensor = lm.Layout(lm.Mesh({"dp": 2}), flat="dp"), np.arange(12).reshape(3, 4)
+    >>> piece = layout.pieces(tensor.shape, 1)[0]
+    >>> tensor[piece.slices], piece.view(layout.shard(tensor, 1))
+    (array([[6, 7]]), array([[6, 7]]))
+    """
 
     slices: tuple[slice, ...]
     offset: int
     strides: tuple[int, ...]
 
-    def view(self, shard: Any) -> Any:
-        """This box of `shard`, in the shape that `tensor[piece.slices]` has."""
+    def view(self, shard: NDArray[Any]) -> NDArray[Any]:
+        """This box of a C-contiguous `shard`, without a copy, in the shape that `tensor[piece.slices]` has."""
+        shape = [part.stop - part.start for part in self.slices]
+        needed = self.offset + sum((n - 1) * stride for n, stride in zip(shape, self.strides, strict=True)) + 1
+        if not shard.flags.c_contiguous:
+            raise LayoutError("shard is not C-contiguous; pass numpy.ascontiguousarray(shard)")
+        if shard.size < needed:
+            raise LayoutError(f"shard has {shard.size} elements, but this piece needs {needed}; is it another rank's?")
+        strides = [stride * shard.itemsize for stride in self.strides]
+        return np.ndarray(shape, shard.dtype, shard.reshape(-1).view(np.uint8), self.offset * shard.itemsize, strides)
 
 
 class Box(NamedTuple):
-    """A strided box of a transfer. Offsets and strides count elements of the two shards in C order."""
+    """A strided box of a transfer. Offsets and strides count elements of the two shards in C order.
+
+    >>> import layoutmath as lm
+    >>> mesh = lm.Mesh({"p": 2})
+    >>> lm.plan((8,), lm.Layout(mesh), lm.Layout(mesh, (lm.Cut("p", cyclic=2),))).receives(1)[0].boxes
+    (Box(shape=(2, 2), src_offset=2, src_strides=(4, 1), dst_offset=0, dst_strides=(2, 1)),)
+    """
 
     shape: tuple[int, ...]
     src_offset: int
     src_strides: tuple[int, ...]
     dst_offset: int
     dst_strides: tuple[int, ...]
+
+
+def pieces_of(boxes: Iterable[Box], shape: Sequence[int], within: Sequence[int]) -> list[Piece]:
+    """Unroll boxes that lead from a whole tensor to a shard. The loops `within` stay, one for each dim."""
+    pieces = []
+    for box in boxes:
+        outer = [loop for loop in range(len(box.shape)) if loop not in within]
+        strides = tuple(box.dst_strides[loop] for loop in within)
+        for blocks in product(*(range(box.shape[loop]) for loop in outer)):
+            start = box.src_offset + sum(i * box.src_strides[loop] for i, loop in zip(blocks, outer, strict=True))
+            offset = box.dst_offset + sum(i * box.dst_strides[loop] for i, loop in zip(blocks, outer, strict=True))
+            slices = []
+            for n, loop in zip(reversed(shape), reversed(within), strict=True):
+                start, index = divmod(start, n)
+                slices.append(slice(index, index + box.shape[loop]))
+            pieces.append(Piece(tuple(reversed(slices)), offset, strides))
+    return sorted(pieces, key=lambda piece: piece.offset)

@@ -1,0 +1,21 @@
+from libc.stdint cimport int64_t
+
+from layoutmath.core.cells cimport Cell
+from layoutmath.core.vectors cimport Ints
+
+
+# What a plan fixes about the choice of senders.
+cdef struct Dealer:
+    int ndim
+    const int64_t* src_dims  # for each dim of dst
+    bint same_ranks  # both meshes list the same ranks in the same order
+    int64_t rotate
+    const int64_t* nodes  # by rank, or NULL
+
+
+cdef int64_t find_sender(
+    const Dealer* dealer, const Cell* src, const Cell* dst, int64_t term_position, int64_t receiver, Ints* spare
+) except -1 nogil
+cdef int find_receivers(
+    const Dealer* dealer, const Cell* src, const Cell* dst, int64_t term_position, int64_t sender, Ints* spare, Ints* out
+) except -1 nogil

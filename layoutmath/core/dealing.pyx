@@ -1,0 +1,221 @@
+"""Which holder of a piece sends it to which receiver. A piece is where a cell of src meets a cell of dst.
+
+Picture the ranks of dst standing in one line, in which the receivers of any one piece are neighbours, and so are the
+pieces that one cell of src falls into. Holders of that cell leave the line, and the others are dealt to the holders in
+turn. A receiver finds its turn from its number in the line, less the holders before it; a sender inverts that. Both
+are arithmetic, so neither lists the ranks that it has no dealings with. Only where the two meshes overlap in no
+regular way are the holders listed.
+"""
+
+from libc.stdint cimport int64_t
+
+from layoutmath.core.checks cimport gcd
+from layoutmath.core.geometry cimport MAX_SLOTS, Dim, Geometry, Slot, dim_of
+from layoutmath.core.groups cimport (
+    Group, Lattice, add_digit, common_before, follows_axes, member, number_of, start_group, to_lattice,
+)
+from layoutmath.core.mesh cimport Ranks, position_of, rank_at
+from layoutmath.core.vectors cimport MAX_ITEMS, count_below, push_int, refuse_size, sort_unique
+
+
+cdef enum Overlap:
+    DISJOINT, REGULAR, LISTED
+
+
+cdef struct Deal:
+    const Dealer* dealer
+    Group holders
+    Group line
+    int64_t first  # the number of the piece's first receiver
+    int64_t shift  # added to every turn
+    Overlap overlap
+    int64_t line_first, line_step  # REGULAR: how positions of dst map to the integers of `lattice`
+    Lattice lattice  # REGULAR: the holders
+    Ints* listed  # LISTED: the holders' numbers in the line, ascending
+
+
+cdef inline int64_t repeat_in(const Cell* cell, int slot) noexcept nogil:
+    cdef const Geometry* geometry = cell.geometry
+    return cell.repeat[slot] if geometry.repeats and geometry.slots[slot].cut != NULL else 1
+
+
+cdef void add_copy_digits(Group* group, const Cell* cell) noexcept nogil:
+    cdef const Slot* slot
+    cdef int i
+    for i in range(cell.geometry.slot_count):
+        slot = &cell.geometry.slots[i]
+        if slot.size > slot.rule.pieces:
+            add_digit(group, i, slot.rule.pieces, slot.size // slot.rule.pieces)
+        add_digit(group, i, 1, repeat_in(cell, i))
+
+
+cdef void holders_of(Group* group, const Cell* cell, int64_t term_position) noexcept nogil:
+    start_group(group, cell.geometry, cell.position + term_position)
+    if cell.holders != NULL:
+        group.listed, group.size = cell.holders, cell.copies
+    else:
+        add_copy_digits(group, cell)
+
+
+cdef void form_line(Deal* deal, const Geometry* src, const Cell* dst) noexcept nogil:
+    """Order dst's digits: those that one cell of src fixes, those that vary within it, then the copies."""
+    cdef const Geometry* geometry = dst.geometry
+    cdef int64_t within[MAX_SLOTS]
+    cdef int64_t unmatched, pieces, fixed
+    cdef const Dim* cuts
+    cdef int dim, i, cut_count = 0
+    deal.first, deal.shift = 0, deal.dealer.rotate
+    if dst.holders != NULL:
+        holders_of(&deal.line, dst, 0)
+        deal.shift += dst.holders - geometry.tree.holders.at
+        return
+    start_group(&deal.line, geometry, 0)
+    for dim in range(geometry.ndim):
+        cuts, unmatched = &geometry.dims[dim], dim_of(src, <int>deal.dealer.src_dims[dim]).pieces
+        for i in range(cuts.first_slot, cuts.stop_slot):
+            pieces = geometry.slots[i].rule.pieces // repeat_in(dst, i)
+            fixed = gcd(pieces, unmatched)
+            within[i] = pieces // fixed
+            unmatched = unmatched // fixed if within[i] == 1 else 1
+            add_digit(&deal.line, i, within[i] * repeat_in(dst, i), fixed)
+        cut_count = cuts.stop_slot
+    if geometry.flat >= 0:
+        within[cut_count] = geometry.slots[cut_count].rule.pieces // repeat_in(dst, cut_count)
+        cut_count += 1
+    for i in range(cut_count):
+        add_digit(&deal.line, i, repeat_in(dst, i), within[i])
+    add_copy_digits(&deal.line, dst)
+    deal.first = number_of(&deal.line, dst.position)
+
+
+cdef int find_overlap(Deal* deal) except -1 nogil:
+    cdef const Ranks* src = &deal.holders.geometry.ranks
+    cdef const Ranks* dst = &deal.line.geometry.ranks
+    cdef bint ascending = src.table == NULL and dst.table == NULL and src.step > 0 and dst.step > 0
+    cdef int64_t i, number
+    if src.greatest < dst.least or dst.greatest < src.least:
+        deal.overlap = DISJOINT
+    elif (ascending or deal.dealer.same_ranks) and follows_axes(&deal.holders) and follows_axes(&deal.line):
+        deal.overlap = REGULAR
+        deal.line_first, deal.line_step = dst.first if ascending else 0, dst.step if ascending else 1
+        to_lattice(&deal.holders, src.first if ascending else 0, src.step if ascending else 1, &deal.lattice)
+    else:
+        deal.overlap, deal.listed.size = LISTED, 0
+        if min(deal.holders.size, deal.line.size) > MAX_ITEMS:
+            refuse_size()
+        if deal.holders.size <= deal.line.size:
+            for i in range(deal.holders.size):
+                number = number_of(&deal.line, position_of(dst, holder(deal, i)))
+                if number >= 0:
+                    push_int(deal.listed, number)
+            sort_unique(deal.listed, 0)
+        else:
+            for number in range(deal.line.size):
+                if holds(deal, in_line(deal, number)):
+                    push_int(deal.listed, number)
+    return 0
+
+
+cdef inline int64_t holder(const Deal* deal, int64_t number) noexcept nogil:
+    return rank_at(&deal.holders.geometry.ranks, member(&deal.holders, number))
+
+
+cdef inline int64_t in_line(const Deal* deal, int64_t number) noexcept nogil:
+    return rank_at(&deal.line.geometry.ranks, member(&deal.line, number))
+
+
+cdef inline bint holds(const Deal* deal, int64_t rank) noexcept nogil:
+    return number_of(&deal.holders, position_of(&deal.holders.geometry.ranks, rank)) >= 0
+
+
+cdef int64_t lacking_before(const Deal* deal, int64_t number) noexcept nogil:
+    """How many of the first ranks in the line are not holders."""
+    if deal.overlap == DISJOINT:
+        return number
+    if deal.overlap == LISTED:
+        return number - count_below(deal.listed.at, deal.listed.size, number)
+    return number - common_before(&deal.line, deal.line_first, deal.line_step, number, &deal.lattice)
+
+
+cdef inline int64_t dealt(const Deal* deal, int64_t turn, int64_t among) noexcept nogil:
+    return (turn % among + deal.shift % among) % among
+
+
+cdef int64_t choose(const Deal* deal, int64_t turn, int64_t receiver) noexcept nogil:
+    """The sender for a turn: among the holders on the receiver's node, if there are any."""
+    cdef const int64_t* nodes = deal.dealer.nodes
+    cdef int64_t i, near = 0
+    if nodes != NULL:
+        for i in range(deal.holders.size):
+            near += nodes[holder(deal, i)] == nodes[receiver]
+    if near:
+        near = dealt(deal, turn, near)
+        for i in range(deal.holders.size):
+            near -= nodes[holder(deal, i)] == nodes[receiver]
+            if near < 0:
+                return holder(deal, i)
+    return holder(deal, dealt(deal, turn, deal.holders.size))
+
+
+cdef int64_t find_sender(
+    const Dealer* dealer, const Cell* src, const Cell* dst, int64_t term_position, int64_t receiver, Ints* spare
+) except -1 nogil:
+    """The rank from which `receiver`, a holder of `dst`, gets the piece."""
+    cdef Deal deal
+    deal.dealer, deal.listed = dealer, spare
+    holders_of(&deal.holders, src, term_position)
+    if holds(&deal, receiver):
+        return receiver
+    form_line(&deal, src.geometry, dst)
+    find_overlap(&deal)
+    cdef int64_t number = number_of(&deal.line, position_of(&dst.geometry.ranks, receiver))
+    return choose(&deal, lacking_before(&deal, number), receiver)
+
+
+cdef int64_t number_with_turn(const Deal* deal, int64_t turn, int64_t low, int64_t high) noexcept nogil:
+    """The inverse of `lacking_before`, known to lie in [low, high]."""
+    cdef int64_t middle
+    while low < high:
+        middle = low + (high - low) // 2
+        if lacking_before(deal, middle + 1) > turn:
+            high = middle
+        else:
+            low = middle + 1
+    return low
+
+
+cdef int find_receivers(
+    const Dealer* dealer, const Cell* src, const Cell* dst, int64_t term_position, int64_t sender, Ints* spare, Ints* out
+) except -1 nogil:
+    """Fill `out` with the ranks to which `sender`, a holder of `src`, gives the piece."""
+    cdef Deal deal
+    cdef int64_t number, turn, rank
+    deal.dealer, deal.listed, out.size = dealer, spare, 0
+    holders_of(&deal.line, dst, 0)
+    if number_of(&deal.line, position_of(&dst.geometry.ranks, sender)) >= 0:
+        push_int(out, sender)
+    holders_of(&deal.holders, src, term_position)
+    form_line(&deal, src.geometry, dst)
+    find_overlap(&deal)
+    cdef int64_t size = deal.holders.size
+    cdef int64_t own = number_of(&deal.holders, position_of(&src.geometry.ranks, sender))
+    cdef int64_t first_turn = lacking_before(&deal, deal.first)
+    cdef int64_t lacking = lacking_before(&deal, deal.first + dst.copies) - first_turn
+    if dealer.nodes != NULL:
+        turn = first_turn
+        for number in range(deal.first, deal.first + dst.copies):
+            rank = in_line(&deal, number)
+            if not holds(&deal, rank):
+                if dealer.nodes[rank] == dealer.nodes[sender] or dealt(&deal, turn, size) == own:
+                    if choose(&deal, turn, rank) == sender:
+                        push_int(out, rank)
+                turn += 1
+        return 0
+    if lacking // size > MAX_ITEMS:
+        refuse_size()
+    turn = (own - dealt(&deal, first_turn, size) + size) % size
+    while turn < lacking:
+        number = deal.first + turn
+        push_int(out, in_line(&deal, number_with_turn(&deal, first_turn + turn, number, number + dst.copies - lacking)))
+        turn += size
+    return 0

@@ -1,0 +1,314 @@
+"""The public face of a layout: reading its arguments, and one call into the kernels for each question."""
+
+cimport cython
+cimport numpy as cnp
+from cpython.ref cimport Py_INCREF
+from cpython.slice cimport PySlice_New
+from cpython.tuple cimport PyTuple_New, PyTuple_SET_ITEM
+from libc.stdint cimport int64_t
+
+from layoutmath.core.arrays cimport as_array, empty, like
+from layoutmath.core.box_index cimport BoxIndex
+from layoutmath.core.checks cimport MAX_DIMS, MAX_TABLE, int_tuple, read_int, read_ints
+from layoutmath.core.copies cimport copy_positions
+from layoutmath.core.cuts cimport Cut, Interleave, read_uneven
+from layoutmath.core.extents cimport all_boxes, rank_box, rank_runs
+from layoutmath.core.mesh cimport Mesh, rank_at
+from layoutmath.core.planner cimport Move, plan_part, prepare_move
+from layoutmath.core.shapes cimport check_shape, shard_shape
+from layoutmath.core.shards cimport assemble, read_shards
+from layoutmath.core.tensor_maps cimport NO_AXIS, TensorMap, is_named, read_tensor_map
+from layoutmath.core.vectors cimport MAX_ITEMS, refuse_size
+
+from functools import partial
+from math import prod
+
+import numpy as np
+
+from layoutmath.core import notation
+from layoutmath.core.opt_shards import opt_shard_size as resolve_opt_shard_size
+from layoutmath.core.values import pieces_of
+from layoutmath.errors import LayoutError
+
+cnp.import_array()
+
+cdef object INT64 = np.dtype(np.int64)
+
+
+cdef Cut read_cut(object cut, str uneven, str name):
+    if isinstance(cut, str):
+        return Cut(cut, uneven=uneven)
+    if not isinstance(cut, Cut):
+        raise TypeError(f"{name} takes an axis name or a Cut, not {type(cut).__name__} {cut!r:.80}")
+    return (<Cut>cut).inheriting(uneven)
+
+
+cdef tuple read_dims(object dims, str uneven):
+    """A tuple of steps for each dim, up to the last that has any."""
+    cdef list result = []
+    if not isinstance(dims, (tuple, list)):
+        raise TypeError(f"dims must have an entry for each dim, as in ('tp', None), not {type(dims).__name__} {dims!r:.80}")
+    if len(dims) > MAX_DIMS:
+        raise LayoutError(f"dims has {len(dims)} entries, but the limit is {MAX_DIMS}")
+    for entry in dims:
+        steps = []
+        for step in () if entry is None else entry if isinstance(entry, (tuple, list)) else (entry,):
+            if isinstance(step, Interleave) and steps:
+                raise LayoutError(f"dims[{len(result)}] has {step} after another step, but it can only stand first")
+            steps.append(step if isinstance(step, Interleave) else read_cut(step, uneven, "an entry of dims"))
+        result.append(tuple(steps))
+    while result and not result[len(result) - 1]:
+        result.pop()
+    return tuple(result)
+
+
+@cython.final
+cdef class Layout(Placement):
+    """Layout(mesh, dims=(), *, uneven="error", flat=None)
+
+    Which rank holds which part of a tensor: a mesh and, for each dim, a list of cuts.
+
+    dims: for each dim, None, an axis name, a `Cut`, or a tuple of those, each dividing what the ones before it left.
+        An `Interleave` may stand first. Missing dims are uncut, and an axis that no cut names holds copies.
+    uneven: the rule for the cuts that name none; see `Cut`.
+    flat: a last cut, of the rank's block flattened in C order. The shard is then 1-D.
+
+    The attributes `dims` and `flat` give the cuts with their rules filled in; `copy_axes` are the unnamed axes.
+
+    >>> import layoutmath as lm
+    >>> fsdp = lm.Layout(lm.Mesh({"dp": 2, "tp": 2}), (("tp", "dp"), None), uneven="ceil")
+    >>> [fsdp.local_shape((6, 4), rank) for rank in range(4)]
+    [(2, 4), (2, 4), (1, 4), (1, 4)]
+    """
+
+    def __cinit__(self, mesh, dims=(), *, uneven="error", flat=None):
+        if not isinstance(mesh, Mesh):
+            raise TypeError(f"mesh must be a Mesh, such as Mesh({{'tp': 4}}), not {type(mesh).__name__} {mesh!r:.80}")
+        if type(dims) is BoxIndex and mesh is (<BoxIndex>dims).mesh:
+            self.compile(mesh, (), None, dims, ())
+            return
+        rule = read_uneven(uneven)
+        self.compile(mesh, read_dims(dims, rule), None if flat is None else read_cut(flat, rule, "flat"), None, ())
+
+    @staticmethod
+    def from_tensor_map(dev_matrix, tensor_map, *, opt_shard_size=0, first_rank=0):
+        """The layout of a MindSpore tensor map, flat or nested. Axis k of the map is named "axis{k}".
+
+        opt_shard_size: also cut each block's rows among this many of its copies; -1 for all of them, 0 for none.
+        first_rank: where the mesh starts, for a later pipeline stage.
+
+        >>> import layoutmath as lm
+        >>> lm.Layout.from_tensor_map([4, 2], [0, -1], opt_shard_size=2).slices((16, 3), 2)
+        (slice(4, 8, None), slice(0, 3, None))
+        """
+        cdef TensorMap parsed
+        cdef int axis, dim
+        read_tensor_map(dev_matrix, tensor_map, &parsed)
+        ways = resolve_opt_shard_size(dev_matrix, tensor_map, read_int(opt_shard_size, "opt_shard_size", -1))
+        first = <object>read_int(first_rank, "first_rank", 0)
+        names = [f"axis{parsed.axis_count - 1 - axis}" for axis in range(parsed.axis_count)]
+        mesh = Mesh(dict(zip(names, int_tuple(parsed.sizes, parsed.axis_count))), ranks=range(first, first + parsed.ranks))
+        dims = [
+            [names[axis] for axis in parsed.entries[parsed.first[dim]:parsed.first[dim + 1]] if axis != NO_AXIS]
+            for dim in range(parsed.ndim)
+        ]
+        if ways > 1:
+            if not dims:
+                raise LayoutError(f"opt_shard_size is {opt_shard_size}, but a scalar has no rows to cut; pass 0")
+            copies = [names[axis] for axis in range(parsed.axis_count) if not is_named(&parsed, axis)]
+            dims[0].append(Cut(copies, ways=None if ways == parsed.copies else ways))
+        return Layout(mesh, dims)
+
+    @staticmethod
+    def from_boxes(shape, boxes):
+        """An explicit layout for one shape, from `{rank: [(start, stop), ...]}`. Boxes may overlap, but leave no gap.
+
+        >>> import layoutmath as lm
+        >>> halo = lm.Layout.from_boxes((10,), {0: [(0, 6)], 1: [(4, 10)]})
+        >>> halo.local_shape((10,), 1)
+        (6,)
+        """
+        cdef BoxIndex index = BoxIndex(shape, boxes)
+        return Layout(index.mesh, index)
+
+    @staticmethod
+    def from_dict(data):
+        """Read back what `to_dict` gave.
+
+        >>> import json, layoutmath as lm
+        >>> rows = lm.Layout(lm.Mesh({"tp": 4}), ("tp",))
+        >>> lm.Layout.from_dict(json.loads(json.dumps(rows.to_dict()))) == rows
+        True
+        """
+        return notation.from_dict(Layout, data)
+
+    def to_dict(self):
+        """The layout as plain values that JSON can hold, with a format version.
+
+        >>> import layoutmath as lm
+        >>> lm.Layout(lm.Mesh({"tp": 4}), ("tp",)).to_dict()
+        {'version': 1, 'axes': [['tp', 4]], 'dims': [[{'axis': ['tp'], 'uneven': 'error'}]]}
+        """
+        return notation.to_dict(self)
+
+    @property
+    def shape(self):
+        """The one shape that a layout made by `from_boxes` serves; None for any other layout."""
+        return None if self.index is None else self.index.shape
+
+    @property
+    def _digest(self):
+        """64 bits that are equal for equal layouts, in every process."""
+        if self.cached_digest is None:
+            self.cached_digest = notation.digest(self)
+        return self.cached_digest
+
+    cdef int read_shape(self, object shape, int64_t* lengths) except -1:
+        cdef int ndim = read_ints(shape, "shape", 0, lengths, MAX_DIMS)
+        check_shape(&self.geometry, lengths, ndim)
+        return ndim
+
+    def local_shape(self, shape, rank):
+        """The shape of a rank's shard, padding included.
+
+        >>> import layoutmath as lm
+        >>> lm.Layout(lm.Mesh({"tp": 4}), ("tp",), uneven="pad").local_shape((10, 3), 3)
+        (3, 3)
+        """
+        cdef int64_t lengths[MAX_DIMS]
+        cdef int64_t local[MAX_DIMS]
+        cdef int ndim = self.read_shape(shape, lengths)
+        return int_tuple(local, shard_shape(&self.geometry, lengths, ndim, self.mesh.position(rank), local))
+
+    def runs(self, shape, rank):
+        """For each dim, the (start, stop) runs that a rank holds, in storage order and before any `flat` cut.
+
+        >>> import layoutmath as lm
+        >>> lm.Layout(lm.Mesh({"p": 2}), (lm.Cut("p", cyclic=2),)).runs((7, 3), 1)
+        ([(2, 4), (6, 7)], [(0, 3)])
+        """
+        cdef int64_t lengths[MAX_DIMS]
+        cdef int dim, ndim = self.read_shape(shape, lengths)
+        cdef int64_t position = self.mesh.position(rank)
+        return tuple([rank_runs(&self.geometry, dim, lengths[dim], position) for dim in range(ndim)])
+
+    def slices(self, shape, rank):
+        """The slices of the tensor that a rank holds, without padding. Refused unless the shard is one box.
+
+        >>> import layoutmath as lm
+        >>> lm.Layout(lm.Mesh({"tp": 4}), ("tp",), uneven="ceil").slices((10,), 3)
+        (slice(9, 10, None),)
+        """
+        cdef int64_t lengths[MAX_DIMS]
+        cdef int64_t box[2 * MAX_DIMS]
+        cdef int dim, ndim = self.read_shape(shape, lengths)
+        rank_box(&self.geometry, lengths, ndim, self.mesh.position(rank), box)
+        cdef tuple result = PyTuple_New(ndim)
+        for dim in range(ndim):
+            item = PySlice_New(box[2 * dim], box[2 * dim + 1], None)
+            Py_INCREF(item)
+            PyTuple_SET_ITEM(result, dim, item)
+        return result
+
+    def boxes(self, shape):
+        """Every rank's `slices` at once: (start, stop) pairs as int64 (ranks, ndim, 2), in mesh order.
+
+        >>> import layoutmath as lm
+        >>> lm.Layout(lm.Mesh({"tp": 2}), ("tp",)).boxes((4, 3)).tolist()
+        [[[0, 2], [0, 3]], [[2, 4], [0, 3]]]
+        """
+        cdef int64_t lengths[MAX_DIMS]
+        cdef int ndim = self.read_shape(shape, lengths)
+        cdef int64_t[3] size = [self.geometry.ranks.size, ndim, 2]
+        if size[0] > MAX_TABLE // max(ndim, 1):
+            raise LayoutError(
+                f"a table for {size[0]:,} ranks and {ndim} dims passes the limit of {MAX_TABLE:,} pairs;"
+                " ask slices() for the ranks that you need"
+            )
+        cdef cnp.ndarray table = empty(size, 3, INT64)
+        cdef int64_t* pairs = <int64_t*>cnp.PyArray_DATA(table)
+        with nogil:
+            all_boxes(&self.geometry, lengths, ndim, pairs)
+        return table
+
+    def pieces(self, shape, rank):
+        """Any shard as a list of `Piece`: boxes, each with its place in the tensor and in the shard.
+
+        >>> import layoutmath as lm
+        >>> for piece in lm.Layout(lm.Mesh({"dp": 2}), flat="dp").pieces((3, 4), 0):
+        ...     print(piece.slices, piece.offset)
+        (slice(0, 1, None), slice(0, 4, None)) 0
+        (slice(1, 2, None), slice(0, 2, None)) 4
+        """
+        cdef Move move
+        cdef int64_t lengths[MAX_DIMS]
+        cdef int dim, ndim = read_ints(shape, "shape", 0, lengths, MAX_DIMS)
+        prepare_move(&move, &WHOLE.geometry, &self.geometry, lengths, ndim, NULL)
+        transfers = plan_part(&move, rank_at(&self.geometry.ranks, self.mesh.position(rank)), True)
+        boxes = [box for transfer in transfers for box in transfer.boxes]
+        within = []  # for each dim, the loop that runs within a block; any others run over blocks
+        for dim in range(ndim):
+            within.append((within[dim - 1] + 1 if dim else 0) + move.strided[dim])
+        if sum([prod(box.shape) // prod([box.shape[loop] for loop in within]) for box in boxes]) > MAX_ITEMS:
+            refuse_size()
+        return pieces_of(boxes, int_tuple(lengths, ndim), within)
+
+    def copies(self, shape, rank):
+        """The ranks that hold the same shard as `rank`, itself included, ascending.
+
+        >>> import layoutmath as lm
+        >>> lm.Layout(lm.Mesh({"dp": 2, "tp": 4}), ("tp",)).copies((8,), 6)
+        (2, 6)
+        """
+        cdef int64_t lengths[MAX_DIMS]
+        cdef int ndim = self.read_shape(shape, lengths)
+        positions = copy_positions(&self.geometry, lengths, ndim, self.mesh.position(rank))
+        return tuple(sorted([self.mesh.listed[position] for position in positions]))
+
+    def shard(self, array, rank):
+        """A rank's shard of a whole array, as a new array with zeros for its padding.
+
+        >>> import layoutmath as lm, numpy as np
+        >>> lm.Layout(lm.Mesh({"tp": 2}), ("tp",), uneven="pad").shard(np.arange(1, 6), 1)
+        array([4, 5, 0])
+        """
+        cdef Move move
+        cdef int64_t lengths[MAX_DIMS]
+        whole = as_array(array, "array").view()
+        cdef int ndim = read_ints(whole.shape, "the array's shape", 0, lengths, MAX_DIMS)
+        prepare_move(&move, &WHOLE.geometry, &self.geometry, lengths, ndim, NULL)
+        return like(assemble(&move, rank_at(&self.geometry.ranks, self.mesh.position(rank)), {0: whole}, whole.dtype), array)
+
+    def merge(self, shards, shape):
+        """The whole array, from `{rank: shard}` for every rank. Of several copies, one is read.
+
+        >>> import layoutmath as lm, numpy as np
+        >>> lm.Layout(lm.Mesh({"p": 2}), (lm.Cut("p", cyclic=1),)).merge({0: np.array([0, 2]), 1: np.array([1])}, (3,))
+        array([0, 1, 2])
+        """
+        cdef Move move
+        cdef int64_t lengths[MAX_DIMS]
+        cdef int ndim = read_ints(shape, "shape", 0, lengths, MAX_DIMS)
+        prepare_move(&move, &self.geometry, &WHOLE.geometry, lengths, ndim, NULL)
+        sources, first = read_shards(&move, shards), self.mesh.listed[0]
+        return like(assemble(&move, 0, sources, sources[first].dtype), shards[first])
+
+    cdef tuple key(self):
+        return self.mesh, self.dims, self.flat, None if self.index is None else (self.shape, self.index.boxes.tobytes())
+
+    def __eq__(self, other):
+        return (self is other or self.key() == (<Layout>other).key()) if isinstance(other, Layout) else NotImplemented
+
+    def __hash__(self):
+        if not self.cached_hash:
+            self.cached_hash = hash(self.key())
+        return self.cached_hash
+
+    def __reduce__(self):
+        return partial(Layout.from_dict, self.to_dict()), ()
+
+    def __repr__(self):
+        return notation.to_text(self)
+
+
+cdef Layout WHOLE = Layout(Mesh({}))

@@ -1,0 +1,95 @@
+"""A layout written down: as the Python that makes it, and as a versioned dict of plain values."""
+
+from __future__ import annotations
+
+from collections.abc import Mapping
+from typing import TYPE_CHECKING, Any
+
+from layoutmath.core.cuts import Cut, Interleave
+from layoutmath.core.mesh import Mesh
+from layoutmath.errors import LayoutError
+
+if TYPE_CHECKING:
+    from layoutmath.core.layout import Layout
+
+VERSION = 1
+
+
+def to_text(layout: Layout) -> str:
+    if layout.shape is not None:
+        boxes = zip(layout.mesh.ranks, layout.boxes(layout.shape).tolist(), strict=True)
+        return f"Layout.from_boxes({layout.shape}, { ({rank: list(map(tuple, box)) for rank, box in boxes}) })"
+    dims = [tuple(map(_shortened, steps)) for steps in layout.dims]
+    text = f"Layout({layout.mesh}"
+    if dims:
+        text += f", {tuple(steps[0] if len(steps) == 1 else steps or None for steps in dims)}"
+    if layout.flat is not None:
+        text += f", flat={_shortened(layout.flat)!r}"
+    return text + ")"
+
+
+def _shortened(step: Cut | Interleave) -> str | Cut | Interleave:
+    if isinstance(step, Cut) and len(step.axes) == 1 and step._options == {"uneven": "error"}:
+        return step.axes[0]
+    return step
+
+
+def digest(layout: Layout) -> int:
+    import hashlib  # a millisecond that only ranks which compare layouts need to pay
+
+    return int.from_bytes(hashlib.blake2b(ascii(to_dict(layout)).encode(), digest_size=8).digest(), "little")
+
+
+def to_dict(layout: Layout) -> dict[str, Any]:
+    mesh = layout.mesh
+    if layout.shape is not None:
+        boxes = layout.boxes(layout.shape).tolist()
+        return {"version": VERSION, "shape": list(layout.shape), "ranks": list(mesh.ranks), "boxes": boxes}
+    # Axes are pairs and not an object, because their order matters and JSON tools sort keys.
+    data: dict[str, Any] = {"version": VERSION, "axes": [[name, size] for name, size in mesh.axes.items()]}
+    if not isinstance(mesh.ranks, range):
+        data["ranks"] = list(mesh.ranks)
+    elif mesh.ranks != range(mesh.size):
+        data["rank_range"] = [mesh.ranks.start, mesh.ranks.stop, mesh.ranks.step]
+    data["dims"] = [[_step_to_dict(step) for step in steps] for steps in layout.dims]
+    if layout.flat is not None:
+        data["flat"] = _step_to_dict(layout.flat)
+    return data
+
+
+def _step_to_dict(step: Cut | Interleave) -> dict[str, Any]:
+    if isinstance(step, Interleave):
+        return {"parts": list(step.parts), "groups": step.groups}
+    options = {"axis": step.axes, **step._options}
+    return {name: list(value) if isinstance(value, tuple) else value for name, value in options.items()}
+
+
+def from_dict(layout_type: type[Layout], data: Mapping[str, Any]) -> Layout:
+    if not isinstance(data, Mapping):
+        raise TypeError(f"data must be a dict from Layout.to_dict(), not {type(data).__name__} {data!r:.80}")
+    if data.get("version") != VERSION:
+        raise LayoutError(
+            f"data has version {data.get('version')!r:.40}, but this release reads version {VERSION};"
+            " if a later release wrote it, upgrade layoutmath"
+        )
+    known = {"shape", "boxes"} if "boxes" in data else {"axes", "rank_range", "dims", "flat"}
+    if unknown := set(data) - known - {"version", "ranks"}:
+        raise LayoutError(f"data has the key {unknown.pop()!r:.40}, which Layout.to_dict() does not write")
+    try:
+        if "boxes" in data:
+            return layout_type.from_boxes(data["shape"], _unique(list(zip(data["ranks"], data["boxes"], strict=True))))
+        ranks = range(*data["rank_range"]) if "rank_range" in data else data.get("ranks")
+        dims = [[Interleave(**step) if "groups" in step else Cut(**step) for step in steps] for steps in data["dims"]]
+        flat = Cut(**data["flat"]) if "flat" in data else None
+        return layout_type(Mesh(_unique(data["axes"]), ranks=ranks), dims, flat=flat)
+    except LayoutError:
+        raise
+    except (KeyError, TypeError, ValueError) as error:
+        raise LayoutError(f"data is not as Layout.to_dict() writes it: {type(error).__name__}: {error}") from None
+
+
+def _unique(pairs: list[Any]) -> dict[Any, Any]:
+    mapping = dict(pairs)
+    if len(mapping) != len(pairs):
+        raise LayoutError("data names an axis or a rank twice")
+    return mapping
