@@ -1,7 +1,8 @@
-# distutils: depends = layoutmath/core/copy_nest.h
+# distutils: depends = layoutmath/core/copy_nest.h layoutmath/core/copy_runs.h layoutmath/core/copy_tiles.h
 """The one copy kernel: strided boxes of any item size, between arrays of any strides.
 
-`copy_boxes.h` turns boxes into nests of loops over bytes, and `copy_nest.h` runs those.
+`copy_boxes.h` turns boxes into nests of loops over bytes, `copy_nest.h` puts those in their best order, and
+`copy_runs.h` and `copy_tiles.h` hold the innermost loops.
 """
 
 cimport numpy as cnp
@@ -16,6 +17,11 @@ import os
 from layoutmath.errors import LayoutError
 
 cnp.import_array()
+
+cdef extern from "layoutmath/core/variants.h":
+    enum:
+        LM_AVX2
+    int lm_use_variant(int) noexcept
 
 cdef extern from "layoutmath/core/copy_boxes.h" nogil:
     enum:
@@ -88,6 +94,14 @@ def copy_table(dst, src, table, *, threads=None):
     cdef int loops = rows.shape[1] // 3
     check_boxes(target, source, boxes, rows.shape[0], loops)
     copy_with_threads(target, source, boxes, rows.shape[0], loops, most)
+
+
+def _use_variant(int variant):
+    """For tests: switch to the portable kernels (0) or to AVX2 (1), and return whether this CPU can."""
+    return lm_use_variant(variant) == variant
+
+
+lm_use_variant(LM_AVX2)
 
 
 cdef int copy_boxes(cnp.ndarray dst, cnp.ndarray src, const int64_t* boxes, Py_ssize_t count, int loops) except -1:

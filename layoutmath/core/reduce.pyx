@@ -17,6 +17,11 @@ from layoutmath.errors import LayoutError
 
 cnp.import_array()
 
+cdef extern from "layoutmath/core/variants.h":
+    enum:
+        LM_AVX2
+    int lm_use_variant(int) noexcept
+
 cdef extern from "layoutmath/core/reduce_kernels.h" nogil:
     enum:
         LM_I8
@@ -29,8 +34,6 @@ cdef extern from "layoutmath/core/reduce_kernels.h" nogil:
         LM_C64
         LM_C128
     const int lm_itemsizes[]
-    ctypedef struct lm_variant:
-        const char* name
     ctypedef struct lm_pass:
         void* out
         const void* start
@@ -39,11 +42,10 @@ cdef extern from "layoutmath/core/reduce_kernels.h" nogil:
         int64_t n
         bint finish
         int64_t divisor
-    const lm_variant* lm_variant_at(int) noexcept
     int lm_wide_type(int) noexcept
-    void lm_reduce(const lm_variant*, int, int, lm_pass) noexcept
-    bint lm_all_finite(const lm_variant*, int, const void*, int64_t) noexcept
-    double lm_sum_of_squares(const lm_variant*, int, const void*, int64_t) noexcept
+    void lm_reduce(int, int, lm_pass) noexcept
+    bint lm_all_finite(int, const void*, int64_t) noexcept
+    double lm_sum_of_squares(int, const void*, int64_t) noexcept
 
 cdef dict OPS = {"sum": OP_SUM, "mean": OP_MEAN, "max": OP_MAX, "min": OP_MIN, "prod": OP_PROD}
 
@@ -59,8 +61,6 @@ cdef dict TYPES = {
     np.dtype(np.complex64): LM_C64,
     np.dtype(np.complex128): LM_C128,
 }
-
-cdef const lm_variant* variant
 
 
 cdef int type_code(object dtype, str name) except -1:
@@ -104,31 +104,31 @@ cdef Reduction reduction_of(object dtype, int op, str name) except *:
 cdef void reduce_terms(
     const Reduction* how, void* out, const void** terms, Py_ssize_t count, int64_t n, int64_t divisor
 ) noexcept nogil:
-    lm_reduce(variant, how.type, how.op, lm_pass(out, NULL, terms, count, n, True, divisor))
+    lm_reduce(how.type, how.op, lm_pass(out, NULL, terms, count, n, True, divisor))
 
 
 cdef void begin(const Reduction* how, void* wide, const void* term, int64_t n) noexcept nogil:
-    lm_reduce(variant, how.type, how.op, lm_pass(wide, NULL, &term, 1, n, False, 1))
+    lm_reduce(how.type, how.op, lm_pass(wide, NULL, &term, 1, n, False, 1))
 
 
 cdef void accumulate(const Reduction* how, void* wide, const void* term, int64_t n) noexcept nogil:
-    lm_reduce(variant, how.type, how.op, lm_pass(wide, wide, &term, 1, n, False, 1))
+    lm_reduce(how.type, how.op, lm_pass(wide, wide, &term, 1, n, False, 1))
 
 
 cdef void accumulate_wide(const Reduction* how, void* wide, const void* other, int64_t n) noexcept nogil:
-    lm_reduce(variant, lm_wide_type(how.type), how.op, lm_pass(wide, wide, &other, 1, n, False, 1))
+    lm_reduce(lm_wide_type(how.type), how.op, lm_pass(wide, wide, &other, 1, n, False, 1))
 
 
 cdef void finish(const Reduction* how, void* out, const void* wide, int64_t n, int64_t divisor) noexcept nogil:
-    lm_reduce(variant, how.type, how.op, lm_pass(out, wide, NULL, 0, n, True, divisor))
+    lm_reduce(how.type, how.op, lm_pass(out, wide, NULL, 0, n, True, divisor))
 
 
 cdef bint all_finite(int type, const void* data, int64_t n) noexcept nogil:
-    return lm_all_finite(variant, type, data, n)
+    return lm_all_finite(type, data, n)
 
 
 cdef double sum_of_squares(int type, const void* data, int64_t n) noexcept nogil:
-    return lm_sum_of_squares(variant, type, data, n)
+    return lm_sum_of_squares(type, data, n)
 
 
 def reduce_arrays(terms, *, op="sum", out=None):
@@ -184,22 +184,12 @@ def squared_norm(array):
     return sum_of_squares(type_code(values.dtype, "array"), cnp.PyArray_DATA(values), cnp.PyArray_SIZE(values))
 
 
-def _variants():
-    """The names of the variants that this CPU can run, slowest first."""
-    names = []
-    while lm_variant_at(len(names)) != NULL:
-        names.append(lm_variant_at(len(names)).name.decode())
-    return names
+def _use_variant(int variant):
+    """For tests: switch to the portable kernels (0) or to AVX2 (1), and return whether this CPU can."""
+    return lm_use_variant(variant) == variant
 
 
-def _use_variant(name):
-    """Use this variant from now on, or the fastest for `None`."""
-    global variant
-    names = _variants()
-    variant = lm_variant_at(len(names) - 1 if name is None else names.index(name))
-
-
-_use_variant(None)
+lm_use_variant(LM_AVX2)
 
 
 cdef cnp.ndarray contiguous(object value, str name):

@@ -1,6 +1,4 @@
-/* The reduction kernels: reduce_loops.h compiled once per variant, and the choice between the variants.
- *
- * No compiler flag enables AVX2. Only the functions of that variant use it, and they run only where the CPU has it. */
+/* The reduction kernels: reduce_loops.h, compiled once per variant. */
 #ifndef LM_REDUCE_KERNELS_H
 #define LM_REDUCE_KERNELS_H
 
@@ -9,6 +7,7 @@
 #include <string.h>
 
 #include "layoutmath/core/reduce.h"
+#include "layoutmath/core/variants.h"
 
 /* Every reduction is this one pass: out = start op terms[0] op ... op terms[count - 1]. */
 typedef struct {
@@ -24,39 +23,33 @@ typedef struct {
 typedef void lm_kernel(const lm_pass *);
 
 typedef struct {
-    const char *name;
-    lm_kernel *kernels[LM_TYPES][LM_OPS]; /* none for a mean, which is a sum, nor for a complex sum, which is real */
+    lm_kernel *reduce[LM_TYPES][LM_OPS]; /* none for a mean, which is a sum, nor for a complex sum, which is real */
     int (*all_finite)(const char *data, int64_t bytes, uint64_t exponents);
     double (*sum_of_squares)(int type, const char *data, int64_t n);
-} lm_variant;
+} lm_kernels;
 
 static const int lm_itemsizes[LM_TYPES] = {1, 1, 2, 4, 8, 1, 2, 4, 8, 2, 2, 4, 8, 8, 16};
 
 #define LM_VECTOR_BYTES 16
-#define LM_NAME "portable"
 #define LM_TARGET
 #define V(name) lm_portable_##name
 #include "layoutmath/core/reduce_loops.h"
 
-#ifdef __x86_64__
-#include <cpuid.h>
+#ifdef LM_AVX2_TARGET
 #include <immintrin.h>
 #define LM_VECTOR_BYTES 32
-#define LM_NAME "avx2"
-#define LM_TARGET __attribute__((target("avx2,f16c")))
+#define LM_TARGET LM_AVX2_TARGET
 #define V(name) lm_avx2_##name
 #include "layoutmath/core/reduce_loops.h"
 #endif
 
-/* The variants that this CPU can run, slowest first; NULL past the last. */
-static const lm_variant *lm_variant_at(int index)
+static inline const lm_kernels *lm_chosen_kernels(void)
 {
-#ifdef __x86_64__
-    unsigned a, b, c, d; /* older compilers cannot name F16C in __builtin_cpu_supports */
-    if (index == 1 && __builtin_cpu_supports("avx2") && __get_cpuid(1, &a, &b, &c, &d) && (c & bit_F16C))
-        return &lm_avx2_variant;
+#ifdef LM_AVX2_TARGET
+    if (lm_variant == LM_AVX2)
+        return &lm_avx2_kernels;
 #endif
-    return index == 0 ? &lm_portable_variant : NULL;
+    return &lm_portable_kernels;
 }
 
 static inline int lm_wide_type(int type) { return type == LM_F16 || type == LM_BF16 ? LM_F32 : type; }
@@ -70,7 +63,7 @@ static inline int lm_split_complex(int type, int64_t *n)
     return type == LM_C64 ? LM_F32 : LM_F64;
 }
 
-static inline void lm_reduce(const lm_variant *variant, int type, int op, lm_pass pass)
+static inline void lm_reduce(int type, int op, lm_pass pass)
 {
     if (op == LM_MEAN)
         op = LM_SUM;
@@ -78,23 +71,23 @@ static inline void lm_reduce(const lm_variant *variant, int type, int op, lm_pas
         pass.divisor = 1;
     if (op == LM_SUM)
         type = lm_split_complex(type, &pass.n);
-    variant->kernels[type][op](&pass);
+    lm_chosen_kernels()->reduce[type][op](&pass);
 }
 
-static inline int lm_all_finite(const lm_variant *variant, int type, const void *data, int64_t n)
+static inline int lm_all_finite(int type, const void *data, int64_t n)
 {
     static const uint64_t exponents[LM_TYPES] = {
         [LM_F16] = 0x7c007c007c007c00, [LM_BF16] = 0x7f807f807f807f80,
         [LM_F32] = 0x7f8000007f800000, [LM_F64] = 0x7ff0000000000000,
     };
     type = lm_split_complex(type, &n);
-    return !exponents[type] || variant->all_finite(data, n * lm_itemsizes[type], exponents[type]);
+    return !exponents[type] || lm_chosen_kernels()->all_finite(data, n * lm_itemsizes[type], exponents[type]);
 }
 
-static inline double lm_sum_of_squares(const lm_variant *variant, int type, const void *data, int64_t n)
+static inline double lm_sum_of_squares(int type, const void *data, int64_t n)
 {
     type = lm_split_complex(type, &n);
-    const double sum = variant->sum_of_squares(type, data, n);
+    const double sum = lm_chosen_kernels()->sum_of_squares(type, data, n);
     return sum == sum ? sum : NAN;
 }
 

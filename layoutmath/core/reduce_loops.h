@@ -1,9 +1,9 @@
 /* One variant of the reduction kernels, in the vector extensions that GCC and Clang have for every CPU.
  *
- * reduce_kernels.h includes this once per variant, having defined LM_VECTOR_BYTES, LM_NAME, LM_TARGET and V(name).
+ * reduce_kernels.h includes this once per variant, having defined LM_VECTOR_BYTES, LM_TARGET and V(name).
  * A kernel is `fold` with three small functions inlined: how to load, to combine and to finish one vector. */
 
-#define INLINE static inline __attribute__((always_inline)) LM_TARGET
+#define INLINE LM_INLINE LM_TARGET
 #define VECTOR(lane) __typeof__(lane __attribute__((vector_size(LM_VECTOR_BYTES))))
 #define LANES(lane) (LM_VECTOR_BYTES / (int)sizeof(lane))
 
@@ -105,7 +105,7 @@ INLINE void V(finish_bf16)(char *to, vec x, int64_t divisor)
 INLINE void V(finish_f32)(char *to, vec x, int64_t divisor) { V(store)(to, V(settle_f32)(x, divisor)); }
 INLINE void V(finish_f16)(char *to, vec x, int64_t divisor) { V(store_f16)(to, V(settle_f32)(x, divisor)); }
 INLINE void V(finish_integer)(char *to, vec x, int64_t divisor) { V(store)(to, x); }
-INLINE void V(finish_bool)(char *to, vec x, int64_t divisor) { V(store)(to, (vec)((VECTOR(uint8_t))x != 0) & 0x01010101); }
+INLINE void V(finish_bool)(char *to, vec x, int64_t divisor) { V(store)(to, (vec)-((VECTOR(uint8_t))x != 0)); }
 
 /* ---- Combining ---- */
 
@@ -310,8 +310,7 @@ static LM_TARGET double V(sum_of_squares)(int type, const char *data, int64_t n)
 #define INTEGER_ROW(sign, bits) ROW(sum_##bits, max_##sign##bits, min_##sign##bits, prod_##bits)
 #define FLOAT_ROW(type) ROW(sum_##type, max_##type, min_##type, prod_##type)
 
-static const lm_variant V(variant) = {
-    LM_NAME,
+static const lm_kernels V(kernels) = {
     {
         [LM_BOOL] = ROW(any, any, all, all),
         [LM_I8] = INTEGER_ROW(i, 8), INTEGER_ROW(i, 16), INTEGER_ROW(i, 32), INTEGER_ROW(i, 64),
@@ -326,7 +325,6 @@ static const lm_variant V(variant) = {
 
 /* The parameters, and the macros whose names a later header might want. */
 #undef LM_VECTOR_BYTES
-#undef LM_NAME
 #undef LM_TARGET
 #undef V
 #undef vec

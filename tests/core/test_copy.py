@@ -1,0 +1,229 @@
+import math
+import os
+import subprocess
+import sys
+from concurrent.futures import ThreadPoolExecutor
+
+import ml_dtypes
+import numpy as np
+import pytest
+from hypothesis import given
+from hypothesis import strategies as st
+
+import layoutmath as lm
+from layoutmath.core import copy
+from layoutmath.reference import copy as reference
+
+PADDED_RECORD = np.dtype("u1,f8", align=True)
+DTYPES = ["u1", ">u2", "f4", "f8", "c16", "V0", "S3", "V70", ml_dtypes.bfloat16, ml_dtypes.float8_e5m2, PADDED_RECORD]
+
+
+@pytest.fixture(params=[0, 1], ids=["portable", "avx2"], scope="module")
+def variant(request):
+    if not copy._use_variant(request.param):
+        pytest.skip("this CPU lacks AVX2")
+    yield
+    copy._use_variant(1)
+
+
+def noise(size, seed=0):
+    return np.frombuffer(bytearray(np.random.default_rng(seed).bytes(size)), np.uint8)
+
+
+def whole(shape):
+    """The table that copies all of an array."""
+    strides = [math.prod(shape[axis + 1 :]) if shape[axis] > 1 else 0 for axis in range(len(shape))]
+    return np.array([[0, 0, *shape, *strides, *strides]], np.int64)
+
+
+@st.composite
+def views(draw, shape, dtype):
+    """A function that views a buffer as an array of any axis order, steps and alignment, and that buffer."""
+    order = draw(st.permutations(range(len(shape))))
+    steps = [draw(st.sampled_from([1, 1, 1, 2, -1, -3])) for _ in shape]
+    if draw(st.booleans()):
+        order, steps = sorted(order), [1] * len(shape)
+    stored = [shape[axis] * abs(steps[axis]) for axis in order]
+    offset = draw(st.integers(0, 9))
+
+    def view(memory):
+        array = np.ndarray(stored, dtype, memory, offset).transpose(np.argsort(order).tolist())
+        return array[(*(slice(None, None, step) for step in steps), ...)]
+
+    return view, noise(offset + math.prod(stored) * np.dtype(dtype).itemsize + 9, draw(st.integers(0, 999)))
+
+
+@st.composite
+def copies(draw):
+    """Boxes that deal the rows of dst among them, from anywhere in src, perhaps with one word then changed."""
+    dtype = draw(st.sampled_from(DTYPES))
+    shape = draw(st.lists(st.integers(1, 6), max_size=4))
+    axes = draw(st.permutations(range(len(shape))))
+    src_shape = [shape[axes.index(axis)] + draw(st.integers(0, 2)) for axis in range(len(shape))]
+    dst_strides = [math.prod(shape[axis + 1 :]) for axis in range(len(shape))]
+    src_strides = [math.prod(src_shape[axis + 1 :]) for axis in axes]
+    boxes = draw(st.integers(0, min([3, *shape[:1]]) if shape else 1))
+    rows = []
+    for box in range(boxes):
+        steps = [boxes if axis == 0 else draw(st.sampled_from([1, 1, 2])) for axis in range(len(shape))]
+        starts = [box if axis == 0 else draw(st.integers(0, n - 1)) // 2 for axis, n in enumerate(shape)]
+        counts = [len(range(start, n, step)) for start, n, step in zip(starts, shape, steps, strict=True)]
+        src_starts = [draw(st.integers(0, src_shape[axis] - count)) for axis, count in zip(axes, counts, strict=True)]
+        offsets = [np.dot(src_starts, src_strides), np.dot(starts, dst_strides)]
+        rows.append([*offsets, *counts, *src_strides, *np.multiply(steps, dst_strides)])
+    table = np.array(rows, np.int64).reshape(boxes, 2 + 3 * len(shape))
+    if boxes and draw(st.integers(0, 2)) == 0:
+        src_word = draw(st.sampled_from([0, *range(2 + len(shape), 2 + 2 * len(shape))]))
+        word, value = draw(
+            st.tuples(st.just(src_word), st.integers(0, 12))
+            | st.tuples(st.integers(0, table.shape[1] - 1), st.sampled_from([-1, -(2**63)]))
+            | st.tuples(st.integers(0, 1), st.sampled_from([math.prod(src_shape), 2**63 - 1]))
+        )
+        table[draw(st.integers(0, boxes - 1)), word] = value
+    return draw(views(shape, dtype)), draw(views(src_shape, dtype)), table
+
+
+@pytest.mark.usefixtures("variant")
+@given(copies())
+def test_results_and_refusals_equal_the_reference(case):
+    (dst_view, dst_memory), (src_view, src_memory), table = case
+    src = src_view(src_memory)
+    src.flags.writeable = False
+    outcomes = []
+    for module in (copy, reference):
+        memory = dst_memory.copy()
+        try:
+            module.copy_table(dst_view(memory), src, table)
+            outcomes.append(memory.tobytes())
+        except lm.LayoutError:
+            assert np.array_equal(memory, dst_memory)
+            outcomes.append("refused")
+    assert outcomes[0] == outcomes[1]
+
+
+def assert_copies_like_numpy(dst_view, dst_size, src, **options):
+    """The bytes around and between the elements are compared too."""
+    ours = noise(dst_size, 1)
+    expected = ours.copy()
+    dst_view(expected)[...] = src
+    copy.copy_table(dst_view(ours), src, whole(src.shape), **options)
+    assert np.array_equal(ours, expected), (src.shape, src.strides, dst_view(ours).strides)
+
+
+@pytest.mark.usefixtures("variant")
+@pytest.mark.parametrize(("dst_gap", "src_gap"), [(0, 1), (1, 0), (2, 1), (0, 2)])
+def test_every_run_length(dst_gap, src_gap):
+    for run in [*range(1, 200), 511, 512, 1024, 1025]:
+        for count in [3, 37] if run > 4 else [3, 37, 300]:
+            src_step, dst_step = run * (1 + src_gap), run * (1 + dst_gap)
+            src = np.ndarray((count, run), "u1", noise(count * src_step + 5), 5, (src_step, 1))
+
+            def view(memory, shape=src.shape, step=dst_step, offset=run % 32):
+                return np.ndarray(shape, "u1", memory, offset, (step, 1))
+
+            assert_copies_like_numpy(view, count * dst_step + 64, src)
+
+
+@pytest.mark.usefixtures("variant")
+@pytest.mark.parametrize("itemsize", [1, 2, 3, 4, 8, 16, 48, 64])
+def test_transposes_of_every_kind(itemsize):
+    dtype = f"V{itemsize}"
+    for shape in [(2, 700), (700, 3), (16, 16), (9, 17), (301, 37), (70, 1024), (19, 3, 33), (5, 4, 2, 21)]:
+        size = math.prod(shape) * itemsize
+        src = noise(size).view(dtype).reshape(shape).T
+        for dst_step, source in [(1, src), (2, src), (-1, src[1:]), (1, src[::-1])]:
+
+            def view(memory, shape=source.shape, step=dst_step):
+                return np.ndarray((*shape[:-1], shape[-1] * abs(step)), dtype, memory, 1)[..., ::step]
+
+            assert_copies_like_numpy(view, 2 * size + 40, source)
+
+
+@pytest.mark.parametrize("threads", [1, 2, 3, 256])
+def test_threads_change_nothing(threads):
+    src = noise(7 * 301 * 1001 * 4).view("u4").reshape(7, 301, 1001)
+    for source in [src, src[:, ::-1], src.T]:
+        assert_copies_like_numpy(lambda m, s=source.shape: m.view("u4").reshape(s), src.nbytes, source, threads=threads)
+    cuts = [0, 1, 5, 1_000_003, 1_000_004, src.size]
+    table = np.array([[a, src.size - b, b - a, 1, 1] for a, b in zip(cuts, cuts[1:], strict=False)])  # noqa: RUF007
+    dst = np.zeros(src.size, "u4")
+    copy.copy_table(dst, src, table, threads=threads)
+    assert np.array_equal(dst, np.concatenate(np.split(src.ravel(), cuts[1:-1])[::-1]))
+
+
+def test_many_python_threads_copy_at_once():
+    def transposes(seed):
+        src = noise(5 << 20, seed).view("u8").reshape(640, 1024).T
+        dst = np.empty(src.shape, "u8")
+        copy.copy_table(dst, src, whole(src.shape), threads=2)
+        return np.array_equal(dst, src)
+
+    with ThreadPoolExecutor(6) as pool:
+        assert all(pool.map(transposes, range(12)))
+
+
+def test_threads_work_after_a_fork_and_the_environment_sets_them():
+    program = """
+import os, numpy as np, layoutmath as lm
+from layoutmath.core.copy import copy_table
+def copied():
+    src = np.arange(1 << 20)
+    dst = np.zeros_like(src)
+    copy_table(dst, src, np.array([[0, 0, src.size, 1, 1]]))
+    return np.array_equal(dst, src)
+assert lm.get_threads() == 3 and copied()
+if os.fork() == 0:
+    os._exit(not copied())
+assert os.wait()[1] == 0
+"""
+    subprocess.run([sys.executable, "-c", program], env=os.environ | {"LAYOUTMATH_THREADS": "3"}, check=True, timeout=60)
+
+
+def test_the_thread_setting(monkeypatch):
+    lm.set_threads(5)
+    for bad, error in [(0, lm.LayoutError), (257, lm.LayoutError), (2.0, TypeError), (True, TypeError)]:
+        with pytest.raises(error, match="threads"):
+            lm.set_threads(bad)
+    assert lm.get_threads() == 5
+    lm.set_threads(None)
+    for text in ["many", "0", "-1", "9" * 5000]:
+        monkeypatch.setenv("LAYOUTMATH_THREADS", text)
+        with pytest.raises(lm.LayoutError, match="LAYOUTMATH_THREADS is"):
+            lm.get_threads()
+    monkeypatch.delenv("LAYOUTMATH_THREADS")
+    assert 1 <= lm.get_threads() <= 8
+    lm.set_threads(None)
+
+
+@pytest.mark.parametrize(
+    ("table", "message"),
+    [
+        ([[0, 0, 13, 1, 1]], "inside src"),
+        ([[0, 9, 4, 1, 1]], "inside dst"),
+        ([[0, 0, 3, 2**62, 1]], "inside src"),
+        ([[0, 0, 5, 1, 2**62]], "inside dst"),
+        ([[0, 0, 0, 1, 1]], "count of 0"),
+        ([[0, 0, 2**32, 2**32, 0, 0, 0, 0]], r"2\*\*62"),
+        ([[0, 0, 2**59, 0, 0]] * 2, r"2\*\*62"),
+        ([[0, 0, 1]], "2 \\+ 3"),
+        ([[0.0, 0.0]], "int64"),
+        ([0, 0], "int64 of shape"),
+        ([[0, 0] + [1] * 3 * 129], "128 loops"),
+    ],
+)
+def test_bad_tables_are_refused(table, message):
+    with pytest.raises(lm.LayoutError, match=message):
+        copy.copy_table(np.zeros(12), np.zeros(12), np.array(table))
+
+
+def test_bad_arrays_are_refused():
+    memory = np.zeros(12)
+    for dst, src, message in [
+        (memory[:6], memory[5:], "share memory"),
+        (memory, np.zeros(12, "i8"), "must be the same"),
+        (np.zeros(12, object), np.zeros(12, object), "pointers"),
+        (np.frombuffer(bytes(96)), memory, "read-only"),
+        (np.zeros((3, 8))[:, :4], memory, "inside dst"),
+    ]:
+        with pytest.raises(lm.LayoutError, match=message):
+            copy.copy_table(dst, src, whole([6]))
