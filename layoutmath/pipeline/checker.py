@@ -1,0 +1,244 @@
+"""Hold orders written by hand, or by another tool, to the rules of a schedule."""
+
+from __future__ import annotations
+
+import re
+from collections import Counter, defaultdict
+from collections.abc import Iterator, Sequence
+from itertools import chain, islice, product
+from typing import NamedTuple
+
+import numpy as np
+
+from layoutmath.errors import LayoutError
+from layoutmath.pipeline.orders import BLOCK, KINDS, MAX_BLOCKS, MAX_COUNT, read_count
+from layoutmath.pipeline.schedules import Block, Message, Schedule, spell
+
+FAULTS_SHOWN = 8
+ACTION = re.compile(r"([0-9]{1,9})([FBIW]|(?:SEND|RECV)_[FB])([0-9]{1,9})(?:/([0-9]{1,9}))?")
+PAIR = re.compile(r"\(\s*([^;\s]+)\s*;\s*([^;\s]+)\s*\)\s*OVERLAP_F_B")
+# torch's actions on sharded weights. They neither wait for a block nor hold one up.
+UNRELATED = re.compile(r"[0-9]+(UNSHARD|RESHARD|REDUCE_GRAD)")
+WORD = re.compile(r"\([^()]{0,80}\)\s?\S*|\S+")
+
+
+class Action(NamedTuple):
+    """A block, or one side of a transfer."""
+
+    piece: int
+    kind: str
+    micro: int
+    slice: int
+
+    def __str__(self) -> str:
+        return spell(*self)
+
+
+# What a stage starts in one go: an action, or a fused pair.
+Step = tuple[Action, ...]
+
+
+def check(
+    orders: Sequence[str | Sequence[str | Block | Message]], *, micro_batches: int | None = None, name: str = "custom"
+) -> Schedule:
+    """Make a schedule from each stage's order, or raise a `LayoutError` that says what is wrong with them.
+
+    An order is a list of blocks or of their printed forms, or one string of those. `2F5` is the forward of piece 2 for
+    micro-batch 5, `2F5/1` its slice 1, and `(0F3;3B1)OVERLAP_F_B` a fused pair. Sends and receives may be left out;
+    any that are given are checked as ones that do not block. Without `micro_batches`, the highest one seen is the last.
+
+    >>> from layoutmath import LayoutError, pipeline
+    >>> pipeline.check(["0F0 0F1 0B0 0B1", "1F0 1B0 1F1 1B1"]).micro_batches
+    2
+    >>> try:
+    ...     pipeline.check(["0F0 0B0 0F1 0B1", "1F0 1F1 1B0 1B1"])
+    ... except LayoutError as error:
+    ...     print(error)
+    deadlock: stage 0 waits at 0B0 for 1B0 of stage 1; stage 1 waits at 1F1 for 0F1 of stage 0
+    """
+    if not isinstance(orders, list | tuple):
+        raise TypeError(f"orders must be a list with an order for each stage, not {type(orders).__name__}")
+    if not isinstance(name, str):
+        raise TypeError(f"name must be a string, not {type(name).__name__} {name!r:.80}")
+    return assemble([read_order(order, f"orders[{stage}]") for stage, order in enumerate(orders)], micro_batches, name)
+
+
+def read_order(order: str | Sequence[str | Block | Message], where: str) -> list[Step]:
+    if isinstance(order, str):
+        return parse(order, where)
+    if not isinstance(order, list | tuple):
+        raise TypeError(f"{where} must be a string or a list of blocks, not {type(order).__name__} {order!r:.80}")
+    steps: list[Step] = []
+    entries = enumerate(order)
+    for i, entry in entries:
+        if not isinstance(entry, str | Block | Message):
+            raise TypeError(f"{where}[{i}] must be a block or a string, not {type(entry).__name__} {entry!r:.80}")
+        if isinstance(entry, Block) and entry.fused:
+            entry = f"({entry};{next(entries, (i, ''))[1]})OVERLAP_F_B"
+        steps += parse(str(entry), f"{where}[{i}]")
+    return steps
+
+
+def parse(text: str, where: str) -> list[Step]:
+    """The steps in a piece of text, which `where` names in an error."""
+    steps = []
+    for word in WORD.findall(text):
+        if UNRELATED.fullmatch(word.upper()):
+            continue
+        pair = PAIR.fullmatch(word.upper())
+        matches = [ACTION.fullmatch(part) for part in (pair.groups() if pair else [word.upper()])]
+        step = tuple(Action(int(m[1]), m[2], int(m[3]), int(m[4] or 0)) for m in matches if m)
+        if len(step) < len(matches):
+            raise LayoutError(
+                f"{where} has {word!r:.80}, which is not a block; write a piece, F, B, I or W, and a micro-batch: 2F0"
+            )
+        if pair and sorted(action.kind for action in step) not in (["B", "F"], ["F", "I"]):
+            raise LayoutError(f"{where} has {word!r:.80}, but a fused pair is one forward and one backward")
+        steps.append(step)
+    return steps
+
+
+def assemble(orders: list[list[Step]], micro_batches: int | None, name: str) -> Schedule:
+    rules = Rules(orders, micro_batches)
+    if faults := list(islice(rules.faults(), FAULTS_SHOWN + 1)):
+        raise LayoutError("; ".join(faults[:FAULTS_SHOWN]) + ("; and more" if len(faults) > FAULTS_SHOWN else ""))
+    if cycle := rules.deadlock():
+        raise LayoutError("deadlock: " + "; ".join(cycle))
+
+    records: list[tuple[int, ...]] = []
+    offsets, warmups = [0], []
+    for order in orders:
+        blocks = [(a, a is not step[-1]) for step in order for a in step if a.kind in KINDS]
+        records += [(a.micro, a.piece, a.slice, KINDS.index(a.kind), fused) for a, fused in blocks]
+        offsets.append(len(records))
+        warmups.append(next(i for i, (action, _) in enumerate(blocks) if action.kind != "F") - 1)
+    placement = tuple(rules.placement[piece] for piece in range(rules.pieces))
+    arrays = np.array(records, BLOCK), np.array(offsets, np.int64), np.array(warmups, np.int64)
+    return Schedule._trusted(name, rules.micro_batches, rules.slices, *arrays, placement)
+
+
+class Rules:
+    """What a set of orders must hold, and what each of its actions waits for."""
+
+    def __init__(self, orders: list[list[Step]], micro_batches: int | None) -> None:
+        if not 1 <= len(orders) <= MAX_COUNT:
+            raise LayoutError(f"the schedule has {len(orders)} stages, but must have from 1 to {MAX_COUNT}")
+        self.orders = orders
+        self.counts = Counter(chain.from_iterable(chain.from_iterable(orders)))
+        self.placement: dict[int, int] = {}
+        for stage, order in enumerate(orders):
+            if not order:
+                raise LayoutError(f"stage {stage} has no blocks; every stage needs a piece of the model")
+            for action in chain.from_iterable(order):
+                if self.placement.setdefault(action.piece, stage) != stage:
+                    raise LayoutError(
+                        f"stage {stage} has {action}, but piece {action.piece} is on stage"
+                        f" {self.placement[action.piece]}; a piece stays on one stage"
+                    )
+        self.pieces = max(self.placement) + 1
+        if self.pieces > len(self.placement):
+            absent = next(piece for piece in range(self.pieces) if piece not in self.placement)
+            raise LayoutError(f"no stage has piece {absent}, though there is a piece {self.pieces - 1}")
+        self.slices = max(action.slice for action in self.counts) + 1
+        highest = max(self.counts, key=lambda action: action.micro)
+        self.micro_batches = highest.micro + 1 if micro_batches is None else read_count(micro_batches, "micro_batches")
+        if highest.micro >= self.micro_batches:
+            raise LayoutError(f"there is a {highest}, but micro_batches is {self.micro_batches}")
+        blocks = sum(action.kind in KINDS for action in self.counts)
+        if self.slices > MAX_COUNT or blocks > MAX_BLOCKS:
+            raise LayoutError(
+                f"the schedule has {self.slices} slices and {blocks:,} blocks; the limits are {MAX_COUNT} and"
+                f" {MAX_BLOCKS:,}"
+            )
+        self.has_transfers = blocks < len(self.counts)
+
+    def faults(self) -> Iterator[str]:
+        """The repeated, missing and surplus actions. Lazy, as one mistyped number can leave a billion missing."""
+        for action, count in self.counts.items():
+            if count > 1:
+                yield f"stage {self.placement[action.piece]} repeats {action}, {count} times in all"
+        for micro in range(self.micro_batches):
+            for piece, part in product(range(self.pieces), range(self.slices)):
+                present = {
+                    kind
+                    for kind in (*KINDS, "RECV_F", "SEND_F", "RECV_B", "SEND_B")
+                    if (piece, kind, micro, part) in self.counts
+                }
+                needed = {"F", "B"} if "B" in present or not present & {"I", "W"} else {"F", "I", "W"}
+                if self.crosses(piece, piece - 1):
+                    needed |= {"RECV_F", "SEND_B"}
+                if self.crosses(piece, piece + 1):
+                    needed |= {"SEND_F", "RECV_B"}
+                for kind in sorted(needed ^ present):
+                    action, stage = Action(piece, kind, micro, part), self.placement[piece]
+                    if kind in needed:
+                        yield f"stage {stage} is missing {action}"
+                    elif kind in KINDS:
+                        yield f"stage {stage} has {action}, whose work {action._replace(kind='B')} already does"
+                    else:
+                        yield f"stage {stage} has {action}, but that result does not cross between stages"
+
+    def crosses(self, piece: int, neighbour: int) -> bool:
+        """Whether the orders should hold sends and receives between two pieces."""
+        return self.has_transfers and self.placement.get(neighbour, self.placement[piece]) != self.placement[piece]
+
+    def inputs(self, action: Action) -> Iterator[Action]:
+        piece, kind, micro, part = action
+
+        def backward(piece: int, part: int) -> Action:
+            whole = Action(piece, "B", micro, part)
+            return whole if whole in self.counts else whole._replace(kind="I")
+
+        def result(piece: int, way: str, part: int) -> Action:
+            return Action(piece, "F", micro, part) if way == "F" else backward(piece, part)
+
+        if kind == "W":
+            yield backward(piece, part)
+        elif kind.startswith("SEND"):
+            yield result(piece, kind[-1], part)
+        elif kind in KINDS:
+            # With causal attention, the slices of a micro-batch follow each other as the pieces do.
+            way, before = ("F", -1) if kind == "F" else ("B", 1)
+            if way == "B":
+                yield result(piece, "F", part)
+            if 0 <= part + before < self.slices:
+                yield result(piece, way, part + before)
+            if self.crosses(piece, piece + before):
+                yield Action(piece, f"RECV_{way}", micro, part)
+                yield Action(piece + before, f"SEND_{way}", micro, part)
+            elif 0 <= piece + before < self.pieces:
+                yield result(piece + before, way, part)
+
+    def deadlock(self) -> list[str]:
+        """A cycle of stages that wait for each other; empty if every order can run to its end."""
+        done: set[Action] = set()
+        cursors = [0] * len(self.orders)
+        stuck: dict[int, tuple[Action, Action]] = {}
+        sleepers: dict[Action, list[int]] = defaultdict(list)
+        awake = list(range(len(self.orders)))
+        while awake:
+            stage = awake.pop()
+            stuck.pop(stage, None)
+            while cursors[stage] < len(self.orders[stage]):
+                step = self.orders[stage][cursors[stage]]
+                wait = next(((a, needed) for a in step for needed in self.inputs(a) if needed not in done), None)
+                if wait:
+                    stuck[stage] = wait
+                    sleepers[wait[1]].append(stage)
+                    break
+                cursors[stage] += 1
+                for action in step:
+                    done.add(action)
+                    awake += sleepers.pop(action, [])
+        if not stuck:
+            return []
+
+        # Each stuck stage waits for a stuck stage, so following the waits must come round.
+        stage, path = min(stuck), {}
+        while stage not in path:
+            action, needed = stuck[stage]
+            owner = self.placement[needed.piece]
+            whose = ", which it has not yet run" if owner == stage else f" of stage {owner}"
+            path[stage] = f"stage {stage} waits at {action} for {needed}{whose}"
+            stage = owner
+        return list(path.values())[list(path).index(stage) :]

@@ -1,0 +1,13 @@
+from typing import final
+
+import numpy as np
+from numpy.typing import NDArray
+
+from layoutmath.pipeline.schedules import Schedule
+
+@final
+class Clock:
+    def __new__(cls, schedule: Schedule, latency: float = 0, blocking: bool = False) -> Clock: ...
+    def end_time(self, durations: NDArray[np.float64]) -> float: ...
+    def timeline(self, durations: NDArray[np.float64]) -> tuple[float, NDArray[np.float64]]: ...
+    def peaks(self, activation: NDArray[np.float64]) -> NDArray[np.float64]: ...
