@@ -1,5 +1,7 @@
 """Hold the core to the reference: the same results, and the same refusals."""
 
+import copy
+import pickle
 from collections import Counter, defaultdict
 from math import prod
 
@@ -41,6 +43,13 @@ def build_both(spec):
         assert ours is theirs, f"{spec}: the core gives {ours}, and the reference {theirs}"
         return None
     return ours, theirs
+
+
+def check_value(value, equal):
+    """`value` equals, and hashes as, `equal` and every kind of copy of itself."""
+    printed = eval(repr(value), {name: getattr(lm, name) for name in lm.__all__})
+    for other in (equal, printed, pickle.loads(pickle.dumps(value)), copy.deepcopy(value)):
+        assert (other, hash(other), repr(other)) == (value, hash(value), repr(value))
 
 
 def check_layout(shape, spec):

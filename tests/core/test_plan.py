@@ -1,0 +1,142 @@
+import itertools
+import random
+from collections import Counter
+
+import numpy as np
+import pytest
+from hypothesis import given
+
+import layoutmath as lm
+from tests.core.oracle import check_plan
+from tests.strategies import Reshard, Spec, chance, generated, marked, random_reshard
+
+
+def random_plan(rng):
+    """A reshard, most often a valid one, with the planner's options."""
+    world = rng.choice((12, 6, 18))
+    case = random_reshard(rng, world=world, valid=not chance(rng, 4))
+    options = {"rotate": rng.choice((0, 1, 5, 2**62))}
+    if chance(rng, 4):
+        options["nodes"] = [rng.randrange(3) for _ in range(world)]
+    if case.src.name == "Layout" and chance(rng, 2):
+        names = [
+            name for name in case.src.args[0].args[0] if repr(name) not in repr((case.src.args[1], case.src.options))
+        ]
+        options["over"] = ("a",) if chance(rng, 10) else rng.sample(names, rng.randint(0, len(names)))
+    return case, options
+
+
+@given(generated(random_plan))
+def test_plan_obeys_the_laws(arguments):
+    check_plan(arguments[0], **arguments[1])
+
+
+def test_many_plans_obey_the_laws():
+    """Plain seeds reach far more cases in a second than Hypothesis does."""
+    plans = [check_plan(case, **options) for case, options in (random_plan(random.Random(s)) for s in range(800))]
+    assert sum(plan is not None and plan.moved > 0 for plan in plans) > 500
+    assert sum(plan is not None and plan.terms > 1 for plan in plans) > 30
+    assert plans.count(None) > 30
+
+
+@pytest.mark.parametrize("n", [3, 10, 25])
+def test_every_pair_of_cuts_can_be_planned(n):
+    kinds = [{"uneven": "pad"}, {"uneven": "balanced", "unit": 2}, {"uneven": "ceil", "parts": 3}]
+    kinds += [{"cyclic": block} for block in (1, 2, 3)]
+    layouts = [
+        Spec("Layout", Spec("Mesh", {"a": count}), (Spec("Cut", "a", **options),))
+        for options in kinds
+        for count in (2, 3)
+    ]
+    for src, dst in itertools.product(layouts, repeat=2):
+        assert check_plan(Reshard((n,), src, dst, None)) is not None
+
+
+def block_layout(axes, dims, first_rank=0):
+    size = lm.Mesh(axes).size
+    return lm.Layout(lm.Mesh(axes, ranks=range(first_rank, first_rank + size)), dims)
+
+
+@pytest.mark.parametrize("copies", [2, 3, 4])
+@pytest.mark.parametrize("dims", [(), ("x",), (None, "x"), (None, "y"), (("y", "x"),), ("x", "y"), ("y", "x")])
+@pytest.mark.parametrize("src_dims", [(), ("tp",)])
+def test_the_holders_of_a_shard_share_the_sending(copies, dims, src_dims):
+    src = block_layout({"dp": copies, "tp": 2}, src_dims)
+    plan = lm.plan((24, 24), src, block_layout({"x": 4, "y": 3}, dims, first_rank=100))
+    for rank in (0, 1):
+        counts = [len(plan.sends(holder)) for holder in src.copies((24, 24), rank)]
+        assert max(counts) - min(counts) <= 1, counts
+
+
+def test_rotation_takes_a_piece_round_all_its_holders():
+    src, dst = block_layout({"tp": 2, "dp": 3}, ("tp",)), block_layout({"x": 4}, (None, "x"), first_rank=6)
+    pairs = Counter(
+        (transfer.src, rank)
+        for rotate, rank in itertools.product(range(3), dst.mesh.ranks)
+        for transfer in lm.plan((4, 4), src, dst, rotate=rotate).receives(rank)
+    )
+    assert pairs == Counter(itertools.product(src.mesh.ranks, dst.mesh.ranks))
+
+
+def test_a_holder_on_the_receivers_node_sends():
+    src, dst = block_layout({"dp": 2}, ()), block_layout({"x": 4}, (), first_rank=2)
+    plan = lm.plan((8,), src, dst, nodes=[0, 1, 1, 1, 1, 0])
+    assert [plan.receives(rank)[0].src for rank in dst.mesh.ranks] == [1, 1, 1, 0]
+
+
+def test_a_reduction_brings_each_element_once_per_term():
+    mesh = lm.Mesh({"a": 2, "b": 2})
+    plan = lm.plan((4,), lm.Layout(mesh), lm.Layout(mesh, (("a", "b"),)), over=("b", "a"))
+    assert [(t.term, t.src, t.size) for t in plan.receives(3)] == [(0, 0, 1), (1, 2, 1), (2, 1, 1), (3, 3, 1)]
+    assert (plan.terms, plan.moved) == (4, 12)
+
+
+def test_transfers_are_a_sequence():
+    plan = lm.plan((4, 4), block_layout({"a": 4}, ("a",)), block_layout({"a": 2}, (None, "a")))
+    transfers = plan.receives(1)
+    del plan
+    assert (len(transfers), transfers[0].src, transfers[-1].src) == (4, 0, 3)
+    assert [transfer.src for transfer in transfers[::-2]] == [3, 1]
+    for index in (4, -5):
+        with pytest.raises(IndexError):
+            transfers[index]
+
+
+def test_a_rank_on_one_side_only_has_nothing_to_do_on_the_other():
+    plan = lm.plan((4,), block_layout({"a": 2}, ("a",)), block_layout({"a": 2}, ("a",), first_rank=2))
+    assert len(plan.receives(0)) == len(plan.sends(2)) == 0
+
+
+def test_apply_gives_fresh_arrays_and_leaves_its_input_alone():
+    layout = block_layout({"a": 2}, ())
+    shards = {0: marked((3,)), 1: marked((3,))}
+    result = lm.plan((3,), layout, layout).apply(shards)
+    assert not any(np.shares_memory(a, b) for a, b in itertools.combinations([*shards.values(), *result.values()], 2))
+
+
+@pytest.mark.parametrize(
+    ("shape", "options", "message"),
+    [
+        ((3, 4), {}, "3"),
+        ((4, 3), {}, "3"),
+        ((4, 4), {"axes": (0, 0)}, "axes"),
+        ((4, 4), {"axes": (0, 2)}, "axes"),
+        ((4, 4), {"axes": (0,)}, "axes"),
+        ((4, 4), {"over": "a"}, "'a'"),
+        ((4, 4), {"over": "z"}, "'z'"),
+        ((4, 4), {"over": ("b", "b")}, "'b'"),
+        ((4, 4), {"nodes": [0, 0, 1]}, "nodes"),
+        ((2**32, 2**32), {}, "overflow"),
+    ],
+)
+def test_bad_values_are_refused_when_the_plan_is_made(shape, options, message):
+    mesh = lm.Mesh({"a": 2, "b": 2})
+    with pytest.raises(lm.LayoutError, match=message):
+        lm.plan(shape, lm.Layout(mesh, ("a",)), lm.Layout(mesh, (None, "a")), **options)
+
+
+@pytest.mark.parametrize("changes", [{"src": None}, {"dst": "a"}, {"shape": 4}, {"rotate": 1.0}, {"nodes": 2}])
+def test_wrong_types_are_refused(changes):
+    layout = block_layout({"a": 2}, ("a",))
+    with pytest.raises(TypeError):
+        lm.plan(**{"shape": (4,), "src": layout, "dst": layout} | changes)
