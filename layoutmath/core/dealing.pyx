@@ -7,9 +7,9 @@ are arithmetic, so neither lists the ranks that it has no dealings with. Only wh
 regular way are the holders listed.
 """
 
-from libc.stdint cimport int64_t
+from libc.stdint cimport INT64_MAX, int64_t
 
-from layoutmath.core.checks cimport gcd
+from layoutmath.core.checks cimport MAX_DIMS, gcd
 from layoutmath.core.geometry cimport MAX_SLOTS, Dim, Geometry, Slot, dim_of
 from layoutmath.core.groups cimport (
     Group, Lattice, add_digit, common_before, follows_axes, member, number_of, start_group, to_lattice,
@@ -58,12 +58,18 @@ cdef void holders_of(Group* group, const Cell* cell, int64_t term_position) noex
 
 
 cdef void form_line(Deal* deal, const Geometry* src, const Cell* dst) noexcept nogil:
-    """Order dst's digits: those that one cell of src fixes, those that vary within it, then the copies."""
+    """Order dst's digits: those that one cell of src fixes, those that vary within it, then the copies.
+
+    Where the two layouts' edges do not line up, a cell meets only some values of a dim's varying digits. Such dims go
+    first, the fewer values the earlier: further in, they would space the cell's turns evenly, onto the same holders.
+    """
     cdef const Geometry* geometry = dst.geometry
     cdef int64_t within[MAX_SLOTS]
-    cdef int64_t unmatched, pieces, fixed
+    cdef int64_t reach[MAX_DIMS]  # about how many values a cell meets; INT64_MAX for all
+    cdef int order[MAX_DIMS]
+    cdef int64_t unmatched, pieces, fixed, src_pieces
     cdef const Dim* cuts
-    cdef int dim, i, cut_count = 0
+    cdef int dim, i, place
     deal.first, deal.shift = 0, deal.dealer.rotate
     if dst.holders != NULL:
         holders_of(&deal.line, dst, 0)
@@ -71,19 +77,28 @@ cdef void form_line(Deal* deal, const Geometry* src, const Cell* dst) noexcept n
         return
     start_group(&deal.line, geometry, 0)
     for dim in range(geometry.ndim):
-        cuts, unmatched = &geometry.dims[dim], dim_of(src, <int>deal.dealer.src_dims[dim]).pieces
+        cuts, src_pieces = &geometry.dims[dim], dim_of(src, <int>deal.dealer.src_dims[dim]).pieces
+        unmatched, reach[dim] = src_pieces, INT64_MAX
         for i in range(cuts.first_slot, cuts.stop_slot):
             pieces = geometry.slots[i].rule.pieces // repeat_in(dst, i)
             fixed = gcd(pieces, unmatched)
             within[i] = pieces // fixed
-            unmatched = unmatched // fixed if within[i] == 1 else 1
+            unmatched //= fixed
+            if within[i] > 1 and unmatched > 1:
+                unmatched, reach[dim] = 1, cuts.pieces // src_pieces
             add_digit(&deal.line, i, within[i] * repeat_in(dst, i), fixed)
-        cut_count = cuts.stop_slot
+        place = dim
+        while place and reach[order[place - 1]] > reach[dim]:
+            order[place] = order[place - 1]
+            place -= 1
+        order[place] = dim
+    for place in range(geometry.ndim):
+        cuts = &geometry.dims[order[place]]
+        for i in range(cuts.first_slot, cuts.stop_slot):
+            add_digit(&deal.line, i, repeat_in(dst, i), within[i])
     if geometry.flat >= 0:
-        within[cut_count] = geometry.slots[cut_count].rule.pieces // repeat_in(dst, cut_count)
-        cut_count += 1
-    for i in range(cut_count):
-        add_digit(&deal.line, i, repeat_in(dst, i), within[i])
+        i = geometry.flat
+        add_digit(&deal.line, i, repeat_in(dst, i), geometry.slots[i].rule.pieces // repeat_in(dst, i))
     add_copy_digits(&deal.line, dst)
     deal.first = number_of(&deal.line, dst.position)
 

@@ -176,7 +176,9 @@ if os.fork() == 0:
     os._exit(not copied())
 assert os.wait()[1] == 0
 """
-    subprocess.run([sys.executable, "-c", program], env=os.environ | {"LAYOUTMATH_THREADS": "3"}, check=True, timeout=60)
+    subprocess.run(
+        [sys.executable, "-c", program], env=os.environ | {"LAYOUTMATH_THREADS": "3"}, check=True, timeout=60
+    )
 
 
 def test_the_thread_setting(monkeypatch):

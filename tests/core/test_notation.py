@@ -57,9 +57,10 @@ def damaged(value):
 def test_damaged_data_is_another_layout_or_is_refused(text):
     refused = 0
     for data in damaged(json.loads(text)):
+        refusal = lm.LayoutError if isinstance(data, dict) else TypeError
         try:
             layout = lm.Layout.from_dict(data)
-        except lm.LayoutError if isinstance(data, dict) else TypeError:
+        except refusal:
             refused += 1
         else:
             assert lm.Layout.from_dict(layout.to_dict()) == layout

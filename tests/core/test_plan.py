@@ -57,15 +57,38 @@ def block_layout(axes, dims, first_rank=0):
     return lm.Layout(lm.Mesh(axes, ranks=range(first_rank, first_rank + size)), dims)
 
 
-@pytest.mark.parametrize("copies", [2, 3, 4])
-@pytest.mark.parametrize("dims", [(), ("x",), (None, "x"), (None, "y"), (("y", "x"),), ("x", "y"), ("y", "x")])
-@pytest.mark.parametrize("src_dims", [(), ("tp",)])
-def test_the_holders_of_a_shard_share_the_sending(copies, dims, src_dims):
-    src = block_layout({"dp": copies, "tp": 2}, src_dims)
-    plan = lm.plan((24, 24), src, block_layout({"x": 4, "y": 3}, dims, first_rank=100))
-    for rank in (0, 1):
-        counts = [len(plan.sends(holder)) for holder in src.copies((24, 24), rank)]
-        assert max(counts) - min(counts) <= 1, counts
+def random_block_layout(rng):
+    """Even blocks of a matrix. Axis sizes are powers of two, so any two such layouts' edges line up."""
+    axes = {name: rng.choice((2, 4, 1)) for name in "abc"}
+    places = [[], [], []]
+    for name in rng.sample(list(axes), len(axes)):
+        rng.choice(places).append(name)
+    first, size = rng.choice((0, 3, 100)), lm.Mesh(axes).size
+    ranks = range(first, first + size)
+    return lm.Layout(lm.Mesh(axes, ranks=rng.sample(ranks, size) if chance(rng, 3) else ranks), places[:2])
+
+
+@given(generated(random_block_layout), generated(random_block_layout))
+def test_the_holders_of_a_shard_send_the_same_amount_within_one_piece(src, dst):
+    plan = lm.plan((64, 64), src, dst)
+    for holders in {src.copies(plan.shape, rank) for rank in src.mesh.ranks}:
+        sizes = [[transfer.size for transfer in plan.sends(rank) if transfer.dst != rank] for rank in holders]
+        assert max(map(sum, sizes)) - min(map(sum, sizes)) <= max(itertools.chain([0], *sizes))
+
+
+@pytest.mark.parametrize(
+    ("src_axes", "dst_axes", "dst_dims"),
+    [
+        ({"dp": 3, "tp": 4}, {"x": 12, "y": 3}, ("x", "y")),
+        ({"dp": 2, "tp": 3}, {"x": 12, "y": 2}, ("x", "y")),
+        ({"dp": 6, "tp": 2}, {"x": 6, "y": 3, "z": 2}, ("x", ("y", "z"))),
+    ],
+)
+def test_holders_share_the_sending_where_the_edges_do_not_line_up(src_axes, dst_axes, dst_dims):
+    """Each source shard meets every row of receivers, but only some columns."""
+    src = block_layout(src_axes, (None, "tp"))
+    plan = lm.plan((24, 24), src, block_layout(dst_axes, dst_dims, first_rank=100))
+    assert len({sum(transfer.size for transfer in plan.sends(rank)) for rank in src.mesh.ranks}) == 1
 
 
 def test_rotation_takes_a_piece_round_all_its_holders():
