@@ -79,3 +79,13 @@ cdef int64_t checked_product(const int64_t* values, Py_ssize_t count, str name) 
         elif mul_overflows(product, values[i], &product) or product > MAX_SIZE:
             raise LayoutError(f"{name} is {int_tuple(values, count)}, whose product overflows the limit of 2**62")
     return 0 if empty else product
+
+
+def as_int(value, str name, int64_t least=0):
+    """`read_int`, for plain Python modules."""
+    return read_int(value, name, least)
+
+
+def as_ints(values, str name, int64_t least=0):
+    """A sequence of integers as a tuple, for plain Python modules."""
+    return tuple([read_int(value, f"{name}[{i}]", least) for i, value in enumerate(as_sequence(values, name))])
