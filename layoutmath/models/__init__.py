@@ -1,0 +1,15 @@
+"""Whole models at once: many named tensors, each with its shape, dtype and layout.
+
+Everything here is arithmetic on descriptions. It needs no MPI library and no framework, and every rank gets the same
+answer without a message. `layoutmath.mpi` and `layoutmath.interop.torch` run the plans.
+"""
+
+from layoutmath.models.keepers import choose_keepers, copy_groups
+from layoutmath.models.plans import ModelPlan, plan_model
+
+__all__ = [
+    "ModelPlan",
+    "choose_keepers",
+    "copy_groups",
+    "plan_model",
+]
