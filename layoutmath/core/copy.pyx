@@ -78,22 +78,26 @@ def copy_table(dst, src, table, *, threads=None):
     All boxes are checked before any is copied. In a C-contiguous array a loop may have any stride from 0 up; in any
     other, no loop may run off the end of an axis. Where boxes overlap in `dst`, it is not defined which one wins.
     """
-    cdef cnp.ndarray target = as_output(dst, "dst"), source = as_array(src, "src"), rows = as_array(table, "table")
+    cdef cnp.ndarray target = as_output(dst, "dst"), source = as_array(src, "src")
     cdef int most = 0 if threads is None else read_threads(threads, "threads")
-    if target.dtype != source.dtype:
-        raise LayoutError(f"dst has dtype {target.dtype} and src has {source.dtype}, but they must be the same")
-    if may_overlap(target, source):
-        raise LayoutError("dst and src may share memory; pass a copy of src")
-    if rows.dtype != "int64" or rows.ndim != 2 or rows.shape[1] % 3 != 2 or rows.shape[1] > 2 + 3 * LM_MAX_LOOPS:
-        raise LayoutError(
-            f"table is {rows.dtype} of shape {(<object>rows).shape}, but must be int64 of shape "
-            f"(boxes, 2 + 3 * loops), with at most {LM_MAX_LOOPS} loops"
-        )
-    rows = cnp.PyArray_NewCopy(rows, cnp.NPY_CORDER)  # aligned, and nobody can change it once it is checked
-    cdef const int64_t* boxes = <const int64_t*>cnp.PyArray_DATA(rows)
-    cdef int loops = rows.shape[1] // 3
-    check_boxes(target, source, boxes, rows.shape[0], loops)
-    copy_with_threads(target, source, boxes, rows.shape[0], loops, most)
+    cdef cnp.ndarray rows = read_table(table, target, source)
+    copy_with_threads(target, source, <int64_t*>cnp.PyArray_DATA(rows), rows.shape[0], rows.shape[1] // 3, most)
+
+
+def _relay_table(dst, src, table, chunk):
+    """For tests: `copy_table` as two ranks would do it, `chunk` elements at a time. Returns the bytes on the wire."""
+    cdef cnp.ndarray target = as_output(dst, "dst"), source = as_array(src, "src")
+    cdef cnp.ndarray rows = read_table(table, target, source)
+    cdef const int64_t* boxes = <int64_t*>cnp.PyArray_DATA(rows)
+    cdef View target_view = view_of(target), source_view = view_of(source)
+    cdef Cursor sender = box_cursor(&source_view, boxes, rows.shape[0], rows.shape[1] // 3, SRC_SIDE)
+    cdef Cursor receiver = box_cursor(&target_view, boxes, rows.shape[0], rows.shape[1] // 3, DST_SIDE)
+    cdef int64_t n = read_int(chunk, "chunk", 1)
+    cdef bytearray buffer = bytearray(int(chunk) * source.itemsize), wire = bytearray()
+    while n:
+        n = unpack(&receiver, <char*>buffer, pack(&sender, <char*>buffer, n))
+        wire += buffer[:n * source_view.itemsize]
+    return bytes(wire)
 
 
 def _use_variant(int variant):
@@ -178,6 +182,23 @@ cdef int read_threads(object value, str name) except -1:
     if threads > LM_MAX_THREADS:
         raise LayoutError(f"{name} is {threads}, but must be at most {LM_MAX_THREADS}")
     return <int>threads
+
+
+cdef cnp.ndarray read_table(object table, cnp.ndarray dst, cnp.ndarray src):
+    """A checked, C-ordered copy of the table."""
+    cdef cnp.ndarray rows = as_array(table, "table")
+    if dst.dtype != src.dtype:
+        raise LayoutError(f"dst has dtype {dst.dtype} and src has {src.dtype}, but they must be the same")
+    if may_overlap(dst, src):
+        raise LayoutError("dst and src may share memory; pass a copy of src")
+    if rows.dtype != "int64" or rows.ndim != 2 or rows.shape[1] % 3 != 2 or rows.shape[1] > 2 + 3 * LM_MAX_LOOPS:
+        raise LayoutError(
+            f"table is {rows.dtype} of shape {(<object>rows).shape}, but must be int64 of shape "
+            f"(boxes, 2 + 3 * loops), with at most {LM_MAX_LOOPS} loops"
+        )
+    rows = cnp.PyArray_NewCopy(rows, cnp.NPY_CORDER)  # aligned, and nobody can change it once it is checked
+    check_boxes(dst, src, <int64_t*>cnp.PyArray_DATA(rows), rows.shape[0], rows.shape[1] // 3)
+    return rows
 
 
 cdef int check_boxes(cnp.ndarray dst, cnp.ndarray src, const int64_t* box, Py_ssize_t count, int loops) except -1:

@@ -1,3 +1,4 @@
+import itertools
 import math
 import os
 import subprocess
@@ -84,21 +85,23 @@ def copies(draw):
 
 
 @pytest.mark.usefixtures("variant")
-@given(copies())
-def test_results_and_refusals_equal_the_reference(case):
+@given(copies(), st.integers(1, 50))
+def test_results_and_refusals_equal_the_reference(case, chunk):
     (dst_view, dst_memory), (src_view, src_memory), table = case
     src = src_view(src_memory)
     src.flags.writeable = False
-    outcomes = []
-    for module in (copy, reference):
+
+    def outcome(function, *args):
         memory = dst_memory.copy()
         try:
-            module.copy_table(dst_view(memory), src, table)
-            outcomes.append(memory.tobytes())
+            wire = function(dst_view(memory), src, table, *args)
         except lm.LayoutError:
-            assert np.array_equal(memory, dst_memory)
-            outcomes.append("refused")
-    assert outcomes[0] == outcomes[1]
+            wire = "refused"
+        return memory.tobytes(), wire
+
+    memory, wire = outcome(reference.copy_table)
+    assert outcome(copy.copy_table) == (memory, "refused" if wire == "refused" else None)
+    assert outcome(copy._relay_table, chunk) == (memory, wire)
 
 
 def assert_copies_like_numpy(dst_view, dst_size, src, **options):
@@ -145,7 +148,7 @@ def test_threads_change_nothing(threads):
     for source in [src, src[:, ::-1], src.T]:
         assert_copies_like_numpy(lambda m, s=source.shape: m.view("u4").reshape(s), src.nbytes, source, threads=threads)
     cuts = [0, 1, 5, 1_000_003, 1_000_004, src.size]
-    table = np.array([[a, src.size - b, b - a, 1, 1] for a, b in zip(cuts, cuts[1:], strict=False)])  # noqa: RUF007
+    table = np.array([[a, src.size - b, b - a, 1, 1] for a, b in itertools.pairwise(cuts)])
     dst = np.zeros(src.size, "u4")
     copy.copy_table(dst, src, table, threads=threads)
     assert np.array_equal(dst, np.concatenate(np.split(src.ravel(), cuts[1:-1])[::-1]))
