@@ -52,7 +52,7 @@ static void lm_copy_nest(char *dst, const char *src, const lm_loop *loops, int c
         run *= nest[--depth].count;
 
     if (depth == 0) {
-        memcpy(dst, src, run);
+        lm_copy_long(dst, src, run);
         return;
     }
     lm_plane *plane = lm_plane_for(run);

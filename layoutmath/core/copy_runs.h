@@ -8,7 +8,7 @@
 
 #include "layoutmath/core/variants.h"
 
-#define LM_LONG_RUN 1024 /* bytes: past this, nothing beats the C library */
+#define LM_LONG_RUN 1024 /* bytes: past this, the C library is as fast as our own loop */
 
 /* Hide a pointer's value from the optimiser. It then keeps one register for it, and not one per unrolled step, and it
  * cannot turn a loop back into a call of memcpy. */
@@ -91,6 +91,8 @@ LM_INLINE void lm_copy_thin(char *dst, const char *src, lm_loop rows, lm_loop co
             if (width <= 4 && left > AHEAD)
                 lm_prefetch(form == LM_SCATTER ? to : from, AHEAD * (form == LM_SCATTER ? dst_step : src_step));
             for (int i = 0; i < UNROLL; i++, to += dst_step, from += src_step) {
+                if (form == LM_SCATTER && width >= 16 && i % 2 == 0)
+                    lm_prefetch(to, AHEAD / 2 * dst_step);
                 lm_move_thin(to, from, run, width, form, variant);
                 if (form != LM_GATHER)
                     LM_OPAQUE(to);
@@ -119,7 +121,7 @@ LM_INLINE void lm_copy_exact(char *dst, const char *src, lm_loop rows, lm_loop c
  * line moved asks for its counterpart there. */
 LM_INLINE void lm_copy_lines(char *dst, const char *src, lm_loop rows, lm_loop columns, ptrdiff_t run, int variant)
 {
-    const ptrdiff_t ahead = run < 512 ? 8 : 2; /* in runs */
+    const ptrdiff_t ahead = run < 512 ? 4 : 2; /* in runs */
     const ptrdiff_t dst_ahead = ahead * columns.dst, src_ahead = ahead * columns.src;
     for (ptrdiff_t row = 0; row < rows.count; row++)
         for (ptrdiff_t column = 0; column < columns.count; column++) {
@@ -135,6 +137,23 @@ LM_INLINE void lm_copy_lines(char *dst, const char *src, lm_loop rows, lm_loop c
             }
             lm_move(to + run - 64, from + run - 64, 64, variant);
         }
+}
+
+/* ---- Long runs ---- */
+
+/* memcpy, except where it may use `rep movsb` with dst just after src, page offsets compared. AMD's Zen 3 is eight
+ * times slower there, and two arrays that malloc made one after the other often lie just so. */
+static inline void lm_copy_long(char *dst, const char *src, ptrdiff_t run)
+{
+#ifdef __x86_64__
+    const uintptr_t lead = ((uintptr_t)dst - (uintptr_t)src) % 4096;
+    if (run > 2048 && run <= 1 << 20 && lead > 0 && lead < 32)
+        for (; run >= 64; run -= 64, dst += 64, src += 64) {
+            lm_move(dst, src, 64, LM_PORTABLE);
+            LM_OPAQUE(dst);
+        }
+#endif
+    memcpy(dst, src, run);
 }
 
 /* ---- A plane function for every length ---- */
@@ -170,7 +189,8 @@ static void lm_plane_long(char *dst, const char *src, const lm_loop *rows, const
 {
     for (ptrdiff_t row = 0; row < rows->count; row++)
         for (ptrdiff_t column = 0; column < columns->count; column++)
-            memcpy(dst + row * rows->dst + column * columns->dst, src + row * rows->src + column * columns->src, run);
+            lm_copy_long(dst + row * rows->dst + column * columns->dst,
+                         src + row * rows->src + column * columns->src, run);
 }
 
 static inline lm_plane *lm_plane_for(ptrdiff_t run)

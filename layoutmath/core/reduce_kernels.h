@@ -25,7 +25,7 @@ typedef void lm_kernel(const lm_pass *);
 typedef struct {
     lm_kernel *reduce[LM_TYPES][LM_OPS]; /* none for a mean, which is a sum, nor for a complex sum, which is real */
     int (*all_finite)(const char *data, int64_t bytes, uint64_t exponents);
-    double (*sum_of_squares)(int type, const char *data, int64_t n);
+    void (*add_squares[LM_TYPES])(double *sums, const char *data, int64_t blocks);
 } lm_kernels;
 
 static const int lm_itemsizes[LM_TYPES] = {1, 1, 2, 4, 8, 1, 2, 4, 8, 2, 2, 4, 8, 8, 16};
@@ -87,8 +87,16 @@ static inline int lm_all_finite(int type, const void *data, int64_t n)
 static inline double lm_sum_of_squares(int type, const void *data, int64_t n)
 {
     type = lm_split_complex(type, &n);
-    const double sum = lm_chosen_kernels()->sum_of_squares(type, data, n);
-    return sum == sum ? sum : NAN;
+    double sums[16] = {0}, total = 0;
+    lm_chosen_kernels()->add_squares[type](sums, data, n / 16);
+    if (n % 16) {
+        char padded[16 * sizeof(double)] = {0};
+        memcpy(padded, (const char *)data + n / 16 * 16 * lm_itemsizes[type], n % 16 * lm_itemsizes[type]);
+        lm_chosen_kernels()->add_squares[type](sums, padded, 1);
+    }
+    for (int i = 0; i < 16; i++)
+        total += sums[i];
+    return isnan(total) ? NAN : total;
 }
 
 #endif

@@ -11,7 +11,7 @@
 typedef uint32_t V(vec) __attribute__((vector_size(LM_VECTOR_BYTES)));
 typedef uint16_t V(halves) __attribute__((vector_size(LM_VECTOR_BYTES / 2)));
 #define vec V(vec)
-#define SELECT(mask, yes, no) (((vec)(mask) & (yes)) | (~(vec)(mask) & (no)))
+#define SELECT(mask, yes, no) V(select)((vec)(mask), yes, no)
 
 /* ---- Loading, storing and converting ---- */
 
@@ -25,6 +25,11 @@ INLINE vec V(load)(const char *from)
 INLINE void V(store)(char *to, vec x) { memcpy(to, &x, sizeof x); }
 
 #if LM_VECTOR_BYTES == 32
+
+INLINE vec V(select)(vec mask, vec yes, vec no)
+{
+    return (vec)_mm256_blendv_epi8((__m256i)no, (__m256i)yes, (__m256i)mask);
+}
 
 INLINE vec V(load_halves)(const char *from) { return (vec)_mm256_cvtepu16_epi32(_mm_loadu_si128((const void *)from)); }
 INLINE vec V(load_f16)(const char *from) { return (vec)_mm256_cvtph_ps(_mm_loadu_si128((const void *)from)); }
@@ -41,6 +46,8 @@ INLINE void V(store_f16)(char *to, vec x)
 }
 
 #else
+
+INLINE vec V(select)(vec mask, vec yes, vec no) { return (mask & yes) | (~mask & no); }
 
 INLINE vec V(load_halves)(const char *from)
 {
@@ -86,7 +93,7 @@ INLINE vec V(load_bf16)(const char *from) { return V(load_halves)(from) << 16; }
 INLINE vec V(settle_f32)(vec x, int64_t divisor)
 {
     const VECTOR(float) value = divisor == 1 ? (VECTOR(float))x : (VECTOR(float))x / (float)divisor;
-    return SELECT(value != value, 0x7fc00000, (vec)value);
+    return SELECT(value != value, (vec){0} + 0x7fc00000, (vec)value);
 }
 
 INLINE void V(finish_f64)(char *to, vec x, int64_t divisor)
@@ -260,48 +267,39 @@ static LM_TARGET int V(all_finite)(const char *data, int64_t bytes, uint64_t exp
     return !((seen | ((word & exponents) + lowest)) & signs);
 }
 
-/* Element i is added to sums[i % 16], whatever the vector's width, and the sums are then added in order. */
-#define SQUARES(code, lane, widening, load, expression)                                           \
-    case code:                                                                                    \
-        for (int64_t at = 0; at < n; at += 16) {                                                  \
-            enum { SIZE = sizeof(lane) / widening };                                              \
-            char padded[16 * SIZE];                                                               \
-            lane block[16];                                                                       \
-            const char *from = data + at * SIZE;                                                  \
-            if (n - at < 16)                                                                      \
-                from = memcpy(memset(padded, 0, sizeof padded), from, (n - at) * SIZE);           \
-            if (widening == 1)                                                                    \
-                memcpy(block, from, sizeof block);                                                \
-            else                                                                                  \
-                for (int i = 0; i < 16; i += LANES(float))                                        \
-                    V(store)((char *)(block + i), V(load)(from + i * SIZE));                      \
-            _Pragma("GCC unroll 1") for (int i = 0; i < 16; i++)                                  \
-                sums[i] += (double)(expression) * (double)(expression);                           \
-        }                                                                                         \
-        break;
-
-static LM_TARGET double V(sum_of_squares)(int type, const char *data, int64_t n)
-{
-    double sums[16] = {0}, total = 0;
-    switch (type) {
-        SQUARES(LM_BOOL, uint8_t, 1, load, block[i] != 0)
-        SQUARES(LM_I8, int8_t, 1, load, block[i])
-        SQUARES(LM_I16, int16_t, 1, load, block[i])
-        SQUARES(LM_I32, int32_t, 1, load, block[i])
-        SQUARES(LM_I64, int64_t, 1, load, block[i])
-        SQUARES(LM_U8, uint8_t, 1, load, block[i])
-        SQUARES(LM_U16, uint16_t, 1, load, block[i])
-        SQUARES(LM_U32, uint32_t, 1, load, block[i])
-        SQUARES(LM_U64, uint64_t, 1, load, block[i])
-        SQUARES(LM_F16, float, 2, load_f16, block[i])
-        SQUARES(LM_BF16, float, 2, load_bf16, block[i])
-        SQUARES(LM_F32, float, 1, load, block[i])
-        SQUARES(LM_F64, double, 1, load, block[i])
+/* Element i is added to sum i % 16, whatever the vector's width. A kernel takes whole blocks of 16 elements. */
+#define SQUARES(name, lane, widening, load, expression)                                              \
+    static LM_TARGET void V(squares_##name)(double *totals, const char *data, int64_t blocks)        \
+    {                                                                                                \
+        VECTOR(double) sums[16 / LANES(double)];                                                     \
+        memcpy(sums, totals, sizeof sums);                                                           \
+        for (; blocks; blocks--, data += 16 * sizeof(lane) / widening) {                             \
+            float wide[16];                                                                          \
+            for (int i = 0; widening == 2 && i < 16; i += LANES(float))                              \
+                V(store)((char *)(wide + i), V(load)(data + 2 * i));                                 \
+            for (int i = 0; i < 16 / LANES(double); i++) {                                           \
+                lane x[LANES(double)];                                                               \
+                VECTOR(double) value = {0};                                                          \
+                memcpy(x, (widening == 2 ? (const char *)wide : data) + i * sizeof x, sizeof x);     \
+                for (int j = 0; j < LANES(double); j++)                                              \
+                    value[j] = expression;                                                           \
+                sums[i] += value * value;                                                            \
+            }                                                                                        \
+        }                                                                                            \
+        memcpy(totals, sums, sizeof sums);                                                           \
     }
-    for (int i = 0; i < 16; i++)
-        total += sums[i];
-    return total;
-}
+#define INTEGER_SQUARES(bits) \
+    SQUARES(i##bits, int##bits##_t, 1, load, x[j]) SQUARES(u##bits, uint##bits##_t, 1, load, x[j])
+
+SQUARES(flags, uint8_t, 1, load, x[j] != 0)
+INTEGER_SQUARES(8)
+INTEGER_SQUARES(16)
+INTEGER_SQUARES(32)
+INTEGER_SQUARES(64)
+SQUARES(f16, float, 2, load_f16, x[j])
+SQUARES(bf16, float, 2, load_bf16, x[j])
+SQUARES(f32, float, 1, load, x[j])
+SQUARES(f64, double, 1, load, x[j])
 
 /* ---- The table ---- */
 
@@ -320,7 +318,12 @@ static const lm_kernels V(kernels) = {
         [LM_C128] = {[LM_PROD] = V(kernel_prod_c128)},
     },
     V(all_finite),
-    V(sum_of_squares),
+    {
+        [LM_BOOL] = V(squares_flags),
+        [LM_I8] = V(squares_i8), V(squares_i16), V(squares_i32), V(squares_i64),
+        [LM_U8] = V(squares_u8), V(squares_u16), V(squares_u32), V(squares_u64),
+        [LM_F16] = V(squares_f16), V(squares_bf16), V(squares_f32), V(squares_f64),
+    },
 };
 
 /* The parameters, and the macros whose names a later header might want. */

@@ -127,6 +127,17 @@ def test_every_run_length(dst_gap, src_gap):
             assert_copies_like_numpy(view, count * dst_step + 64, src)
 
 
+@pytest.mark.parametrize("lead", [0, 1, 16, 31, 32])
+def test_long_runs_at_nearly_the_same_page_offset(lead):
+    for size in [2049, 4096, 8191]:
+        memory = noise(4 * 4096 + 64)
+        expected = memory.copy()
+        target = slice(2 * 4096 + lead, 2 * 4096 + lead + size)
+        expected[target] = memory[:size]
+        copy.copy_table(memory[target], memory[:size], whole([size]))
+        assert np.array_equal(memory, expected)
+
+
 @pytest.mark.usefixtures("variant")
 @pytest.mark.parametrize("itemsize", [1, 2, 3, 4, 8, 16, 48, 64])
 def test_transposes_of_every_kind(itemsize):
