@@ -4,7 +4,7 @@ ENVS ?= $(CURDIR)/.venv
 BIN := $(ENVS)/main/bin
 export PYTHONPATH := $(CURDIR)
 
-.PHONY: build test lint clean
+.PHONY: test-aarch64 build test lint clean
 .SECONDARY:
 
 $(ENVS)/%/pyvenv.cfg:
@@ -22,6 +22,12 @@ build: $(ENVS)/main/run.installed
 
 test: build $(ENVS)/main/test.installed
 	$(BIN)/python -m pytest -q
+
+# The C kernels on an emulated ARM CPU. On Debian: apt-get install gcc-aarch64-linux-gnu qemu-user
+test-aarch64:
+	mkdir -p build
+	aarch64-linux-gnu-gcc -O3 -ffp-contract=off -static -pthread -I. tests/core/kernels_selftest.c -lm -o build/selftest-aarch64
+	qemu-aarch64 build/selftest-aarch64
 
 lint: $(ENVS)/main/run.installed $(ENVS)/main/lint.installed
 	$(BIN)/ruff check .
