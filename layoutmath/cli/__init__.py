@@ -20,6 +20,10 @@ __all__ = ["main"]
 
 COMMANDS: dict[str, str] = {
     # name: its line in `layoutmath --help`
+    "reshard": "write a checkpoint in another layout",
+    "inspect": "list a checkpoint's tensors and layouts",
+    "verify": "check that two checkpoints hold the same tensors",
+    "sources": "list the source ranks that one target rank needs",
 }
 
 

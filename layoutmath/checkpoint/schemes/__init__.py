@@ -1,0 +1,43 @@
+"""Ways to say how ranks keep a model's tensors: a MindSpore strategy, a rule file, or a table of layouts."""
+
+import os
+import re
+from collections.abc import Mapping
+from pathlib import Path
+from typing import Any, TypeAlias, TypeGuard
+
+from layoutmath.checkpoint.schemes.base import Scheme, Table
+from layoutmath.checkpoint.schemes.strategy import Strategy, StrategyScheme
+from layoutmath.core.layout import Layout
+
+Spec: TypeAlias = str | os.PathLike[str] | Strategy | Mapping[str, Any] | None
+
+_SIZES = re.compile(r"(?:(.+):)?( *[A-Za-z_]\w* *= *\d{1,9} *(?:, *[A-Za-z_]\w* *= *\d{1,9} *)*)", re.ASCII)
+
+
+def is_table(spec: Spec) -> TypeGuard[Mapping[str, Layout | None]]:
+    return isinstance(spec, Mapping) and all(layout is None or isinstance(layout, Layout) for layout in spec.values())
+
+
+def resolve(spec: Spec, model: Path | None, ranks: int = 1) -> Scheme:
+    """The scheme that `--from` or `--to` names.
+
+    Rule files take their values from `config.json` in `model`. A table of layouts has at least `ranks` ranks.
+    """
+    if spec is None:
+        return Scheme()
+    if is_table(spec):
+        return Table({name: [] if layout is None else [layout] for name, layout in spec.items()}, ranks)
+    if not isinstance(spec, str | os.PathLike):
+        return StrategyScheme(spec if isinstance(spec, Strategy) else Strategy(spec))
+    path = Path(spec)
+    sized = None if path.exists() else _SIZES.fullmatch(os.fspath(spec))
+    if sized is None and path.suffix.lower() != ".toml":
+        return StrategyScheme(Strategy(path))
+
+    from layoutmath.checkpoint.schemes import rule_files  # a TOML parser is start-up time that strategies can spare
+
+    if sized is None:
+        return rule_files.read(path, {}, model)
+    sizes = {axis: int(size) for axis, size in re.findall(r"(\w+)\s*=\s*([0-9]+)", sized[2])}
+    return rule_files.read(rule_files.find(sized[1], model), sizes, model)

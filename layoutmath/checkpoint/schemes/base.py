@@ -1,0 +1,82 @@
+"""What every scheme answers, and the two simplest."""
+
+from collections.abc import Collection, Mapping, Sequence
+
+from layoutmath.checkpoint.parsing import MAX_RANKS, blame, integer
+from layoutmath.checkpoint.stored import WHOLE, Placement, Shape
+from layoutmath.core.layout import Layout
+from layoutmath.core.mesh import Mesh
+from layoutmath.errors import LayoutError
+
+
+class Scheme:
+    """How ranks keep a model's tensors. This base class keeps them whole, in one place."""
+
+    label = "whole tensors"
+    ranks: int | None = None  # `None` for a plain folder, without one for each rank
+    names: Collection[str] = ()  # those that it lists one by one
+    for_mindspore = False
+    advice = ""  # added to the refusal of a shape
+
+    def place(self, name: str, ndim: int) -> list[Placement]:
+        """Where the tensor `name` is kept; nowhere, if it is to be left out."""
+        return [Placement(name, WHOLE)]
+
+    def identify(self, stored_name: str, ndim: int, rank: int) -> str:
+        """The tensor that `rank` keeps under `stored_name`."""
+        return stored_name
+
+    def may_give(self, name: str, rank: int) -> bool:
+        """Whether `rank` could be meant to hold a tensor of which only the name is known."""
+        return True
+
+    def meet(self, names: Collection[str]) -> None:
+        """Learn which names the other side has, before any is placed."""
+
+    def check_complete(self, names: Collection[str]) -> None:
+        """Refuse a checkpoint in this scheme whose tensors are known not to be all."""
+
+    def assume_whole(self, name: str) -> list[Placement]:
+        return [Placement(name, Layout(Mesh({"rank": self.ranks or 1})), assumed=True)]
+
+    def fit(self, name: str, shape: Shape) -> list[Placement]:
+        """As `place`, and the shape is one that the layouts can cut."""
+        with blame(f"{self.label}: tensor {name!r} of shape {shape}"):
+            placements = self.place(name, len(shape))
+            try:
+                for placement in placements:
+                    check_shape(placement, placement.transposed(shape))
+            except LayoutError as error:
+                raise LayoutError(f"{error} ({self.advice})" if self.advice else str(error)) from None
+        return placements
+
+
+def check_shape(placement: Placement, shape: Shape) -> None:
+    declared = placement.declared or shape
+    if len(declared) != len(shape) or any(want not in (-1, have) for want, have in zip(declared, shape, strict=True)):
+        raise LayoutError(f"its shape should be {declared}, not {shape}")
+    placement.layout.local_shape(shape, placement.layout.mesh.ranks[0])
+
+
+class Table(Scheme):
+    """The layouts of each name, one for each stage that has it. A name with none is whole on every rank."""
+
+    label = "the layouts"
+
+    def __init__(
+        self, layouts: Mapping[str, Sequence[Layout]], ranks: int = 1, shapes: Mapping[str, Shape] | None = None
+    ) -> None:
+        self.names = self.layouts = layouts
+        self.shapes = shapes or {}
+        for mesh in {layout.mesh for stages in layouts.values() for layout in stages}:
+            integer(mesh.size, "the ranks of a checkpoint", 1, MAX_RANKS)
+            ranks = max(ranks, max(mesh.ranks) + 1)
+        self.ranks = integer(ranks, "the ranks of a checkpoint", 1, MAX_RANKS)
+
+    def place(self, name: str, ndim: int) -> list[Placement]:
+        if not self.layouts.get(name):
+            return [placement._replace(assumed=name not in self.layouts) for placement in self.assume_whole(name)]
+        return [Placement(name, layout, declared=self.shapes.get(name)) for layout in self.layouts[name]]
+
+    def may_give(self, name: str, rank: int) -> bool:
+        return any(rank in placement.layout.mesh for placement in self.place(name, 0))
