@@ -14,10 +14,11 @@ from layoutmath.checkpoint.schemes.base import Scheme
 from layoutmath.checkpoint.stored import Placement
 from layoutmath.core.layout import Layout
 from layoutmath.errors import LayoutError
+from layoutmath.models.strategy_items import Item, to_layout
 
 _STAGED = re.compile(r"([0-9]{1,6})-(.+)", re.DOTALL)
 
-Stages = dict[str, dict[int, files.Item]]  # for each name, its item on each stage that has it
+Stages = dict[str, dict[int, Item]]  # for each name, its item on each stage that has it
 
 
 class Strategy:
@@ -59,8 +60,8 @@ class Strategy:
                 with blame(f"parameter {name!r}"):
                     self._layout(item, 0)
 
-    def _layout(self, item: files.Item, stage: int) -> Layout:
-        return files.to_layout(item, first_rank=stage * self._stage_ranks, ranks=self._stage_ranks)
+    def _layout(self, item: Item, stage: int) -> Layout:
+        return to_layout(item, first_rank=stage * self._stage_ranks, ranks=self._stage_ranks)
 
     @property
     def ranks(self) -> int:
@@ -133,7 +134,7 @@ def _check_stages(stages: Collection[int]) -> None:
         raise LayoutError(f"the strategy has stage {max(stages)}, but not stage {absent[0]}")
 
 
-def _by_stage(items: Mapping[str, files.Item]) -> Stages:
+def _by_stage(items: Mapping[str, Item]) -> Stages:
     """Keys are `stage-name` only if all are, so that a hyphen in a parameter's name is harmless."""
     matches = [match for key in items if (match := _STAGED.fullmatch(key))]
     stages = {int(match[1]) for match in matches}
@@ -179,6 +180,6 @@ class StrategyScheme(Scheme):
         return [Placement(name, layout) for layout in layouts]
 
 
-def _with_dims(item: files.Item, ndim: int) -> files.Item:
+def _with_dims(item: Item, ndim: int) -> Item:
     """A map that splits nothing fits any tensor. MindSpore gives a scalar the map `[]` or `[-1]`."""
     return item if len(item.tensor_map) == ndim else item._replace(tensor_map=(-1,) * ndim)
