@@ -87,7 +87,7 @@ cdef inline int64_t* put_loop(
 
 
 cdef inline int add_entry(
-    Part* part, Transfers transfers, Entry entry, const Cell* src, const Cell* dst, const Span* spans
+    Part* part, Transfers transfers, const Entry* piece, const Cell* src, const Cell* dst, const Span* spans
 ) except -1 nogil:
     """Add a piece for one pair of ranks, with a box for each choice of one run per dim."""
     cdef const Move* move = part.move
@@ -97,12 +97,16 @@ cdef inline int add_entry(
     cdef int64_t size, src_offset, dst_offset, src_stride
     cdef int64_t* box
     cdef int64_t* loop
-    cdef Run run
+    cdef const Run* run
+    # Expect a transfer for each strand, so that the arrays seldom grow twice.
+    cdef Py_ssize_t expected = part.scratch.strand_count, boxes = transfers.box_count + piece.box_count
     if transfers.count == transfers.entry_capacity:
-        grow(&transfers.entries, &transfers.entry_capacity, transfers.count + 1, sizeof(Entry))
-    entry.first_box = transfers.box_count
-    if entry.first_box + entry.box_count > transfers.box_capacity:
-        grow(&transfers.boxes, &transfers.box_capacity, entry.first_box + entry.box_count, width * sizeof(int64_t))
+        grow(&transfers.entries, &transfers.entry_capacity, max(transfers.count + 1, expected), sizeof(Entry))
+    if boxes > transfers.box_capacity:
+        grow(&transfers.boxes, &transfers.box_capacity, max(boxes, expected), width * sizeof(int64_t))
+    cdef Entry* entry = &transfers.entries[transfers.count]
+    entry.src, entry.dst, entry.term, entry.size = piece.src, piece.dst, piece.term, 0
+    entry.first_box, entry.box_count = transfers.box_count, piece.box_count
     locate(&source, src, ndim, entry.src)
     locate(&target, dst, ndim, entry.dst)
     for dim in range(ndim):
@@ -111,7 +115,7 @@ cdef inline int add_entry(
     while True:
         size, src_offset, dst_offset, loop = 1, source.offset, target.offset, box + 2
         for dim in range(ndim):
-            run, src_stride = part.scratch.runs.at[chosen[dim]], source.strides[move.src.dims[dim]]
+            run, src_stride = &part.scratch.runs.at[chosen[dim]], source.strides[move.src.dims[dim]]
             src_offset += run.x * src_stride
             dst_offset += run.y * target.strides[dim]
             size *= run.count * run.length
@@ -128,9 +132,8 @@ cdef inline int add_entry(
         if dim < 0:
             break
         chosen[dim] += 1
-    transfers.entries[transfers.count] = entry
     transfers.count += 1
-    transfers.box_count += entry.box_count
+    transfers.box_count = boxes
     return 0
 
 
@@ -172,9 +175,9 @@ cdef int visit_piece(void* context, const Cell* other) except -1 nogil:
             find_receivers(dealer, src, dst, shift, part.rank, &part.spare, &part.receivers)
             for i in range(part.receivers.size):
                 entry.dst = part.receivers.at[i]
-                add_entry(part, <Transfers>part.transfers, entry, src, dst, spans)
+                add_entry(part, <Transfers>part.transfers, &entry, src, dst, spans)
             continue
-        add_entry(part, <Transfers>part.transfers, entry, src, dst, spans)
+        add_entry(part, <Transfers>part.transfers, &entry, src, dst, spans)
     part.scratch.runs.size = top
     return 0
 

@@ -24,7 +24,7 @@ cdef enum Side:
 
 
 cdef int match_strided(Runs* out, Run a, Run b) except -1 nogil
-cdef int check_match_cost(Span a, Span b) except -1 nogil
+cdef int match_all(Runs* out, const Runs* first, Span a, Span b, Side side) except -1 nogil
 cdef int clip(Runs* runs, Span* span, Side side, int64_t start, int64_t stop) except -1 nogil
 
 
@@ -40,37 +40,40 @@ cdef inline Run facing(Run run, Side side) noexcept nogil:
 
 
 cdef inline int push_run(Runs* runs, Run run) except -1 nogil:
-    if run.count == 1 or run.x_stride == run.length == run.y_stride:
-        run = interval(run.x, run.y, run.length * run.count)
     if runs.size == runs.capacity:
         grow(&runs.at, &runs.capacity, runs.size + 1, sizeof(Run))
-    runs.at[runs.size] = run
+    # Field by field: copying a struct whose fields were only just stored stalls the processor.
+    cdef Run* top = &runs.at[runs.size]
     runs.size += 1
+    top.x = run.x
+    top.y = run.y
+    if run.count == 1 or run.x_stride == run.length == run.y_stride:
+        top.count = 1
+        top.length = top.x_stride = top.y_stride = run.length * run.count
+    else:
+        top.count, top.length, top.x_stride, top.y_stride = run.count, run.length, run.x_stride, run.y_stride
     return 0
 
 
-cdef inline int match_pair(Runs* out, Run a, Run b) except -1 nogil:
-    """Where `a` and `b` share an x, pair their two ys: `a`'s becomes x and `b`'s becomes y."""
-    cdef int64_t start, stop
+cdef inline int match_pair(Runs* out, const Run* a, const Run* b, Side side) except -1 nogil:
+    """Where `a` and `b` share an index on `side`, pair their other two: `a`'s becomes x and `b`'s becomes y."""
     if a.count > 1 or b.count > 1:
-        return match_strided(out, a, b)
-    start, stop = max(a.x, b.x), min(a.x + a.length, b.x + b.length)
-    if start < stop:
-        push_run(out, interval(a.y + (start - a.x), b.y + (start - b.x), stop - start))
+        return match_strided(out, facing(a[0], side), facing(b[0], side))
+    cdef int64_t lead = b.x - a.x if side == X else b.y - a.y
+    cdef int64_t into_a = max(lead, 0), into_b = max(-lead, 0)
+    cdef int64_t length = min(a.length - into_a, b.length - into_b)
+    if length > 0:
+        push_run(out, interval((a.y if side == X else a.x) + into_a, (b.y if side == X else b.x) + into_b, length))
     return 0
 
 
-cdef inline int match(
-    Runs* out, Span* result, const Runs* first, Span a, Span b, Side side
-) except -1 nogil:
+cdef inline int match(Runs* out, Span* result, const Runs* first, Span a, Span b, Side side) except -1 nogil:
     """Match the list `a` of `first` with the list `b` of `out` on `side`. This both composes and intersects."""
-    cdef Py_ssize_t i, k
-    if a.stop - a.start > 1:
-        check_match_cost(a, b)
     result.start = out.size
-    for i in range(a.start, a.stop):
-        for k in range(b.start, b.stop):
-            match_pair(out, facing(first.at[i], side), facing(out.at[k], side))
+    if a.stop - a.start == 1 and b.stop - b.start == 1:
+        match_pair(out, &first.at[a.start], &out.at[b.start], side)
+    else:
+        match_all(out, first, a, b, side)
     result.stop = out.size
     return 0
 

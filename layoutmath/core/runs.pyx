@@ -64,9 +64,13 @@ cdef int clip(Runs* runs, Span* span, Side side, int64_t start, int64_t stop) ex
     return 0
 
 
-cdef int check_match_cost(Span a, Span b) except -1 nogil:
+cdef int match_all(Runs* out, const Runs* first, Span a, Span b, Side side) except -1 nogil:
+    cdef Py_ssize_t i, k
     if (a.stop - a.start) * (b.stop - b.start) > 32 * MAX_ITEMS:
         refuse_size()
+    for i in range(a.start, a.stop):
+        for k in range(b.start, b.stop):
+            match_pair(out, &first.at[i], &out.at[k], side)
     return 0
 
 
@@ -112,7 +116,7 @@ cdef int match_periods(
 
 
 cdef int match_strided(Runs* out, Run a, Run b) except -1 nogil:
-    """`match_pair` in general: block by block or period by period, whichever gives fewer runs."""
+    """`match_pair` on x, in general: block by block or period by period, whichever gives fewer runs."""
     cdef bint a_is_coarse = a.count == 1 or (b.count > 1 and a.x_stride >= b.x_stride)
     cdef Run* coarse = &a if a_is_coarse else &b
     cdef Run* fine = &b if a_is_coarse else &a

@@ -106,17 +106,27 @@ cdef inline int64_t load_piece(Runs* runs, Division* division, Key key) except -
     return division.section.share if division.rule.uneven == PAD else length
 
 
-cdef inline int push_strand(Search* search, Strand strand) except -1 nogil:
+cdef inline int push_strand(Search* search, const Strand* found) except -1 nogil:
     cdef Scratch* scratch = search.scratch
     cdef int level
+    if scratch.strand_count == scratch.strand_capacity:
+        grow(&scratch.strands, &scratch.strand_capacity, scratch.strand_count + 1, sizeof(Strand))
+    cdef Strand* strand = &scratch.strands[scratch.strand_count]
+    scratch.strand_count += 1
+    strand[0] = found[0]
     strand.repeats = scratch.repeats.size
     if search.geometry.repeats:
         for level in range(search.dim.first_slot, search.dim.stop_slot):
             push_int(&scratch.repeats, search.repeat[level])
-    if scratch.strand_count == scratch.strand_capacity:
-        grow(&scratch.strands, &scratch.strand_capacity, scratch.strand_count + 1, sizeof(Strand))
-    scratch.strands[scratch.strand_count] = strand
-    scratch.strand_count += 1
+    return 0
+
+
+cdef inline int reserve(Scratch* scratch, Py_ssize_t strands) except -1 nogil:
+    """Grow once for this many more strands, rather than step by step."""
+    if scratch.strand_count + strands > scratch.strand_capacity:
+        grow(&scratch.strands, &scratch.strand_capacity, scratch.strand_count + strands + 16, sizeof(Strand))
+    if scratch.runs.size + strands > scratch.runs.capacity:
+        grow(&scratch.runs.at, &scratch.runs.capacity, scratch.runs.size + strands + 16, sizeof(Run))
     return 0
 
 
@@ -141,6 +151,7 @@ cdef int descend(Search* search, int level, const Strand* whole) except -1 nogil
             for i in range(whole.wanted.start, whole.wanted.stop):
                 push_touched(scratch, &division, scratch.runs.at[i])
     sort_unique_keys(scratch, top)
+    reserve(scratch, scratch.key_count - top)
 
     for i in range(top, scratch.key_count):
         key = scratch.keys[i]
@@ -153,7 +164,7 @@ cdef int descend(Search* search, int level, const Strand* whole) except -1 nogil
         part.position = whole.position + position_for(slot, key.piece)
         search.repeat[level] = key.repeat
         if last:
-            push_strand(search, part)
+            push_strand(search, &part)
         else:
             descend(search, level + 1, &part)
     scratch.key_count = top
@@ -165,7 +176,7 @@ cdef int search_dim(
 ) except -1 nogil:
     cdef Search search
     cdef const Dim* cuts = dim_of(geometry, dim)
-    cdef Strand whole = Strand(Span(scratch.runs.size, 0), wanted, n, 0, 0)
+    cdef Strand whole = Strand(Span(scratch.runs.size, 0), Span(0, 0), n, 0, 0)
     cdef int64_t start, length
     cdef int part
     search.scratch, search.geometry, search.dim, search.own = scratch, geometry, cuts, own
@@ -181,7 +192,7 @@ cdef int search_dim(
     if own < 0:
         match(&scratch.runs, &whole.wanted, &scratch.runs, whole.runs, wanted, Y)
     if cuts.first_slot == cuts.stop_slot:
-        return push_strand(&search, whole)
+        return push_strand(&search, &whole)
     return descend(&search, cuts.first_slot, &whole)
 
 

@@ -1,13 +1,17 @@
 """The plain records that layouts and plans hand out."""
 
+from __future__ import annotations
+
 from collections.abc import Iterable, Sequence
 from itertools import product
-from typing import Any, NamedTuple
+from typing import TYPE_CHECKING, Any, NamedTuple
 
 import numpy as np
-from numpy.typing import NDArray
 
 from layoutmath.errors import LayoutError
+
+if TYPE_CHECKING:
+    from numpy.typing import NDArray
 
 
 class Piece(NamedTuple):
