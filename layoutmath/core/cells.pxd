@@ -15,7 +15,7 @@ cdef struct Cell:
     int64_t repeat[MAX_SLOTS]  # by slot, if Geometry.repeats
     Span runs[MAX_DIMS]  # x in the holders' block (explicit boxes: in the tensor), y in the tensor
     int64_t lengths[MAX_DIMS]  # of the holders' block
-    # Flat layouts only: the window, as a box of the block, and what to add to an offset in the block to get the shard's.
+    # Flat layouts only: the window, as a box of the block, and an offset in the shard less that in the block.
     int64_t start[MAX_DIMS]
     int64_t stop[MAX_DIMS]
     int64_t shift

@@ -17,5 +17,6 @@ cdef int64_t find_sender(
     const Dealer* dealer, const Cell* src, const Cell* dst, int64_t term_position, int64_t receiver, Ints* spare
 ) except -1 nogil
 cdef int find_receivers(
-    const Dealer* dealer, const Cell* src, const Cell* dst, int64_t term_position, int64_t sender, Ints* spare, Ints* out
+    const Dealer* dealer, const Cell* src, const Cell* dst, int64_t term_position, int64_t sender, Ints* spare,
+    Ints* out,
 ) except -1 nogil

@@ -200,7 +200,8 @@ cdef int64_t number_with_turn(const Deal* deal, int64_t turn, int64_t low, int64
 
 
 cdef int find_receivers(
-    const Dealer* dealer, const Cell* src, const Cell* dst, int64_t term_position, int64_t sender, Ints* spare, Ints* out
+    const Dealer* dealer, const Cell* src, const Cell* dst, int64_t term_position, int64_t sender, Ints* spare,
+    Ints* out,
 ) except -1 nogil:
     """Fill `out` with the ranks to which `sender`, a holder of `src`, gives the piece."""
     cdef Deal deal

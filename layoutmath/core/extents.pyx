@@ -71,7 +71,9 @@ cdef int check_not_flat(const Geometry* geometry) except -1 nogil:
     return 0
 
 
-cdef int rank_box(const Geometry* geometry, const int64_t* shape, int ndim, int64_t position, int64_t* box) except -1 nogil:
+cdef int rank_box(
+    const Geometry* geometry, const int64_t* shape, int ndim, int64_t position, int64_t* box
+) except -1 nogil:
     """Fill `box` with a (start, stop) pair for each dim."""
     cdef const Dim* cuts
     cdef Division division

@@ -1,6 +1,6 @@
 """Regular sets of mesh positions, such as the holders of a cell: numbered, searched and intersected by arithmetic."""
 
-from libc.stdint cimport int64_t
+from libc.stdint cimport INT64_MAX, int64_t
 
 from layoutmath.core.checks cimport gcd, mul_overflows
 from layoutmath.core.geometry cimport Slot, coordinate_at, position_for
@@ -174,7 +174,7 @@ cdef int64_t common_before(
         for k in range(i + 1, levels.levels):
             add_level(&below, levels.strides[k], levels.counts[k])
         close_lattice(&below)
-        total += count_common(Block(&below, 0, origin), Block(other, 0, other.origin), origin, origin + below.extents[0])
+        total += count_common(Block(&below, 0, origin), Block(other, 0, other.origin), 0, INT64_MAX)
         if number == 0:
             break
         origin += value * levels.strides[i]

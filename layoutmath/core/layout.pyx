@@ -13,7 +13,7 @@ from layoutmath.core.checks cimport MAX_DIMS, MAX_TABLE, int_tuple, read_int, re
 from layoutmath.core.copies cimport copy_positions
 from layoutmath.core.cuts cimport Cut, Interleave, read_uneven
 from layoutmath.core.extents cimport all_boxes, rank_box, rank_runs
-from layoutmath.core.mesh cimport Mesh, rank_at
+from layoutmath.core.mesh cimport Mesh
 from layoutmath.core.planner cimport Move, plan_part, prepare_move
 from layoutmath.core.shapes cimport check_shape, shard_shape
 from layoutmath.core.shards cimport assemble, read_shards
@@ -47,7 +47,7 @@ cdef tuple read_dims(object dims, str uneven):
     """A tuple of steps for each dim, up to the last that has any."""
     cdef list result = []
     if not isinstance(dims, (tuple, list)):
-        raise TypeError(f"dims must have an entry for each dim, as in ('tp', None), not {type(dims).__name__} {dims!r:.80}")
+        raise TypeError(f"dims must be a tuple, such as ('tp', None), not {type(dims).__name__} {dims!r:.80}")
     if len(dims) > MAX_DIMS:
         raise LayoutError(f"dims has {len(dims)} entries, but the limit is {MAX_DIMS}")
     for entry in dims:
@@ -107,7 +107,8 @@ cdef class Layout(Placement):
         ways = resolve_opt_shard_size(dev_matrix, tensor_map, read_int(opt_shard_size, "opt_shard_size", -1))
         first = <object>read_int(first_rank, "first_rank", 0)
         names = [f"axis{parsed.axis_count - 1 - axis}" for axis in range(parsed.axis_count)]
-        mesh = Mesh(dict(zip(names, int_tuple(parsed.sizes, parsed.axis_count))), ranks=range(first, first + parsed.ranks))
+        sizes = int_tuple(parsed.sizes, parsed.axis_count)
+        mesh = Mesh(dict(zip(names, sizes)), ranks=range(first, first + parsed.ranks))
         dims = [
             [names[axis] for axis in parsed.entries[parsed.first[dim]:parsed.first[dim + 1]] if axis != NO_AXIS]
             for dim in range(parsed.ndim)
@@ -244,7 +245,7 @@ cdef class Layout(Placement):
         cdef int64_t lengths[MAX_DIMS]
         cdef int dim, ndim = read_ints(shape, "shape", 0, lengths, MAX_DIMS)
         prepare_move(&move, &WHOLE.geometry, &self.geometry, lengths, ndim, NULL)
-        transfers = plan_part(&move, rank_at(&self.geometry.ranks, self.mesh.position(rank)), True)
+        transfers = plan_part(&move, self.mesh.member(rank), True)
         boxes = [box for transfer in transfers for box in transfer.boxes]
         within = []  # for each dim, the loop that runs within a block; any others run over blocks
         for dim in range(ndim):
@@ -277,7 +278,7 @@ cdef class Layout(Placement):
         whole = as_array(array, "array").view()
         cdef int ndim = read_ints(whole.shape, "the array's shape", 0, lengths, MAX_DIMS)
         prepare_move(&move, &WHOLE.geometry, &self.geometry, lengths, ndim, NULL)
-        return like(assemble(&move, rank_at(&self.geometry.ranks, self.mesh.position(rank)), {0: whole}, whole.dtype), array)
+        return like(assemble(&move, self.mesh.member(rank), {0: whole}, whole.dtype), array)
 
     def merge(self, shards, shape):
         """The whole array, from `{rank: shard}` for every rank. Of several copies, one is read.

@@ -24,6 +24,7 @@ cdef class Mesh:
 
     cdef int place(self, object ranks) except -1
     cdef int64_t position(self, object rank) except -1
+    cdef int64_t member(self, object rank) except -1
     cdef tuple axis(self, object name)
     cdef bint lists_same_ranks(self, Mesh other) noexcept
 

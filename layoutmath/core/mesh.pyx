@@ -125,6 +125,10 @@ cdef class Mesh:
             raise LayoutError(f"rank {rank} is not in the mesh, whose ranks are {reprlib.repr(self.listed)}")
         return position
 
+    cdef int64_t member(self, object rank) except -1:
+        """`rank`, checked."""
+        return rank_at(&self.order, self.position(rank))
+
     cdef tuple axis(self, object name):
         found = self.strides.get(name)
         if found is None:

@@ -137,7 +137,9 @@ cdef inline int add_entry(
     return 0
 
 
-cdef inline Py_ssize_t intersect(const Move* move, Runs* runs, const Cell* src, const Cell* dst, Span* spans) except -1 nogil:
+cdef inline Py_ssize_t intersect(
+    const Move* move, Runs* runs, const Cell* src, const Cell* dst, Span* spans
+) except -1 nogil:
     """Fill `spans` with x in src's block and y in dst's, and return how many boxes that makes."""
     cdef Py_ssize_t boxes = 1
     cdef int64_t src_dim
@@ -212,7 +214,8 @@ cdef Transfers plan_part(const Move* move, int64_t rank, bint receiving):
     cdef const End* own = &move.dst if receiving else &move.src
     cdef const End* other = &move.src if receiving else &move.dst
     cdef int64_t position = position_of(&own.geometry.ranks, rank)
-    cdef Part part = Part(move, <void*>transfers, receiving, rank, 0, 1, new_scratch(), Ints(NULL, 0, 0), Ints(NULL, 0, 0), NULL)
+    cdef Ints none = Ints(NULL, 0, 0)
+    cdef Part part = Part(move, <void*>transfers, receiving, rank, 0, 1, new_scratch(), none, none, NULL)
     cdef Walk walk = Walk(&part.scratch, own.geometry, &own.shape[0], move.ndim, visit_own, &part)
     cdef const Slot* terms
     transfers.loops = move.loops

@@ -94,11 +94,12 @@ cdef int match_periods(
 ) except -1 nogil:
     """The two runs meet alike every `period` indices, so each meeting in one period starts one strided run."""
     cdef int64_t coarse_step = period // coarse.x_stride, fine_step = period // fine.x_stride
-    cdef int64_t i, k, x, lead, skipped, count
+    cdef int64_t i, k, x, last, lead, skipped, count
     for i in range(first, first + coarse_step):
         x = coarse.x + i * coarse.x_stride - fine.x
         # k may be negative here: such a block does not exist, but its recurrences do.
-        for k in range(floor_div(x - fine.length, fine.x_stride) + 1, floor_div(x + coarse.length - 1, fine.x_stride) + 1):
+        last = floor_div(x + coarse.length - 1, fine.x_stride)
+        for k in range(floor_div(x - fine.length, fine.x_stride) + 1, last + 1):
             skipped = ceil_div(-k, fine_step) if k < 0 else 0
             count = min(ceil_div(coarse.count - i, coarse_step), ceil_div(max(fine.count - k, 0), fine_step)) - skipped
             if count <= 0:

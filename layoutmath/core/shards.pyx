@@ -65,8 +65,10 @@ cdef cnp.ndarray assemble(const Move* move, int64_t rank, dict sources, object d
     cdef int ndim = shard_shape(geometry, move.dst.shape, move.ndim, position_of(&geometry.ranks, rank), lengths)
     cdef cnp.ndarray shard = zeros(lengths, ndim, dtype) if geometry.pads else empty(lengths, ndim, dtype)
     cdef Py_ssize_t i, width = 2 + 3 * transfers.loops
+    cdef const int64_t* boxes
     cdef Entry entry
     for i in range(transfers.count):
         entry = transfers.entries[i]
-        copy_boxes(shard, sources[entry.src], transfers.boxes + entry.first_box * width, entry.box_count, transfers.loops)
+        boxes = transfers.boxes + entry.first_box * width
+        copy_boxes(shard, sources[entry.src], boxes, entry.box_count, transfers.loops)
     return shard

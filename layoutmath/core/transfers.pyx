@@ -53,6 +53,7 @@ cdef class Transfers:
     cdef int merge(self) except -1 nogil:
         """Sort the entries, and join those of one pair of ranks, with the boxes in an order that both ends find."""
         cdef Py_ssize_t i, kept = 0, filled = 0, width = 2 + 3 * self.loops
+        cdef size_t row_bytes = width * sizeof(int64_t)
         cdef int64_t* boxes
         cdef Entry entry
         if strictly_ordered(self.entries, self.count):
@@ -60,13 +61,13 @@ cdef class Transfers:
         qsort(self.entries, self.count, sizeof(Entry), compare_entries)
         if strictly_ordered(self.entries, self.count):
             return 0
-        boxes = <int64_t*>malloc(self.box_count * width * sizeof(int64_t))
+        boxes = <int64_t*>malloc(self.box_count * row_bytes)
         if boxes == NULL:
             with gil:
                 raise MemoryError
         for i in range(self.count):
             entry = self.entries[i]
-            memcpy(boxes + filled * width, self.boxes + entry.first_box * width, entry.box_count * width * sizeof(int64_t))
+            memcpy(boxes + filled * width, self.boxes + entry.first_box * width, entry.box_count * row_bytes)
             entry.first_box = filled
             filled += entry.box_count
             if not kept or compare_entries(&self.entries[kept - 1], &entry):
@@ -77,7 +78,7 @@ cdef class Transfers:
             self.entries[kept - 1].box_count += entry.box_count
             if i + 1 == self.count or compare_entries(&self.entries[i + 1], &entry):
                 entry = self.entries[kept - 1]
-                qsort(boxes + entry.first_box * width, entry.box_count, width * sizeof(int64_t), compare_boxes)
+                qsort(boxes + entry.first_box * width, entry.box_count, row_bytes, compare_boxes)
         free(self.boxes)
         self.boxes, self.box_capacity, self.count = boxes, self.box_count, kept
         return 0
@@ -143,10 +144,9 @@ cdef class Transfer:
     @property
     def boxes(self):
         """A tuple of `Box`. Sender and receiver get the same boxes in the same order."""
-        loops = self.owner.loops
+        src, dst = 2 + self.owner.loops, 2 + 2 * self.owner.loops
         return tuple([
-            Box(tuple(row[2:2 + loops]), row[0], tuple(row[2 + loops:2 + 2 * loops]), row[1], tuple(row[2 + 2 * loops:]))
-            for row in self._table.tolist()
+            Box(row[2:src], row[0], row[src:dst], row[1], row[dst:]) for row in map(tuple, self._table.tolist())
         ])
 
     @property

@@ -1,0 +1,51 @@
+"""The Cython API. It has no Python names; `capi.pxd` describes it."""
+
+from libc.stdint cimport int64_t
+
+from layoutmath.core cimport extents
+from layoutmath.core.checks cimport MAX_DIMS, MAX_SIZE
+from layoutmath.core.geometry cimport Geometry
+from layoutmath.core.layout cimport Layout
+from layoutmath.core.mesh cimport position_of
+from layoutmath.core.shapes cimport check_shape, shard_shape
+
+from layoutmath.errors import LayoutError
+
+
+cdef LayoutHandle layout_handle(object layout) except NULL:
+    if not isinstance(layout, Layout):
+        raise TypeError(f"layout must be a Layout, not {type(layout).__name__} {layout!r:.80}")
+    return &(<Layout>layout).geometry
+
+
+cdef int64_t checked_position(const Geometry* geometry, const int64_t* shape, int ndim, int64_t rank) except -1 nogil:
+    cdef int64_t position
+    cdef int dim
+    if geometry == NULL:
+        with gil:
+            raise LayoutError("layout is NULL; get a handle from layout_handle()")
+    if not 0 <= ndim <= MAX_DIMS:
+        with gil:
+            raise LayoutError(f"ndim is {ndim}, but must be from 0 to {MAX_DIMS}")
+    for dim in range(ndim):
+        if not 0 <= shape[dim] <= MAX_SIZE:
+            with gil:
+                raise LayoutError(f"shape[{dim}] is {shape[dim]}, but must be from 0 to 2**62")
+    check_shape(geometry, shape, ndim)
+    position = position_of(&geometry.ranks, rank)
+    if position < 0:
+        with gil:
+            raise LayoutError(f"rank {rank} is not in the layout's mesh")
+    return position
+
+
+cdef int rank_box(LayoutHandle layout, const int64_t* shape, int ndim, int64_t rank, int64_t* box) except -1 nogil:
+    cdef const Geometry* geometry = <const Geometry*>layout
+    return extents.rank_box(geometry, shape, ndim, checked_position(geometry, shape, ndim, rank), box)
+
+
+cdef int local_shape(
+    LayoutHandle layout, const int64_t* shape, int ndim, int64_t rank, int64_t* lengths
+) except -1 nogil:
+    cdef const Geometry* geometry = <const Geometry*>layout
+    return shard_shape(geometry, shape, ndim, checked_position(geometry, shape, ndim, rank), lengths)
