@@ -75,9 +75,14 @@ LM_INLINE void lm_move_thin(char *dst, const char *src, ptrdiff_t run, int width
 LM_INLINE void lm_copy_thin(char *dst, const char *src, lm_loop rows, lm_loop columns, ptrdiff_t run, int width,
                             lm_form form, int variant)
 {
-    enum { UNROLL = 4, AHEAD = 256 }; /* in runs */
+    const int unroll = width <= 4 ? 8 : 4;
     const ptrdiff_t dst_step = form == LM_GATHER ? width : columns.dst;
     const ptrdiff_t src_step = form == LM_SCATTER ? width : columns.src;
+    /* Prefetching pays on the strided side of long rows: for the thinnest runs, which fill the CPU's queues before it
+     * sees far enough ahead, and for wide scattered stores. */
+    const int prefetch_every = width <= 4 ? 4 : width >= 16 && form == LM_SCATTER ? 2 : 0;
+    const ptrdiff_t runs_ahead = columns.count < 512 ? 0 : width <= 4 ? 256 : 96;
+    const ptrdiff_t ahead = runs_ahead * (form == LM_SCATTER ? dst_step : src_step);
     for (ptrdiff_t row = 0; row < rows.count; row++) {
         char *to = dst + row * rows.dst;
         const char *from = src + row * rows.src;
@@ -86,13 +91,10 @@ LM_INLINE void lm_copy_thin(char *dst, const char *src, lm_loop rows, lm_loop co
         if (form == LM_GATHER && width <= 8 && src_step == 2 * width)
             for (; left > 16 / width; left -= 16 / width, to += 16, from += 32)
                 *(lm_bytes16 *)to = lm_evens(*(const lm_bytes16 *)from, *(const lm_bytes16 *)(from + 16), width);
-        for (; left >= UNROLL; left -= UNROLL) {
-            /* The thinnest runs fill the CPU's queues before it sees far enough ahead to hide a miss. */
-            if (width <= 4 && left > AHEAD)
-                lm_prefetch(form == LM_SCATTER ? to : from, AHEAD * (form == LM_SCATTER ? dst_step : src_step));
-            for (int i = 0; i < UNROLL; i++, to += dst_step, from += src_step) {
-                if (form == LM_SCATTER && width >= 16 && i % 2 == 0)
-                    lm_prefetch(to, AHEAD / 2 * dst_step);
+        for (; left >= unroll; left -= unroll) {
+            for (int i = 0; i < unroll; i++, to += dst_step, from += src_step) {
+                if (prefetch_every && i % prefetch_every == 0)
+                    lm_prefetch(form == LM_SCATTER ? to : from, ahead);
                 lm_move_thin(to, from, run, width, form, variant);
                 if (form != LM_GATHER)
                     LM_OPAQUE(to);
