@@ -24,6 +24,8 @@ COMMANDS: dict[str, str] = {
     "inspect": "list a checkpoint's tensors and layouts",
     "verify": "check that two checkpoints hold the same tensors",
     "sources": "list the source ranks that one target rank needs",
+    "show": "a layout or a plan, as a coloured grid or a picture",
+    "schedule": "compare, check, balance and draw pipeline schedules",
 }
 
 

@@ -6,10 +6,11 @@ from itertools import pairwise
 
 import numpy as np
 
+from layoutmath.core.checks import as_int
 from layoutmath.errors import LayoutError
 from layoutmath.pipeline.costs import read_cost
 from layoutmath.pipeline.layers import Layer
-from layoutmath.pipeline.orders import FIXED_CHUNKS, NAMES, read_count
+from layoutmath.pipeline.orders import FIXED_CHUNKS, NAMES
 from layoutmath.pipeline.problem import Problem
 from layoutmath.pipeline.schedules import Schedule, require_schedule, schedule
 from layoutmath.pipeline.search import Search
@@ -102,11 +103,8 @@ def compare(
     [('zero_bubble', 50.0, 0.0), ('gpipe', 60.0, 8.0)]
     """
     model = Model(layers, head, tail)
-    candidates = all_schedules(stages, micro_batches, chunks, slices)
-    possible = [candidate for candidate in candidates if len(candidate.placement) <= len(model.layers)]
-    # With none possible, the first says why.
-    results = [model.split(candidate, memory, latency, blocking) for candidate in possible or candidates]
-    return sorted(results, key=ranking)
+    candidates = model.possible(all_schedules(stages, micro_batches, chunks, slices))
+    return sorted((model.split(candidate, memory, latency, blocking) for candidate in candidates), key=ranking)
 
 
 def ranking(result: Balance) -> tuple[float, float, float]:
@@ -120,7 +118,7 @@ def sized(name: str, stages: int, micro_batches: int, chunks: int, slices: int) 
 
 
 def all_schedules(stages: int, micro_batches: int, chunks: int, slices: int) -> list[Schedule]:
-    names = [name for name in NAMES if name != "seqpipe" or read_count(slices, "slices") > 1]
+    names = [name for name in NAMES if name != "seqpipe" or as_int(slices, "slices", 1) > 1]
     return [sized(name, stages, micro_batches, chunks, slices) for name in names]
 
 
@@ -140,6 +138,10 @@ class Model:
                 raise LayoutError(f"{name} has recompute options; to have one chosen, make it one of the layers")
         self.layers = [layer for layer in (head, *layers, tail) if layer is not None]
         self.body = range(head is not None, len(self.layers) - (tail is not None))
+
+    def possible(self, schedules: list[Schedule]) -> list[Schedule]:
+        """Those that there are layers enough for. If none, all of them, so that `split` says why."""
+        return [schedule for schedule in schedules if len(schedule.placement) <= len(self.layers)] or schedules
 
     def split(self, schedule: Schedule, memory: float | None, latency: float, blocking: bool) -> Balance:
         pieces = len(schedule.placement)

@@ -10,8 +10,9 @@ from typing import NamedTuple
 
 import numpy as np
 
+from layoutmath.core.checks import as_int
 from layoutmath.errors import LayoutError
-from layoutmath.pipeline.orders import BLOCK, KINDS, MAX_BLOCKS, MAX_COUNT, read_count
+from layoutmath.pipeline.orders import BLOCK, KINDS, MAX_BLOCKS, MAX_COUNT
 from layoutmath.pipeline.schedules import Block, Message, Schedule, spell
 
 FAULTS_SHOWN = 8
@@ -141,7 +142,7 @@ class Rules:
             raise LayoutError(f"no stage has piece {absent}, though there is a piece {self.pieces - 1}")
         self.slices = max(action.slice for action in self.counts) + 1
         highest = max(self.counts, key=lambda action: action.micro)
-        self.micro_batches = highest.micro + 1 if micro_batches is None else read_count(micro_batches, "micro_batches")
+        self.micro_batches = highest.micro + 1 if micro_batches is None else as_int(micro_batches, "micro_batches", 1)
         if highest.micro >= self.micro_batches:
             raise LayoutError(f"there is a {highest}, but micro_batches is {self.micro_batches}")
         blocks = sum(action.kind in KINDS for action in self.counts)

@@ -8,7 +8,6 @@ FIXED_CHUNKS: dict[str, int]
 MAX_BLOCKS: int
 MAX_COUNT: int
 
-def read_count(value: object, name: str, least: int = 1) -> int: ...
 def build(
     name: str, stages: int, micro_batches: int, chunks: int | None, slices: int
 ) -> tuple[NDArray[np.void], NDArray[np.int64], NDArray[np.int64], tuple[int, ...]]: ...

@@ -2,12 +2,10 @@
 """Each stage's order of blocks under the named schedules, written straight into one array of records."""
 
 cimport cython
-from libc.stdint cimport int64_t
-
-from layoutmath.core.checks cimport read_int
 
 import numpy as np
 
+from layoutmath.core.checks import as_int
 from layoutmath.errors import LayoutError
 
 BLOCK = np.dtype([("micro", "i4"), ("piece", "i4"), ("slice", "i2"), ("kind", "i1"), ("fused", "i1")], align=True)
@@ -19,11 +17,6 @@ MAX_BLOCKS = 100_000_000
 MAX_COUNT = 4096  # of stages, of chunks and of slices
 
 
-def read_count(value, str name, int64_t least=1):
-    """`value` as a checked integer, for the package's plain Python modules."""
-    return read_int(value, name, least)
-
-
 def build(str name, stages, micro_batches, chunks, slices):
     """Return the blocks, where each stage's begin, each stage's warm-up length, and each piece's stage."""
     cdef bint folded = name in ("zbv", "dualpipev")
@@ -31,9 +24,9 @@ def build(str name, stages, micro_batches, chunks, slices):
     cdef Writer writer
     if name not in NAMES:
         raise LayoutError(f"there is no schedule named {name!r:.80}; choose one of {', '.join(NAMES)}")
-    stages, micro_batches = read_count(stages, "stages"), read_count(micro_batches, "micro_batches")
-    chunks = FIXED_CHUNKS.get(name, 1) if chunks is None else read_count(chunks, "chunks")
-    slices = read_count(slices, "slices")
+    stages, micro_batches = as_int(stages, "stages", 1), as_int(micro_batches, "micro_batches", 1)
+    chunks = FIXED_CHUNKS.get(name, 1) if chunks is None else as_int(chunks, "chunks", 1)
+    slices = as_int(slices, "slices", 1)
     per_unit = 3 if folded or name == "zero_bubble" else 2
     check_sizes(name, stages, micro_batches, chunks, slices, per_unit)
 
@@ -129,7 +122,7 @@ cdef class Writer:
         for i in range(KIND_COUNT):
             self.cursors[i] = Cursor(0, 0, self.large, 0, 0, 0)
         with nogil:
-            for i in range(warmup):
+            for _ in range(warmup):
                 self.take(FORWARD)
             for i in range(total):
                 if warmup + i < total:
@@ -137,7 +130,7 @@ cdef class Writer:
                 self.take(INPUT if split else BACKWARD)
                 if split and i >= stage:
                     self.take(WEIGHT)
-            for i in range(min(stage, total) if split else 0):
+            for _ in range(min(stage, total) if split else 0):
                 self.take(WEIGHT)
         return warmup
 

@@ -83,11 +83,11 @@ class Problem:
             bounds.append(int(row[bounds[-1]]))
         return bounds[::-1]
 
-    def prices(self) -> NDArray[np.float64]:
+    def prices(self) -> list[float]:
         """A few of the rates at which the layers' options trade time for memory."""
         freed, added = -np.diff(self.kept), np.diff(self.extra)
-        rates: NDArray[np.float64] = np.unique(added[freed > 0] / freed[freed > 0])
-        return rates[np.linspace(0, len(rates) - 1, min(len(rates), PRICES)).astype(int)]
+        rates = np.unique(added[freed > 0] / freed[freed > 0])
+        return [float(rates[int(i)]) for i in np.linspace(0, len(rates) - 1, min(len(rates), PRICES))]
 
 
 def range_sums(values: NDArray[np.float64]) -> NDArray[np.float64]:

@@ -8,9 +8,10 @@ from typing import NamedTuple
 import numpy as np
 from numpy.typing import NDArray
 
+from layoutmath.core.checks import as_int
 from layoutmath.errors import LayoutError
 from layoutmath.pipeline.events import order_events
-from layoutmath.pipeline.orders import KINDS, build, read_count
+from layoutmath.pipeline.orders import KINDS, build
 
 
 class Block(NamedTuple):
@@ -173,7 +174,7 @@ class Schedule:
         return steps
 
     def _span(self, stage: int) -> slice:
-        if read_count(stage, "stage", 0) >= self.stages:
+        if as_int(stage, "stage") >= self.stages:
             raise LayoutError(f"stage is {stage}, but the schedule has stages 0 to {self.stages - 1}")
         return slice(int(self._offsets[stage]), int(self._offsets[stage + 1]))
 
