@@ -138,7 +138,10 @@ def parse(data: bytes, label: str, sizes: Mapping[str, int], config: Names) -> R
         raise LayoutError('each of moments needs a * for the parameter, and no placeholder, as in "ema.*"')
     moments = [Pattern(text) for text in (*own_moments, *MOMENTS)]
     advice = expect(top.get("advice", ""), str, "advice")
-    return Rules(label, mesh.size if axes else None, rules, moments, stages, seats, local, advice)
+    ranks = mesh.size if axes else None
+    return Rules(
+        label=label, ranks=ranks, rules=rules, moments=moments, stages=stages, seats=seats, local=local, advice=advice
+    )
 
 
 def _pipeline(value: object, mesh: Mesh, names: Names) -> tuple[list[Mesh], list[Seat], bool]:

@@ -56,7 +56,7 @@ class _Reading(NamedTuple):
         return self.before + parameter.removeprefix(self.added) + self.after
 
 
-@dataclass
+@dataclass(kw_only=True)
 class Rules(Scheme):
     label: str
     ranks: int | None
