@@ -1,0 +1,78 @@
+import contextlib
+from datetime import timedelta
+from itertools import product
+
+import pytest
+
+from layoutmath import pipeline
+from tests.pipeline.cases import NAMES, build
+
+torch = pytest.importorskip("torch")
+
+from torch.distributed.pipelining import PipelineStage  # noqa: E402
+from torch.distributed.pipelining.schedules import _PipelineScheduleRuntime  # noqa: E402
+
+from tests.peers.torch_schedules import build_order_alone, stand_in_stages  # noqa: E402
+
+
+@pytest.mark.parametrize(
+    ("name", "kind", "chunk_counts"),
+    [
+        ("vpp", "ScheduleInterleaved1F1B", [2, 3]),
+        ("zero_bubble", "ScheduleInterleavedZeroBubble", [1, 2, 3]),
+        ("zbv", "ScheduleZBVZeroBubble", [2]),
+        ("dualpipev", "ScheduleDualPipeV", [2]),
+    ],
+)
+def test_orders_equal_torchs(name, kind, chunk_counts):
+    compared = 0
+    for stages, micro_batches, chunks in product(range(1, 6), range(1, 17), chunk_counts):
+        if name == "vpp" and micro_batches > 2 * stages and micro_batches % stages:
+            continue  # torch spreads the remainder over the groups; vpp, like MindSpore, gives it to the first
+        theirs = None
+        with contextlib.suppress(ValueError):
+            theirs = build_order_alone(kind, stages, micro_batches, chunks)
+        if theirs:
+            orders = [[str(action) for action in theirs[stage] if action] for stage in range(stages)]
+            assert pipeline.check(orders) == build(name, stages, micro_batches, chunks)
+            compared += 1
+    assert compared > 50
+
+
+@pytest.mark.parametrize("name", NAMES)
+@pytest.mark.parametrize(("stages", "micro_batches"), [(2, 4), (4, 3), (3, 7)])
+def test_torch_loads_our_files_and_we_load_its(tmp_path, name, stages, micro_batches):
+    ours = build(name, stages, micro_batches, slices=1)
+    for form in ("compute_only", "compute_comms"):
+        pipeline.write_csv(ours, tmp_path / "ours.csv", transfers=form == "compute_comms")
+        runtime = _PipelineScheduleRuntime(stand_in_stages(stages, len(ours.placement)), micro_batches)
+        runtime._load_csv(tmp_path / "ours.csv", form)
+        assert runtime.stage_index_to_group_rank == dict(enumerate(ours.placement))
+        runtime._dump_csv(tmp_path / "theirs.csv", "compute_comms")
+        assert pipeline.read_csv(tmp_path / "theirs.csv") == ours
+
+
+def train_on_gloo(rank, folder):
+    store = f"file://{folder}/store"
+    torch.distributed.init_process_group("gloo", store, timedelta(seconds=60), world_size=2, rank=rank)
+    for name, form in product(["vpp2", "zbv", "dualpipev"], ["compute_only", "compute_comms"]):
+        schedule, path = build(name, 2, 3), folder / f"{rank}.csv"
+        pipeline.write_csv(schedule, path, transfers=form == "compute_comms")
+        torch.manual_seed(0)
+        pieces = [torch.nn.Sequential(torch.nn.Linear(4, 4), torch.nn.Tanh()) for _ in range(4)]
+        x, target = torch.randn(2, 6, 4)
+        torch.nn.functional.mse_loss(torch.nn.Sequential(*pieces)(x), target).backward()
+        mine = [index for index, stage in enumerate(schedule.placement) if stage == rank]
+        expected = [pieces[index][0].weight.grad for index in mine]
+        torch.nn.Sequential(*pieces).zero_grad()
+
+        stages = [PipelineStage(pieces[index], index, 4, torch.device("cpu")) for index in mine]
+        runtime = _PipelineScheduleRuntime(stages, 3, loss_fn=torch.nn.functional.mse_loss)
+        runtime._load_csv(path, form)
+        runtime.step(*([x] if 0 in mine else []), target=target if 3 in mine else None)
+        torch.testing.assert_close([pieces[index][0].weight.grad for index in mine], expected)
+    torch.distributed.destroy_process_group()
+
+
+def test_torch_trains_by_our_files_at_sizes_that_it_cannot_build(tmp_path):
+    torch.multiprocessing.spawn(train_on_gloo, (tmp_path,), nprocs=2)
