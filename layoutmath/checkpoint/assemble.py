@@ -39,11 +39,7 @@ def assemble(
         _check_coverage(checkpoint)
     if not (partial and missing):
         scheme.check_complete(by_name)
-    # MindSpore lists its gradient accumulators, which are seldom saved.
-    absent = [
-        name for name in scheme.names if name not in by_name and wanted(name) and not name.startswith("accu_grads")
-    ]
-    checkpoint._missing_names = absent
+    checkpoint._missing_names = scheme.absent(by_name, wanted)
     return checkpoint
 
 

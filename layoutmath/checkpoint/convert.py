@@ -11,7 +11,7 @@ from layoutmath.checkpoint import assemble, folders, moves, reading, schemes, sh
 from layoutmath.checkpoint.compare import check_assumptions
 from layoutmath.checkpoint.copies import Group, fewest
 from layoutmath.checkpoint.moves import Move, Step
-from layoutmath.checkpoint.parsing import blame, integer, listing
+from layoutmath.checkpoint.parsing import blame, integer, integer_option, listing
 from layoutmath.checkpoint.reading import PathLike
 from layoutmath.checkpoint.schemes import Spec
 from layoutmath.checkpoint.schemes.base import Scheme
@@ -103,6 +103,7 @@ def reshard(
     with team.together():
         stream = Stream(memory, threads, checks=checksums, dry=dry_run)
         wanted = reading.all_but(skip)
+        rank = None if rank is None else integer_option(rank, "rank")
         checkpoint = reading.read(source, src, model, wanted, partial=rank is not None)
         assemble.check_state(checkpoint)
         model_folder = reading.model_folder(checkpoint.path, model)
@@ -110,8 +111,7 @@ def reshard(
         placements = moves.placements(checkpoint, scheme)
         if rank is not None:
             _check_one_rank(checkpoint, scheme, rank, copies)
-        known = {*placements, *checkpoint._missing_names}
-        if absent := [name for name in scheme.names if name not in known and wanted(name)]:
+        if absent := scheme.absent({*placements, *checkpoint._missing_names}, wanted):
             warnings.warn(f"{scheme.label} lists {listing(absent)}, which the source does not have", stacklevel=2)
 
         # Wider dtypes go first, so that every tensor is aligned in its file.
@@ -221,7 +221,7 @@ def source_ranks(rank: int, src: Spec, dst: Spec) -> list[int]:
     [2, 3]
     """
     before, after = _strategy(src, "src"), _strategy(dst, "dst")
-    integer(rank, "rank", 0, ((after and after.ranks) or 1) - 1)
+    rank = integer_option(rank, "rank", 0, ((after and after.ranks) or 1) - 1)
     if before is None:
         return [0]
     needs: dict[tuple[Layout, Layout], list[Group]] = {}

@@ -10,7 +10,7 @@ from numpy.typing import NDArray
 from layoutmath.checkpoint import assemble, boxes, moves, reading, schemes
 from layoutmath.checkpoint.compare import check_assumptions
 from layoutmath.checkpoint.moves import Move, Step
-from layoutmath.checkpoint.parsing import blame, integer, listing
+from layoutmath.checkpoint.parsing import blame, integer, integer_option, listing
 from layoutmath.checkpoint.reading import PathLike
 from layoutmath.checkpoint.schemes import Spec
 from layoutmath.checkpoint.stored import Opaque
@@ -62,6 +62,7 @@ def load(
     with team.together():
         stream = Stream(memory, threads, checks=checksums)
         kept = reading.all_but(skip)
+        rank = None if rank is None else integer_option(rank, "rank")
         asked = dst if schemes.is_table(dst) else None
         checkpoint = reading.read(source, src, model, lambda name: kept(name) and (asked is None or name in asked))
         assemble.check_state(checkpoint)

@@ -8,7 +8,7 @@ from contextlib import contextmanager
 from itertools import islice
 from math import prod
 from pathlib import Path
-from typing import Any, TypeVar
+from typing import Any, SupportsIndex, TypeVar
 
 import numpy as np
 
@@ -55,6 +55,13 @@ def integer(value: object, what: str, least: int = 0, most: int = 1 << 62) -> in
         shown = number if number.bit_length() < 128 else "a huge number"
         raise LayoutError(f"{what} must be from {least} to {most}, not {shown}")
     return number
+
+
+def integer_option(value: object, name: str, least: int = 0, most: int = 1 << 62) -> int:
+    """An argument, where the wrong type is the caller's mistake and not a file's."""
+    if isinstance(value, bool) or not isinstance(value, SupportsIndex):
+        raise TypeError(f"{name} must be an integer, not {type(value).__name__} {value!r:.40}")
+    return integer(value.__index__(), name, least, most)
 
 
 def integers(values: object, what: str, least: int = 0) -> tuple[int, ...]:

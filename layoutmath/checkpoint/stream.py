@@ -1,6 +1,5 @@
 """The executor: threads that read, copy and write in steps, each within its share of the memory."""
 
-import contextlib
 import os
 import re
 import resource
@@ -17,7 +16,7 @@ from layoutmath.checkpoint import boxes, checksums
 from layoutmath.checkpoint.checksums import Ledger, Piece, crc32
 from layoutmath.checkpoint.copies import keepers
 from layoutmath.checkpoint.moves import BAND, Step
-from layoutmath.checkpoint.parsing import integer
+from layoutmath.checkpoint.parsing import integer, integer_option
 from layoutmath.checkpoint.stored import Checksum, Extent, Stored, locate
 from layoutmath.checkpoint.team import Team
 from layoutmath.core.copy import copy_table, get_threads
@@ -33,6 +32,7 @@ GAP = 4096  # bytes that are cheaper to read than to skip, since the system read
 LONG_RUN = 64 << 10  # bytes that are worth a read of their own, straight to their place
 _PER_THREAD = 2 << 20  # with less memory than this for each, fewer threads do better
 
+_NOTHING: Bytes = np.empty(0, np.uint8)
 _SIZE = re.compile(r"\s*([0-9]{1,18}(?:\.[0-9]+)?)\s*(?:([kmgt])(i?b)?|b)?\s*", re.IGNORECASE)
 
 
@@ -50,18 +50,17 @@ def parse_size(size: int | str, name: str, least: int = 1) -> int:
 
 
 class Worker:
-    """One thread's buffers and open files."""
+    """One thread's buffers and open files, which it has while it is entered."""
 
     def __init__(self, stream: "Stream") -> None:
         self.stream = stream
-        self.scratch = np.empty(stream.scratch, np.uint8)
-        self.buffer = np.empty(0, np.uint8)
+        self.scratch = self.buffer = _NOTHING
         self.descriptors: dict[tuple[Path, int], int] = {}  # the most recently used is last
         self.bytes_read = 0
 
     def band(self, size: int) -> Bytes:
         if size > len(self.buffer):
-            self.buffer = np.empty(0, np.uint8)  # let go first: the two together might not fit
+            self.buffer = _NOTHING  # let go first: the two together might not fit
             self.buffer = np.empty(max(size, min(BAND, self.stream.room)), np.uint8)
         return self.buffer[:size]
 
@@ -74,7 +73,11 @@ class Worker:
         self.descriptors[path, flags] = descriptor
         return descriptor
 
-    def close(self) -> None:
+    def __enter__(self) -> None:
+        self.scratch = np.empty(self.stream.scratch, np.uint8)
+
+    def __exit__(self, *exception: object) -> None:
+        self.scratch = self.buffer = _NOTHING
         while self.descriptors:
             os.close(self.descriptors.popitem()[1])
 
@@ -183,7 +186,7 @@ class Stream:
     def __init__(self, memory: int | str, threads: int | None, *, checks: bool = True, dry: bool = False) -> None:
         memory = parse_size(memory, "memory", LEAST_MEMORY)
         # Threads also wait for the disk, so two help even on one core.
-        wanted = max(get_threads(), 2) if threads is None else integer(threads, "threads", 1, 1024)
+        wanted = max(get_threads(), 2) if threads is None else integer_option(threads, "threads", 1, 1024)
         file_limit = resource.getrlimit(resource.RLIMIT_NOFILE)[0]
         spare_files = 1024 if file_limit == resource.RLIM_INFINITY else min(file_limit // 4, 1024)
         count = max(min(wanted, memory // _PER_THREAD, spare_files), 1)
@@ -210,7 +213,7 @@ class Stream:
         def serve(worker: Worker) -> None:
             number = -1
             try:
-                with contextlib.closing(worker):
+                with worker:
                     while not failures:
                         with lock:
                             item = next(numbered, None)

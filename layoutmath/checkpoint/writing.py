@@ -14,7 +14,7 @@ from layoutmath.checkpoint.copies import Group, keepers
 from layoutmath.checkpoint.dtypes import Dtype
 from layoutmath.checkpoint.formats import ckpt, index, safetensors
 from layoutmath.checkpoint.formats.frame import Frame
-from layoutmath.checkpoint.parsing import integer, listing
+from layoutmath.checkpoint.parsing import integer_option, listing
 from layoutmath.checkpoint.schemes.base import Scheme
 from layoutmath.checkpoint.stored import Checkpoint, Extent, Opaque, Placement, Shape, locate
 from layoutmath.checkpoint.stream import Bytes, Worker
@@ -78,7 +78,7 @@ class Writer:
     ) -> None:
         if options.format not in FORMATS:
             raise LayoutError(f"format is {options.format!r}, but must be {' or '.join(map(repr, FORMATS))}")
-        if integer(options.mode, "mode", 0, 0o7777) & 0o700 != 0o700:
+        if integer_option(options.mode, "mode", 0, 0o7777) & 0o700 != 0o700:
             raise LayoutError(f"mode is {options.mode:o} in octal, but the owner needs all rights, as in 700 or 755")
         self.scheme, self.slots, self.model_files, self.options = scheme, slots, model_files, options
         self.own_folder = "" if options.rank is None else f"rank_{options.rank}"

@@ -1,6 +1,6 @@
 """What every scheme answers, and the two simplest."""
 
-from collections.abc import Collection, Mapping, Sequence
+from collections.abc import Callable, Collection, Container, Mapping, Sequence
 
 from layoutmath.checkpoint.parsing import MAX_RANKS, blame, integer
 from layoutmath.checkpoint.stored import WHOLE, Placement, Shape
@@ -35,6 +35,10 @@ class Scheme:
 
     def check_complete(self, names: Collection[str]) -> None:
         """Refuse a checkpoint in this scheme whose tensors are known not to be all."""
+
+    def absent(self, names: Container[str], wanted: Callable[[str], bool]) -> list[str]:
+        """What it lists and `names` lacks, but for MindSpore's gradient accumulators, which are seldom saved."""
+        return [name for name in self.names if name not in names and wanted(name) and not name.startswith("accu_grads")]
 
     def assume_whole(self, name: str) -> list[Placement]:
         return [Placement(name, Layout(Mesh({"rank": self.ranks or 1})), assumed=True)]
