@@ -1,6 +1,8 @@
 from libc.stdint cimport int64_t
 
 from layoutmath.core.cells cimport Cell
+from layoutmath.core.groups cimport Group
+from layoutmath.core.reach cimport Reach
 from layoutmath.core.vectors cimport Ints
 
 
@@ -13,10 +15,20 @@ cdef struct Dealer:
     const int64_t* nodes  # by rank, or NULL
 
 
+# Where some holders stand in a line, ascending. It outlasts a piece, since the next often has the same of both.
+cdef struct Listing:
+    Ints numbers
+    Group holders, line  # start with a `holders.size` of 0
+
+
 cdef int64_t find_sender(
-    const Dealer* dealer, const Cell* src, const Cell* dst, int64_t term_position, int64_t receiver, Ints* spare
+    const Dealer* dealer, const Cell* src, const Cell* dst, int64_t term_position, int64_t receiver, Listing* listing
 ) except -1 nogil
 cdef int find_receivers(
-    const Dealer* dealer, const Cell* src, const Cell* dst, int64_t term_position, int64_t sender, Ints* spare,
+    const Dealer* dealer, const Cell* src, const Cell* dst, int64_t term_position, int64_t sender, Listing* listing,
+    Ints* out,
+) except -1 nogil
+cdef bint find_served(
+    const Dealer* dealer, const Cell* src, const Reach* dst, int64_t term_position, int64_t sender, Listing* listing,
     Ints* out,
 ) except -1 nogil

@@ -12,7 +12,7 @@ from libc.stdint cimport INT64_MAX, int64_t
 from layoutmath.core.checks cimport MAX_DIMS, gcd
 from layoutmath.core.geometry cimport MAX_SLOTS, Dim, Geometry, Slot, dim_of
 from layoutmath.core.groups cimport (
-    Group, Lattice, add_digit, common_before, follows_axes, member, number_of, start_group, to_lattice,
+    Group, Lattice, add_digit, common_before, follows_axes, member, number_of, same_group, start_group, to_lattice,
 )
 from layoutmath.core.mesh cimport Ranks, position_of, rank_at
 from layoutmath.core.vectors cimport MAX_ITEMS, count_below, push_int, refuse_size, sort_unique
@@ -31,7 +31,7 @@ cdef struct Deal:
     Overlap overlap
     int64_t line_first, line_step  # REGULAR: how positions of dst map to the integers of `lattice`
     Lattice lattice  # REGULAR: the holders
-    Ints* listed  # LISTED: the holders' numbers in the line, ascending
+    Listing* listing  # LISTED
 
 
 cdef inline int64_t repeat_in(const Cell* cell, int slot) noexcept nogil:
@@ -107,7 +107,6 @@ cdef int find_overlap(Deal* deal) except -1 nogil:
     cdef const Ranks* src = &deal.holders.geometry.ranks
     cdef const Ranks* dst = &deal.line.geometry.ranks
     cdef bint ascending = src.table == NULL and dst.table == NULL and src.step > 0 and dst.step > 0
-    cdef int64_t i, number
     if src.greatest < dst.least or dst.greatest < src.least:
         deal.overlap = DISJOINT
     elif (ascending or deal.dealer.same_ranks) and follows_axes(&deal.holders) and follows_axes(&deal.line):
@@ -115,19 +114,28 @@ cdef int find_overlap(Deal* deal) except -1 nogil:
         deal.line_first, deal.line_step = dst.first if ascending else 0, dst.step if ascending else 1
         to_lattice(&deal.holders, src.first if ascending else 0, src.step if ascending else 1, &deal.lattice)
     else:
-        deal.overlap, deal.listed.size = LISTED, 0
-        if min(deal.holders.size, deal.line.size) > MAX_ITEMS:
-            refuse_size()
-        if deal.holders.size <= deal.line.size:
-            for i in range(deal.holders.size):
-                number = number_of(&deal.line, position_of(dst, holder(deal, i)))
-                if number >= 0:
-                    push_int(deal.listed, number)
-            sort_unique(deal.listed, 0)
-        else:
-            for number in range(deal.line.size):
-                if holds(deal, in_line(deal, number)):
-                    push_int(deal.listed, number)
+        deal.overlap = LISTED
+        if not (same_group(&deal.holders, &deal.listing.holders) and same_group(&deal.line, &deal.listing.line)):
+            list_holders(deal, &deal.listing.numbers)
+            deal.listing.holders, deal.listing.line = deal.holders, deal.line
+    return 0
+
+
+cdef int list_holders(const Deal* deal, Ints* numbers) except -1 nogil:
+    cdef int64_t i, number
+    numbers.size = 0
+    if min(deal.holders.size, deal.line.size) > MAX_ITEMS:
+        refuse_size()
+    if deal.holders.size <= deal.line.size:
+        for i in range(deal.holders.size):
+            number = number_of(&deal.line, position_of(&deal.line.geometry.ranks, holder(deal, i)))
+            if number >= 0:
+                push_int(numbers, number)
+        sort_unique(numbers, 0)
+    else:
+        for number in range(deal.line.size):
+            if holds(deal, in_line(deal, number)):
+                push_int(numbers, number)
     return 0
 
 
@@ -148,7 +156,7 @@ cdef int64_t lacking_before(const Deal* deal, int64_t number) noexcept nogil:
     if deal.overlap == DISJOINT:
         return number
     if deal.overlap == LISTED:
-        return number - count_below(deal.listed.at, deal.listed.size, number)
+        return number - count_below(deal.listing.numbers.at, deal.listing.numbers.size, number)
     return number - common_before(&deal.line, deal.line_first, deal.line_step, number, &deal.lattice)
 
 
@@ -173,11 +181,11 @@ cdef int64_t choose(const Deal* deal, int64_t turn, int64_t receiver) noexcept n
 
 
 cdef int64_t find_sender(
-    const Dealer* dealer, const Cell* src, const Cell* dst, int64_t term_position, int64_t receiver, Ints* spare
+    const Dealer* dealer, const Cell* src, const Cell* dst, int64_t term_position, int64_t receiver, Listing* listing
 ) except -1 nogil:
     """The rank from which `receiver`, a holder of `dst`, gets the piece."""
     cdef Deal deal
-    deal.dealer, deal.listed = dealer, spare
+    deal.dealer, deal.listing = dealer, listing
     holders_of(&deal.holders, src, term_position)
     if holds(&deal, receiver):
         return receiver
@@ -199,39 +207,94 @@ cdef int64_t number_with_turn(const Deal* deal, int64_t turn, int64_t low, int64
     return low
 
 
+cdef inline void start_deal(
+    Deal* deal, const Dealer* dealer, const Cell* src, const Cell* dst, int64_t term_position, Listing* listing
+) noexcept nogil:
+    deal.dealer, deal.listing = dealer, listing
+    holders_of(&deal.holders, src, term_position)
+    form_line(deal, src.geometry, dst)
+
+
+cdef int push_if_in_line(const Deal* deal, int64_t count, int64_t rank, Ints* out) except -1 nogil:
+    cdef int64_t number = number_of(&deal.line, position_of(&deal.line.geometry.ranks, rank))
+    if deal.first <= number < deal.first + count:
+        push_int(out, number)
+    return 0
+
+
+cdef int push_dealt(const Deal* deal, int64_t count, int64_t sender, Ints* out) except -1 nogil:
+    """Push the numbers of the ranks that are dealt to `sender`, among `count` ranks of the line from `deal.first`."""
+    cdef int64_t size = deal.holders.size
+    cdef int64_t own = number_of(&deal.holders, position_of(&deal.holders.geometry.ranks, sender))
+    cdef int64_t first_turn = lacking_before(deal, deal.first)
+    cdef int64_t lacking = lacking_before(deal, deal.first + count) - first_turn
+    cdef int64_t number, turn = (own - dealt(deal, first_turn, size) + size) % size
+    if lacking // size > MAX_ITEMS:
+        refuse_size()
+    while turn < lacking:
+        number = deal.first + turn
+        push_int(out, number_with_turn(deal, first_turn + turn, number, number + count - lacking))
+        turn += size
+    return 0
+
+
+cdef int push_dealt_by_node(const Deal* deal, int64_t count, int64_t sender, Ints* out) except -1 nogil:
+    """`push_dealt` where nodes are known. They follow no pattern, so each rank is asked."""
+    cdef const int64_t* nodes = deal.dealer.nodes
+    cdef int64_t own = number_of(&deal.holders, position_of(&deal.holders.geometry.ranks, sender))
+    cdef int64_t number, rank, turn = lacking_before(deal, deal.first)
+    for number in range(deal.first, deal.first + count):
+        rank = in_line(deal, number)
+        if not holds(deal, rank):
+            if nodes[rank] == nodes[sender] or dealt(deal, turn, deal.holders.size) == own:
+                if choose(deal, turn, rank) == sender:
+                    push_int(out, number)
+            turn += 1
+    return 0
+
+
 cdef int find_receivers(
-    const Dealer* dealer, const Cell* src, const Cell* dst, int64_t term_position, int64_t sender, Ints* spare,
+    const Dealer* dealer, const Cell* src, const Cell* dst, int64_t term_position, int64_t sender, Listing* listing,
     Ints* out,
 ) except -1 nogil:
     """Fill `out` with the ranks to which `sender`, a holder of `src`, gives the piece."""
     cdef Deal deal
-    cdef int64_t number, turn, rank
-    deal.dealer, deal.listed, out.size = dealer, spare, 0
-    holders_of(&deal.line, dst, 0)
-    if number_of(&deal.line, position_of(&dst.geometry.ranks, sender)) >= 0:
-        push_int(out, sender)
-    holders_of(&deal.holders, src, term_position)
-    form_line(&deal, src.geometry, dst)
+    cdef Py_ssize_t i
+    start_deal(&deal, dealer, src, dst, term_position, listing)
     find_overlap(&deal)
-    cdef int64_t size = deal.holders.size
-    cdef int64_t own = number_of(&deal.holders, position_of(&src.geometry.ranks, sender))
-    cdef int64_t first_turn = lacking_before(&deal, deal.first)
-    cdef int64_t lacking = lacking_before(&deal, deal.first + dst.copies) - first_turn
-    if dealer.nodes != NULL:
-        turn = first_turn
-        for number in range(deal.first, deal.first + dst.copies):
-            rank = in_line(&deal, number)
-            if not holds(&deal, rank):
-                if dealer.nodes[rank] == dealer.nodes[sender] or dealt(&deal, turn, size) == own:
-                    if choose(&deal, turn, rank) == sender:
-                        push_int(out, rank)
-                turn += 1
-        return 0
-    if lacking // size > MAX_ITEMS:
-        refuse_size()
-    turn = (own - dealt(&deal, first_turn, size) + size) % size
-    while turn < lacking:
-        number = deal.first + turn
-        push_int(out, in_line(&deal, number_with_turn(&deal, first_turn + turn, number, number + dst.copies - lacking)))
-        turn += size
+    out.size = 0
+    push_if_in_line(&deal, dst.copies, sender, out)
+    if dealer.nodes == NULL:
+        push_dealt(&deal, dst.copies, sender, out)
+    else:
+        push_dealt_by_node(&deal, dst.copies, sender, out)
+    for i in range(out.size):
+        out.at[i] = in_line(&deal, out.at[i])
     return 0
+
+
+cdef bint find_served(
+    const Dealer* dealer, const Cell* src, const Reach* dst, int64_t term_position, int64_t sender, Listing* listing,
+    Ints* out,
+) except -1 nogil:
+    """Fill `out` with the positions of some cells of dst, among them all that `sender` gives a piece of `src`.
+
+    The cells within reach stand between its two corners in the line. Returns False where it is less work to visit them.
+    """
+    cdef Deal deal
+    cdef Cell corner
+    cdef Py_ssize_t i
+    corner.geometry, corner.position, corner.holders = dst.geometry, dst.first, NULL
+    start_deal(&deal, dealer, src, &corner, term_position, listing)
+    cdef int64_t copies = dst.geometry.copies
+    cdef int64_t count = number_of(&deal.line, dst.last) + copies - deal.first
+    if dealer.nodes != NULL or count // deal.holders.size >= dst.cells - 1:
+        return False
+    find_overlap(&deal)
+    out.size = 0
+    push_if_in_line(&deal, count, sender, out)
+    push_dealt(&deal, count, sender, out)
+    for i in range(out.size):
+        out.at[i] = member(&deal.line, out.at[i] - out.at[i] % copies)
+    sort_unique(out, 0)
+    return True

@@ -42,6 +42,19 @@ cdef inline void start_group(Group* group, const Geometry* geometry, int64_t ori
     group.geometry, group.origin, group.size, group.digit_count, group.listed = geometry, origin, 1, 0, NULL
 
 
+cdef inline bint same_group(const Group* a, const Group* b) noexcept nogil:
+    """Whether two groups of one geometry number the same positions alike."""
+    cdef int i
+    if a.size != b.size or a.origin != b.origin or a.listed != b.listed or a.digit_count != b.digit_count:
+        return False
+    for i in range(a.digit_count):
+        if a.digits[i].slot != b.digits[i].slot or a.digits[i].step != b.digits[i].step:
+            return False
+        if a.digits[i].count != b.digits[i].count:
+            return False
+    return True
+
+
 cdef inline void add_digit(Group* group, int slot, int64_t step, int64_t count) noexcept nogil:
     if count > 1:
         group.digits[group.digit_count] = Digit(slot, step, count)

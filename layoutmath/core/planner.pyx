@@ -10,9 +10,10 @@ from libc.stdlib cimport free
 
 from layoutmath.core.box_index cimport box_at
 from layoutmath.core.cells cimport Cell, Walk, visit_own_cells, visit_touched_cells
-from layoutmath.core.dealing cimport find_receivers, find_sender
+from layoutmath.core.dealing cimport Listing, find_receivers, find_sender, find_served
 from layoutmath.core.geometry cimport Slot, coordinate_at, dim_of, position_for
 from layoutmath.core.mesh cimport position_of, rank_at
+from layoutmath.core.reach cimport Reach, find_reach
 from layoutmath.core.runs cimport X, Y, Run, Runs, Span, clip, match
 from layoutmath.core.shapes cimport check_addressable
 from layoutmath.core.strands cimport Scratch, free_scratch, new_scratch
@@ -30,7 +31,8 @@ cdef struct Part:
     int64_t rank
     int64_t first_term, stop_term
     Scratch scratch
-    Ints spare, receivers
+    Listing listing
+    Ints receivers, served
     const Cell* own
 
 
@@ -155,6 +157,11 @@ cdef inline Py_ssize_t intersect(
     return boxes
 
 
+cdef inline int64_t term_position(const Geometry* geometry, int64_t term) noexcept nogil:
+    """What a term adds to the position of a cell's holders."""
+    return position_for(&geometry.slots[geometry.terms], term) if term else 0
+
+
 cdef int visit_piece(void* context, const Cell* other) except -1 nogil:
     cdef Part* part = <Part*>context
     cdef const Cell* src = other if part.receiving else part.own
@@ -166,15 +173,15 @@ cdef int visit_piece(void* context, const Cell* other) except -1 nogil:
     cdef int64_t term, shift
     for term in range(part.first_term, part.stop_term if entry.box_count else 0):
         entry.term = term
-        shift = position_for(&src.geometry.slots[src.geometry.terms], term) if term else 0
+        shift = term_position(src.geometry, term)
         if part.receiving and src.copies == 1:
             entry.src = rank_at(&src.geometry.ranks, src.position + shift)
         elif part.receiving:
-            entry.src = find_sender(dealer, src, dst, shift, part.rank, &part.spare)
+            entry.src = find_sender(dealer, src, dst, shift, part.rank, &part.listing)
         elif src.copies == 1 and dst.copies == 1:
             entry.dst = rank_at(&dst.geometry.ranks, dst.position)
         else:
-            find_receivers(dealer, src, dst, shift, part.rank, &part.spare, &part.receivers)
+            find_receivers(dealer, src, dst, shift, part.rank, &part.listing, &part.receivers)
             for i in range(part.receivers.size):
                 entry.dst = part.receivers.at[i]
                 add_entry(part, <Transfers>part.transfers, &entry, src, dst, spans)
@@ -182,6 +189,20 @@ cdef int visit_piece(void* context, const Cell* other) except -1 nogil:
         add_entry(part, <Transfers>part.transfers, &entry, src, dst, spans)
     part.scratch.runs.size = top
     return 0
+
+
+cdef bint visit_served(Part* part, const Walk* walk, const Span* wanted) except -1 nogil:
+    """Visit only the cells of dst that this holder serves, or return False if that would gain nothing."""
+    cdef Reach reach
+    cdef Py_ssize_t i
+    cdef int64_t shift = term_position(part.own.geometry, part.first_term)
+    if not find_reach(walk, wanted, &reach):
+        return False
+    if not find_served(&part.move.dealer, part.own, &reach, shift, part.rank, &part.listing, &part.served):
+        return False
+    for i in range(part.served.size):
+        visit_own_cells(walk, part.served.at[i])
+    return True
 
 
 cdef int visit_own(void* context, const Cell* cell) except -1 nogil:
@@ -203,7 +224,8 @@ cdef int visit_own(void* context, const Cell* cell) except -1 nogil:
         wanted[other.dims[dim]] = span
     else:
         part.own = cell
-        visit_touched_cells(&walk, wanted)
+        if part.receiving or cell.copies == 1 or not visit_served(part, &walk, wanted):
+            visit_touched_cells(&walk, wanted)
     part.scratch.runs.size = top
     return 0
 
@@ -214,13 +236,15 @@ cdef Transfers plan_part(const Move* move, int64_t rank, bint receiving):
     cdef const End* own = &move.dst if receiving else &move.src
     cdef const End* other = &move.src if receiving else &move.dst
     cdef int64_t position = position_of(&own.geometry.ranks, rank)
-    cdef Ints none = Ints(NULL, 0, 0)
-    cdef Part part = Part(move, <void*>transfers, receiving, rank, 0, 1, new_scratch(), none, none, NULL)
+    cdef Part part
     cdef Walk walk = Walk(&part.scratch, own.geometry, &own.shape[0], move.ndim, visit_own, &part)
     cdef const Slot* terms
     transfers.loops = move.loops
     if position < 0 or move.empty:
         return transfers
+    part.move, part.transfers, part.receiving, part.rank = move, <void*>transfers, receiving, rank
+    part.first_term, part.stop_term, part.scratch, part.listing.holders.size = 0, 1, new_scratch(), 0
+    part.listing.numbers = part.receivers = part.served = Ints(NULL, 0, 0)
     if move.src.geometry.terms >= 0:
         terms = &move.src.geometry.slots[move.src.geometry.terms]
         part.first_term = 0 if receiving else coordinate_at(terms, position)
@@ -235,6 +259,7 @@ cdef Transfers plan_part(const Move* move, int64_t rank, bint receiving):
                 transfers.merge()
     finally:
         free_scratch(&part.scratch)
-        free(part.spare.at)
+        free(part.listing.numbers.at)
         free(part.receivers.at)
+        free(part.served.at)
     return transfers

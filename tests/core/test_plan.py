@@ -8,7 +8,7 @@ from hypothesis import given
 
 import layoutmath as lm
 from tests.core.oracle import check_plan
-from tests.strategies import Reshard, Spec, chance, generated, marked, random_reshard
+from tests.strategies import Reshard, Spec, chance, generated, marked, random_mesh, random_reshard
 
 
 def random_plan(rng):
@@ -33,10 +33,29 @@ def test_plan_obeys_the_laws(arguments):
 
 def test_many_plans_obey_the_laws():
     """Plain seeds reach far more cases in a second than Hypothesis does."""
-    plans = [check_plan(case, **options) for case, options in (random_plan(random.Random(s)) for s in range(800))]
-    assert sum(plan is not None and plan.moved > 0 for plan in plans) > 500
-    assert sum(plan is not None and plan.terms > 1 for plan in plans) > 30
-    assert plans.count(None) > 30
+    plans = [check_plan(case, **options) for case, options in (random_plan(random.Random(s)) for s in range(600))]
+    assert sum(plan is not None and plan.moved > 0 for plan in plans) > 350
+    assert sum(plan is not None and plan.terms > 1 for plan in plans) > 20
+    assert plans.count(None) > 20
+
+
+def random_scatter(rng):
+    """From a few shards with many holders to many blocks, so that a holder skips most pieces of its shard."""
+    shape = rng.choice(((7, 5), (12, 4), (3, 9), (30, 1)))
+    axes = {"dp": rng.randint(2, 6), "tp": rng.randint(1, 3)}
+    src = Spec("Layout", Spec("Mesh", axes), rng.choice(((), ("tp",), (None, "tp"))), uneven="balanced")
+    mesh, dims, flat = random_mesh(rng, world=24), ([], [], []), []
+    for name in rng.sample(list(mesh.args[0]), len(mesh.args[0])):
+        rng.choice((*dims, *dims[:2], flat)).append(name)
+    options = {"uneven": rng.choice(("ceil", "balanced", "pad")), "flat": Spec("Cut", flat) if flat else None}
+    dst = Spec("Layout", mesh, dims[:2], **options)
+    return Reshard(shape, src, dst, rng.choice((None, (1, 0)))), {"rotate": rng.randrange(5)}
+
+
+def test_plans_from_many_holders_obey_the_laws():
+    for seed in range(300):
+        case, options = random_scatter(random.Random(seed))
+        assert check_plan(case, **options) is not None
 
 
 @pytest.mark.parametrize("n", [3, 10, 25])

@@ -145,6 +145,24 @@ def test_ranks_with_empty_shards_and_copies_cost_nothing():
     assert summary(lm.plan((2,), everywhere, sparse).sends(1)) == [(1, 1, 1)]
 
 
+@pytest.mark.parametrize("options", [{"dims": ("b", lm.Cut("a", uneven="balanced"))}, {"dims": ("b",), "flat": "a"}])
+@pytest.mark.parametrize("first_rank", [0, 5, 2**40])
+def test_a_holder_never_looks_at_the_pieces_that_other_holders_send(options, first_rank):
+    src = lm.Layout(lm.Mesh({"b": 2**10, "a": 2**30}), ("b",))
+    dst = lm.Layout(lm.Mesh({"b": 2**10, "a": 2**30}, ranks=range(first_rank, first_rank + 2**40)), **options)
+    plan = lm.plan((2**31, 2**30), src, dst)
+    (transfer,) = plan.sends(3 * 2**30 + 7)
+    assert transfer.size == 2**21
+    assert [transfer] == list(plan.receives(transfer.dst))
+
+
+def test_listed_ranks_are_matched_up_once_and_not_for_each_piece():
+    count = 2**17
+    src = lm.Layout(lm.Mesh({"a": count}))
+    dst = lm.Layout(lm.Mesh({"a": count}, ranks=[1, 0, *range(2, count)]), (lm.Cut("a", cyclic=1),))
+    assert summary(lm.plan((2 * count,), src, dst).sends(9)) == [(9, 9, 2)]
+
+
 def test_plans_of_the_largest_tensor():
     mesh = lm.Mesh({"a": 4})
     plan = lm.plan((2**31, 2**31), lm.Layout(mesh, ("a",)), lm.Layout(mesh, (None, "a")))
