@@ -6,7 +6,7 @@ from cpython.exc cimport PyErr_CheckSignals
 from libc.stdint cimport int64_t, uint64_t
 
 from layoutmath.core.arrays cimport like
-from layoutmath.core.checks cimport MAX_DIMS, MAX_SIZE, as_sequence, int_tuple, read_int, read_ints
+from layoutmath.core.checks cimport MAX_DIMS, MAX_SIZE, MAX_TABLE, as_sequence, int_tuple, read_int, read_ints
 from layoutmath.core.geometry cimport Placement
 from layoutmath.core.mesh cimport axis_names, position_of, rank_at
 from layoutmath.core.planner cimport Move, plan_part, prepare_move
@@ -53,8 +53,14 @@ cdef Placement with_terms(Placement layout, tuple over):
 
 
 cdef object read_nodes(object nodes, int64_t greatest):
-    table = np.array(as_sequence(nodes, "nodes"))
-    if table.ndim != 1 or (table.size and table.dtype.kind not in "iu"):
+    if greatest >= MAX_TABLE:
+        raise LayoutError(f"nodes needs an entry for rank {greatest}, but the limit is {MAX_TABLE:,}; leave it out")
+    used = as_sequence(nodes, "nodes")[:greatest + 1]
+    try:
+        table = np.array(used)
+    except ValueError:  # ragged
+        table = None
+    if table is None or table.ndim != 1 or (table.size and table.dtype.kind not in "iu"):
         raise TypeError(f"nodes must hold one integer for each rank, not {reprlib.repr(nodes)}")
     if len(table) <= greatest:
         raise LayoutError(f"nodes has {len(table)} entries, but needs one for each rank from 0 to {greatest}")

@@ -126,6 +126,13 @@ def test_a_holder_on_the_receivers_node_sends():
     assert [plan.receives(rank)[0].src for rank in dst.mesh.ranks] == [1, 1, 1, 0]
 
 
+def test_nodes_is_read_only_as_far_as_the_last_rank():
+    src, near, far = (block_layout({"a": 1}, (), first_rank) for first_rank in (0, 1, 2**40))
+    assert lm.plan((8,), src, near, nodes=range(2**50)).moved == 8
+    with pytest.raises(lm.LayoutError, match="limit"):
+        lm.plan((8,), src, far, nodes=range(2**50))
+
+
 def test_a_reduction_brings_each_element_once_per_term():
     mesh = lm.Mesh({"a": 2, "b": 2})
     plan = lm.plan((4,), lm.Layout(mesh), lm.Layout(mesh, (("a", "b"),)), over=("b", "a"))
@@ -177,7 +184,9 @@ def test_bad_values_are_refused_when_the_plan_is_made(shape, options, message):
         lm.plan(shape, lm.Layout(mesh, ("a",)), lm.Layout(mesh, (None, "a")), **options)
 
 
-@pytest.mark.parametrize("changes", [{"src": None}, {"dst": "a"}, {"shape": 4}, {"rotate": 1.0}, {"nodes": 2}])
+@pytest.mark.parametrize(
+    "changes", [{"src": None}, {"dst": "a"}, {"shape": 4}, {"rotate": 1.0}, {"nodes": 2}, {"nodes": [0, [1]]}]
+)
 def test_wrong_types_are_refused(changes):
     layout = block_layout({"a": 2}, ("a",))
     with pytest.raises(TypeError):
