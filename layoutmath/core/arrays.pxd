@@ -21,3 +21,11 @@ cpdef bint may_overlap(cnp.ndarray a, cnp.ndarray b) noexcept
 # A new C-ordered array, allocated by NumPy (which asks for huge pages). `dtype` must be a NumPy dtype object.
 cdef cnp.ndarray empty(const int64_t* shape, int ndim, object dtype)
 cdef cnp.ndarray zeros(const int64_t* shape, int ndim, object dtype)
+
+
+cdef struct Span:
+    size_t start, stop
+
+
+# The addresses from an array's lowest byte to just past its highest; (0, 0) if it is empty.
+cdef Span span(cnp.ndarray array) noexcept

@@ -208,12 +208,7 @@ cdef cnp.dtype convert_dtype(object value, str name):
     raise TypeError(f"{name} must be a dtype or the name of one, not {type(value).__name__} {value!r:.80}")
 
 
-cdef struct Span:
-    size_t start, stop
-
-
-cdef inline Span span(cnp.ndarray array) noexcept:
-    """The addresses from an array's lowest byte to just past its highest."""
+cdef Span span(cnp.ndarray array) noexcept:
     cdef size_t start = <size_t>cnp.PyArray_DATA(array)
     cdef size_t stop = start + cnp.PyArray_ITEMSIZE(array)
     cdef Py_ssize_t reach

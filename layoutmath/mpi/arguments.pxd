@@ -1,0 +1,9 @@
+cimport numpy as cnp
+from libc.stdint cimport uint64_t
+
+cpdef tuple flatten(object x, str name)
+cpdef list match(object form, object out, str name)
+cpdef object rebuild(object form, list values)
+cpdef list as_arrays(object form, list values, str name)
+cpdef uint64_t signature(list arrays) except? 0
+cdef bint is_simple(cnp.dtype dtype) noexcept

@@ -1,0 +1,136 @@
+"""Read a collective's arguments: one array or a list, tuple or dict of them, and the numbers that go with it.
+
+The *form* of such an argument is None for one array, `(list, length)`, `(tuple, length)` or `(dict, sorted keys)`.
+"""
+
+cimport numpy as cnp
+from libc.stdint cimport int64_t, uint64_t
+
+from layoutmath.core.arrays cimport as_array
+from layoutmath.core.checks cimport MAX_SIZE, as_sequence, read_int
+
+from collections.abc import Mapping
+
+from layoutmath.errors import LayoutError
+
+cnp.import_array()
+
+cdef extern from "numpy/arrayobject.h":
+    const int NPY_HALF, NPY_USERDEF
+
+
+cpdef tuple flatten(object x, str name):
+    """The form of `x`, and its values in order."""
+    if cnp.PyArray_CheckExact(x):
+        return None, [x]
+    if isinstance(x, (list, tuple)):
+        return (list if isinstance(x, list) else tuple, len(x)), list(x)
+    if not isinstance(x, Mapping):
+        return None, [x]
+    if not all([isinstance(key, str) for key in x]) and not all([type(key) is int for key in x]):
+        raise TypeError(f"the keys of {name} must be all strings or all integers, not {list(x)!r:.200}")
+    keys = tuple(sorted(x))
+    return (dict, keys), [x[key] for key in keys]
+
+
+cpdef list match(object form, object out, str name):
+    """The values of `out`, which must have this form; or, if it is None, as many Nones."""
+    if out is None:
+        return [None] if form is None else [None] * (len(form[1]) if form[0] is dict else form[1])
+    given, values = flatten(out, name)
+    if given != form and (given is None or form is None or given[1] != form[1]):
+        raise LayoutError(f"{name} is {describe(given):.200}, but must be {describe(form):.200}")
+    for index, value in enumerate(values):
+        if value is None:
+            raise TypeError(f"{names(form, name)[index]} must be an array, not None")
+    return values
+
+
+cpdef object rebuild(object form, list values):
+    """The inverse of `flatten`."""
+    if form is None:
+        return values[0]
+    return dict(zip(form[1], values)) if form[0] is dict else form[0](values)
+
+
+cpdef list as_arrays(object form, list values, str name):
+    try:
+        return [as_array(value, name) for value in values]
+    except (TypeError, LayoutError):
+        if form is None:
+            raise
+    # Naming each entry takes longer than accepting it, so that waits until one is known to be bad.
+    return [as_array(value, entry) for value, entry in zip(values, names(form, name))]
+
+
+cpdef uint64_t signature(list arrays) except? 0:
+    """A hash of the arrays' shapes and dtypes, for this process's caches."""
+    cdef uint64_t state = 0
+    cdef cnp.ndarray array
+    cdef int axis
+    for array in arrays:
+        state = mix(state, array.descr.type_num << 8 | array.ndim)
+        if not is_simple(array.descr):
+            state = mix(state, hash(repr(array.descr)))
+        for axis in range(array.ndim):
+            state = mix(state, array.shape[axis])
+    return state
+
+
+cdef bint is_simple(cnp.dtype dtype) noexcept:
+    """Whether a dtype's type number says all there is to it."""
+    return (
+        (dtype.type_num < cnp.NPY_OBJECT or dtype.type_num == NPY_HALF or dtype.type_num >= NPY_USERDEF)
+        and cnp.PyArray_ISNBO(dtype.byteorder)
+    )
+
+
+cdef inline uint64_t mix(uint64_t state, uint64_t word) noexcept:
+    state = (state + word + 1) * 0x9E3779B97F4A7C15ULL
+    state = (state ^ state >> 32) * 0xD6E8FEB86659FD93ULL
+    return state ^ state >> 32
+
+
+def describe(form):
+    """A form in words. Lists and tuples read the same, so that ranks may mix them."""
+    if form is None:
+        return "one array"
+    if form[0] is dict:
+        return f"a dict with the keys {[key if type(key) is int else str(key) for key in form[1]]}"
+    return f"a list of length {form[1]}"
+
+
+def names(form, str name):
+    """What errors call each value of the argument `name`."""
+    if form is None:
+        return [name]
+    keys = form[1] if form[0] is dict else range(form[1])
+    return [f"{name}[{key if type(key) is int else str(key)!r}]" for key in keys]
+
+
+def read_integer(value, str name, int64_t least=0):
+    return read_int(value, name, least)
+
+
+def read_integers(values, str name, int64_t least=0):
+    """A sequence of integers, as a tuple."""
+    return tuple([read_int(value, f"each entry of {name}", least) for value in as_sequence(values, name)])
+
+
+def read_rank(value, str name, int size):
+    rank = read_int(value, name, -MAX_SIZE)
+    if not 0 <= rank < size:
+        raise LayoutError(f"{name} is {rank}, but the communicator's ranks are 0 to {size - 1}")
+    return rank
+
+
+def read_axis(value):
+    return read_int(value, "axis", -MAX_SIZE)
+
+
+def read_axis_names(value, str name):
+    """One name of a mesh axis or a list of them, as a tuple."""
+    axes = (value,) if isinstance(value, str) else value
+    if not isinstance(axes, (list, tuple)) or not all(isinstance(axis, str) for axis in axes):
+        raise TypeError(f"{name} must be an axis name or a list of them, not {value!r:.80}")
+    return tuple(axes)

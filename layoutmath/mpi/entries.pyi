@@ -1,0 +1,19 @@
+from typing import Any, final
+
+import numpy as np
+
+from layoutmath.mpi.exchange import Engine, Exchange
+
+def reduction(
+    engine: Engine, name: str, x: Any, op: str, out: Any, buckets: Any, bucket_mb: dict[str, float], target: Any
+) -> Any: ...
+def check_reduction(dtype: np.dtype[Any], op: object, op_name: str, name: str) -> None: ...
+
+@final
+class Reshard:
+    def __new__(cls, exchange: Exchange, model: Any) -> Reshard: ...
+    @property
+    def src_shape(self) -> tuple[int, ...] | None: ...
+    @property
+    def dst_shape(self) -> tuple[int, ...] | None: ...
+    def __call__(self, local: Any, *, out: Any = None, async_op: bool = False) -> Any: ...

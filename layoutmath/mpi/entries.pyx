@@ -1,0 +1,107 @@
+"""The calls that must take under a microsecond, compiled from their first line."""
+
+cimport cython
+cimport numpy as cnp
+
+from layoutmath.core.arrays cimport like
+from layoutmath.core.reduce cimport op_code, reduction_of
+from layoutmath.mpi.arguments cimport as_arrays, flatten, match, rebuild, signature
+from layoutmath.mpi.exchange cimport Engine, Exchange
+
+from functools import partial
+
+from layoutmath.mpi import reductions
+from layoutmath.mpi.arguments import names, read_axis, read_integers, read_rank
+from layoutmath.mpi.buckets import read_rule
+
+cnp.import_array()
+
+
+def reduction(Engine engine, str name, x, op, out, buckets, dict bucket_mb, target):
+    """`all_reduce`, `reduce` to the root `target`, or `reduce_scatter` by the `(axis, counts, displs)` in `target`."""
+    cdef Exchange exchange = None
+    cdef list values = None, arrays = None
+    cdef Py_ssize_t index
+    cdef bint has_result = True
+    engine.begin(name)
+    try:
+        form, values = flatten(x, "x")
+        arrays = as_arrays(form, values, "x")
+        if name == "reduce":
+            target = read_rank(target, "root", engine.size)
+            has_result = target == engine.rank
+        elif target is not None:
+            target = read_shares(target[0], target[1], target[2])
+        rule = bucket_mb[name] if buckets is None else read_rule(buckets, bucket_mb, name)
+        key = signature(arrays), op_code(op, "op"), form, rule, target
+        exchange = engine.cache.get(key)
+        if exchange is None:
+            for array, entry in zip(arrays, names(form, "x")):
+                reduction_of(array.dtype, op_code(op, "op"), entry)
+            exchange = engine.remember(key, reductions.build(engine, name, form, arrays, op, rule, target))
+        arrays += match(form, out if has_result else None, "out")
+    except Exception as error:
+        engine.refuse(name, error)
+    exchange.execute(arrays)
+    if out is not None or not has_result:
+        return out if has_result else None
+    for index in range(len(values)):
+        values[index] = like(arrays[len(values) + index], values[index])
+    return rebuild(form, values)
+
+
+cdef tuple read_shares(axis, counts, displs):
+    return (
+        read_axis(axis),
+        None if counts is None else read_integers(counts, "counts"),
+        None if displs is None else read_integers(displs, "displs"),
+    )
+
+
+def check_reduction(dtype, op, str op_name, str name):
+    """Refuse an `op` that is unknown, or that means nothing for `dtype`."""
+    reduction_of(dtype, op_code(op, op_name), name)
+
+
+@cython.final
+cdef class Reshard:
+    """A reshard that `Communicator.prepare` has checked and planned. All ranks call it together, any number of times.
+
+    `move(local, out=None, async_op=False)` takes and returns what `Communicator.reshard` does.
+
+    >>> import numpy as np, layoutmath as lm
+    >>> from layoutmath.mpi import Communicator
+    >>> mesh = lm.Mesh({"tp": 1})
+    >>> move = Communicator().prepare((2, 3), "int64", lm.Layout(mesh, ("tp",)), lm.Layout(mesh, (None, "tp")))
+    >>> move.src_shape, move.dst_shape
+    ((2, 3), (2, 3))
+    >>> move(np.arange(6).reshape(2, 3))
+    array([[0, 1, 2],
+           [3, 4, 5]])
+    """
+
+    cdef Exchange exchange
+    cdef object model  # the kind of array to return where there is no input to go by
+
+    def __cinit__(self, Exchange exchange not None, model):
+        self.exchange, self.model = exchange, model
+
+    @property
+    def src_shape(self):
+        """The shape of this rank's input, or None if it is outside the source's mesh."""
+        return getattr(self.exchange.inputs[0], "shape", None)
+
+    @property
+    def dst_shape(self):
+        """The shape of this rank's result, or None if it is outside the target's mesh."""
+        return getattr(self.exchange.outputs[0], "shape", None)
+
+    def __call__(self, local, *, out=None, async_op=False):
+        if async_op:
+            return self.exchange.engine.submit(partial(self, local, out=out))
+        cdef list arrays = [local, out]
+        self.exchange.engine.begin(self.exchange.name)
+        self.exchange.execute(arrays)
+        if out is not None or arrays[1] is None:
+            return out
+        return like(arrays[1], self.model if local is None else local)

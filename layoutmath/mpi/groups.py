@@ -1,0 +1,125 @@
+"""A communicator's groups: those with names, and those along the axes of meshes."""
+
+from collections import Counter
+from collections.abc import Callable, Sequence
+from typing import TYPE_CHECKING, Any
+
+from mpi4py import MPI
+
+from layoutmath.core.mesh import Mesh
+from layoutmath.errors import LayoutError
+from layoutmath.mpi.arguments import read_axis_names, read_integers
+from layoutmath.mpi.calls import Call
+from layoutmath.mpi.exchange import Engine
+from layoutmath.mpi.resharding import check_ranks
+from layoutmath.mpi.startup import out_of_communicators
+
+if TYPE_CHECKING:
+    from layoutmath.mpi.communicator import Communicator
+
+
+class Groups:
+    def __init__(self, engine: Engine, wrap: Callable[[MPI.Intracomm], "Communicator"]) -> None:
+        self._engine, self._wrap = engine, wrap
+        self._named: dict[str, tuple[tuple[int, ...], Communicator | None]] = {}
+        self._by_axes: dict[tuple[Mesh, tuple[str, ...]], Communicator] = {}
+        self._by_ranks: dict[tuple[int, ...], Communicator] = {}  # different meshes often give the same group
+
+    def create(self, name: str, ranks: Sequence[int]) -> "Communicator | None":
+        with self._engine.checking("create_group"):
+            if not isinstance(name, str):
+                raise TypeError(f"name must be a string, not {type(name).__name__}")
+            if name == "world" or name in self._named:
+                raise LayoutError(f"there is a group named {name!r:.80} already; free it, or choose another name")
+            ranks = read_integers(ranks, "ranks")
+            if not ranks:
+                raise LayoutError("ranks is empty, but a group needs a rank")
+            check_ranks(self._engine, ranks, "ranks")
+            rank, count = Counter(ranks).most_common(1)[0]
+            if count > 1:
+                raise LayoutError(f"ranks has rank {rank} {count} times, but may have each only once")
+        self._engine.agree(Call("create_group", (("name", repr(name)), ("ranks", list(ranks)))))
+        with self._engine.checking("create_group"):  # the ranks outside the group must hear of a failure too
+            group = self._make(ranks) if self._engine.rank in ranks else None
+        self._engine.agree(Call("create_group"))
+        self._named[name] = ranks, group
+        return group
+
+    def find(self, name: str) -> "Communicator | None":
+        if name not in self._named:
+            raise LayoutError(f"there is no group named {name!r:.80}; the groups are {list(self.listing())!r:.200}")
+        return self._named[name][1]
+
+    def listing(self) -> dict[str, tuple[int, ...]]:
+        return {"world": tuple(range(self._engine.size))} | {name: entry[0] for name, entry in self._named.items()}
+
+    def free(self, name: str) -> None:
+        with self._engine.checking("free_group"):
+            if name == "world":
+                raise LayoutError("the group 'world' is the communicator itself; call free()")
+            group = self.find(name)
+        self._engine.agree(Call("free_group", (("name", repr(name)),)))
+        del self._named[name]
+        if group is not None:
+            group.free()
+
+    def along(self, mesh: Mesh, axes: Any) -> "Communicator | None":
+        engine = self._engine
+        if isinstance(mesh, Mesh) and mesh.size < engine.size:  # the other ranks may be elsewhere, and get no say
+            check_ranks(engine, mesh.ranks, "mesh")
+            if engine.rank not in mesh:
+                mesh.along(axes, mesh.ranks[0])
+                return None
+            names = read_axis_names(axes, "axes")
+            return self._cached(mesh, names) or self._add(mesh, names, tuple(mesh.along(names, engine.rank).ranks))
+
+        try:
+            group = self._cached(mesh, read_axis_names(axes, "axes"))
+        except TypeError:
+            group = None
+        if group is not None:
+            return group
+        with engine.checking("along"):
+            if not isinstance(mesh, Mesh):
+                raise TypeError(f"mesh must be a Mesh, not {type(mesh).__name__}")
+            check_ranks(engine, mesh.ranks, "mesh")
+            names = read_axis_names(axes, "axes")
+            ranks = tuple(mesh.along(names, engine.rank).ranks)
+        engine.agree(Call("along", (("mesh", repr(mesh)), ("axes", names))))
+        return self._add(mesh, names, ranks)
+
+    def free_all(self) -> None:
+        for group in (*(entry[1] for entry in self._named.values()), *self._by_ranks.values()):
+            if group is not None:
+                group.free()
+        self._named, self._by_axes, self._by_ranks = {}, {}, {}
+
+    def _cached(self, mesh: Mesh, names: tuple[str, ...]) -> "Communicator | None":
+        group = self._by_axes.get((mesh, names))
+        if group is not None and not group._engine.comm:  # freed by its user
+            return self._add(mesh, names, tuple(mesh.along(names, self._engine.rank).ranks))
+        return group
+
+    def _add(self, mesh: Mesh, names: tuple[str, ...], ranks: tuple[int, ...]) -> "Communicator":
+        if ranks not in self._by_ranks or not self._by_ranks[ranks]._engine.comm:
+            self._by_ranks[ranks] = self._make(ranks)
+        group = self._by_axes[mesh, names] = self._by_ranks[ranks]
+        return group
+
+    def _make(self, ranks: tuple[int, ...]) -> "Communicator":
+        """Only `ranks` take part."""
+        if not self._engine.comm:
+            raise LayoutError("this communicator has been freed")
+        everyone = self._engine.comm.Get_group()
+        members = everyone.Incl(ranks)
+        try:
+            comm = self._engine.comm.Create_group(members)
+        except MPI.Exception as failure:
+            raise out_of_communicators(failure) from None
+        finally:
+            members.Free()
+            everyone.Free()
+        try:
+            return self._wrap(comm)
+        finally:
+            comm.Free()

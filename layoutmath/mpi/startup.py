@@ -1,0 +1,92 @@
+"""Making a communicator: check the settings on all ranks, duplicate MPI's communicator, and find the nodes."""
+
+from functools import partial
+from numbers import Real
+from typing import Any, NamedTuple
+
+import numpy as np
+from mpi4py import MPI
+
+from layoutmath.errors import LayoutError
+from layoutmath.mpi import agreement, background, buckets, window
+from layoutmath.mpi.algorithms import Topology
+from layoutmath.mpi.arguments import read_integer
+from layoutmath.mpi.calls import Call
+from layoutmath.mpi.exchange import Engine
+from layoutmath.mpi.mailbox import LARGEST_MESSAGE, Mailbox
+
+MESSAGE_BYTES = 512 << 10  # few enough to be packed, sent and unpacked within the caches
+
+
+class Settings(NamedTuple):
+    timeout: Any = None
+    shared_memory: Any = False
+    bucket_mb: Any = 64
+    message_bytes: Any = None
+
+
+class _Duplicate(MPI.Intracomm):
+    """A communicator of our own, so that our messages never match the user's. It is freed with its last user."""
+
+    def __del__(self) -> None:
+        self.free()
+
+
+def start(comm: MPI.Intracomm | None, given: Settings) -> tuple[Engine, Mailbox, Settings]:
+    """The engine and the mailbox of a new communicator, and its settings as they were understood."""
+    if not MPI.Is_initialized() or MPI.Is_finalized():
+        raise LayoutError("MPI is not running; make a Communicator after MPI.Init() and before MPI.Finalize()")
+    comm = MPI.COMM_WORLD if comm is None else comm
+    if not isinstance(comm, MPI.Intracomm):
+        raise TypeError(f"comm must be an mpi4py intracommunicator, not {type(comm).__name__}")
+    if comm == MPI.COMM_NULL:
+        raise LayoutError("comm is COMM_NULL: it has been freed, or this rank is not in it")
+    if MPI.COMM_WORLD.size > 1:
+        background.abort_on_uncaught_exception()
+    try:
+        settings, error = _check(given), None
+    except (LayoutError, TypeError) as refusal:
+        settings, error = Settings(), refusal
+
+    who = f"Communicator() on rank {comm.rank}"
+    background.wait_until(comm.Ibarrier().Test, settings.timeout, who, "the other ranks to make it too")
+    try:
+        own = _Duplicate(comm.Dup())
+        node = window.first_rank_of_node(own)
+    except MPI.Exception as failure:
+        raise out_of_communicators(failure) from None
+    table = np.empty((own.size, 4), np.int64)
+    own.Allgather(np.array([node, settings.shared_memory, error is None, settings.message_bytes or 0], np.int64), table)
+    nodes, wanted, valid, limits = table.T.tolist()
+    topology, sound = Topology(nodes), all(valid) and len(set(limits)) == 1
+
+    connect = partial(window.connect, own, topology, all(wanted), settings.timeout)
+    engine = Engine(own, topology, limits[0] if sound and limits[0] else MESSAGE_BYTES, connect, agreement.explain)
+    if not sound:
+        with engine.checking("Communicator"):
+            if error is not None:
+                raise error
+        engine.agree(Call("Communicator", (("message_bytes", settings.message_bytes),)))
+    return engine, Mailbox(own, settings.timeout, settings.message_bytes), settings
+
+
+def out_of_communicators(failure: Exception) -> LayoutError:
+    reason = str(failure).strip().splitlines()[-1]
+    return LayoutError(f"MPI cannot make another communicator; free those that are no longer needed ({reason})")
+
+
+def _check(given: Settings) -> Settings:
+    timeout, shared_memory, bucket_mb, message_bytes = given
+    if timeout is not None:
+        if not isinstance(timeout, Real) or isinstance(timeout, bool):
+            raise TypeError(f"timeout must be a number of seconds or None, not {type(timeout).__name__}")
+        timeout = float(timeout)
+        if not timeout > 0:
+            raise LayoutError(f"timeout is {timeout:g}, but must be above 0; None waits for ever")
+    if shared_memory is None:
+        shared_memory = window.wanted_by_default()
+    elif not isinstance(shared_memory, bool | np.bool_):
+        raise TypeError(f"shared_memory must be True, False or None, not {shared_memory!r:.80}")
+    if message_bytes is not None:  # a multiple of 64 never splits an element of a reduction
+        message_bytes = min(read_integer(message_bytes, "message_bytes", 64), LARGEST_MESSAGE) // 64 * 64
+    return Settings(timeout, bool(shared_memory), buckets.read_sizes(bucket_mb), message_bytes)

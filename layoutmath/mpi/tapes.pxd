@@ -1,0 +1,41 @@
+from libc.stdint cimport int64_t
+
+from layoutmath.core.copy cimport Cursor, Side, View
+
+cdef enum:
+    BOUNCE = 1 << 15  # bytes of a buffer that strided data passes through
+
+
+cdef struct Span:  # steps.Span; never empty
+    Py_ssize_t buffer
+    int64_t start, size, itemsize
+    const int64_t* boxes
+    Py_ssize_t box_count
+    int loops
+
+
+cdef struct Tape:
+    const Span* next  # the first span that has not been opened
+    const View* views
+    Side side  # SRC_SIDE is read, and DST_SIDE is written
+    int64_t left  # bytes of the open span
+    char* flat  # its next byte, if it is contiguous; else NULL, and the rest applies
+    Cursor cursor
+    int64_t itemsize
+    char* carry  # room for one element, which the end of a message may split
+    int64_t carried  # bytes of that element that have passed
+
+
+# Read the next `n` bytes into `buffer` or write them from it, as the tape's side says.
+cdef void transfer(Tape* tape, char* buffer, int64_t n) noexcept nogil
+# How many of the next `n` bytes can be had in one go: by `borrow`, or else through a bounce buffer.
+cdef int64_t stretch(Tape* tape, int64_t n) noexcept nogil
+# Pass over the next `n` bytes and return their address if they are contiguous; else do nothing and return NULL.
+cdef char* borrow(Tape* tape, int64_t n) noexcept nogil
+# Copy about `n` bytes, but at least one, and return how many.
+cdef int64_t copy_some(Tape* dst, Tape* src, int64_t n, char* bounce) noexcept nogil
+
+
+cdef inline void rewind(Tape* tape, const Span* spans) noexcept nogil:
+    tape.next = spans
+    tape.left = tape.carried = 0

@@ -1,0 +1,65 @@
+cimport cython
+from libc.stdint cimport int64_t, uint64_t
+
+from layoutmath.mpi.tapes cimport Tape
+
+cdef extern from "layoutmath/mpi/signals.h" nogil:
+    ctypedef struct Signal "lm_signal":
+        uint64_t value
+
+cdef enum:
+    REFUSAL = 0  # the digest of a rank that will not take part in a call
+
+
+cdef struct Ring:  # this rank's end of the slots from one rank of its node to another
+    Signal* freed  # stamped by the reader with the number of slots that it is done with; the slots follow
+    uint64_t count  # slots that this end has passed
+    uint64_t known_free  # the writer's last sight of `freed`
+
+
+cdef struct Link:  # one end of a stream
+    int peer
+    int64_t size, done  # bytes: in all, and those that are sent or consumed
+    char* head  # bytes that have arrived and await `consume`
+    int64_t available
+    Ring* ring  # NULL for messages, to which the rest applies
+    int64_t message, posted  # bytes: in each message, and in all that were handed to MPI
+    char* staging  # room for two messages
+    bint[2] in_place  # whether each of the two is being received straight into its array
+
+
+@cython.final
+cdef class Transport:
+    cdef object comm, timeout
+    cdef int rank
+    cdef readonly dict requests
+    cdef object window, isend, irecv
+    cdef int[::1] places  # of each rank in this rank's node, or -1
+    cdef int[::1] members, leaders
+    cdef int place, node
+    cdef char* memory
+    cdef Py_ssize_t region, slot
+    cdef Ring* rings  # to each place, then from each
+    cdef uint64_t call, digest
+    cdef uint64_t[2] ballots  # to another node, and from one
+    cdef int awaited, spins
+    cdef double idle_since, polled_at
+
+    cdef Signal* signal(self, int place, int which) noexcept nogil
+    cdef Signal* slot_of(self, Ring* ring) noexcept nogil
+    cdef void cast(self, uint64_t digest) noexcept nogil
+    cdef int tally(self) except -1 nogil
+    cdef int tally_nodes(self, bint agreed) except -1 nogil
+    cdef list missing_votes(self)
+
+    cdef void connect(self, Link* link, int peer, bint sending, int64_t size) noexcept nogil
+    cdef int push(self, Link* link, Tape* tape) except -1 nogil
+    cdef int pull(self, Link* link, Tape* tape) except -1 nogil
+    cdef void consume(self, Link* link, int64_t n) noexcept nogil
+    cdef int push_message(self, Link* link, Tape* tape) except -1 nogil
+    cdef int pull_message(self, Link* link, Tape* tape) except -1 nogil
+    cdef int post(self, void* key, bint sending, void* data, int64_t n, int peer, int tag) except -1 with gil
+    cdef int is_complete(self, void* key) except -1 with gil
+
+    cdef int pause(self) except -1 nogil
+    cdef int poll(self, double idle) except -1 with gil

@@ -1,0 +1,18 @@
+from mmap import mmap
+from typing import final
+
+from mpi4py import MPI
+
+from layoutmath.mpi.algorithms import Topology
+
+FIRST_FREE_TAG: int
+
+def region_bytes(ranks: int) -> int: ...
+
+@final
+class Transport:
+    def __new__(
+        cls, comm: MPI.Intracomm, topology: Topology, window: mmap | None, timeout: float | None
+    ) -> Transport: ...
+    @property
+    def requests(self) -> dict[int, MPI.Request]: ...
