@@ -2,6 +2,7 @@
 
 from collections.abc import Iterator, Mapping, Sequence
 from heapq import heapreplace
+from itertools import product
 from math import gcd, prod
 from typing import Any, NamedTuple, final
 
@@ -12,8 +13,11 @@ from layoutmath.core.cuts import Cut
 from layoutmath.core.layout import Layout
 from layoutmath.core.plan import Plan, plan
 from layoutmath.core.transfers import Transfer
+from layoutmath.core.values import Box
 from layoutmath.errors import LayoutError
 from layoutmath.models.tables import Kind, Layouts, Shapes, Table, naming, read_table, some
+
+LEAST_STAGING = 4096  # bytes
 
 _GOLDEN_RATIO = (5**0.5 - 1) / 2
 
@@ -147,11 +151,11 @@ class ModelPlan:
 
     # What follows is for the executors.
 
-    def _streams(self, rank: int, receiving: bool) -> dict[int, list[tuple[int, Transfer]]]:
-        """For each peer, the tensors and their transfers, in the order in which both ends list them."""
-        streams: dict[int, list[tuple[int, Transfer]]] = {}
+    def _streams(self, rank: int, receiving: bool) -> dict[int, list[tuple[int, Box]]]:
+        """For each peer, the boxes with their tensors, in the order in which both ends list them."""
+        streams: dict[int, list[tuple[int, Box]]] = {}
         for peer, transfer, tensors in self._transfers(rank, receiving):
-            streams.setdefault(peer, []).extend((tensor, transfer) for tensor in tensors)
+            streams.setdefault(peer, []).extend(product(tensors, transfer.boxes))
         return {peer: sorted(stream, key=lambda item: item[0]) for peer, stream in sorted(streams.items())}
 
     def _shards(self, rank: int, receiving: bool) -> list[Shard]:
@@ -207,6 +211,14 @@ def pick(arrays: Any, shards: Sequence[Shard], names: Sequence[str], argument: s
         if given:
             raise LayoutError(f"{argument} has {some(given)}, whose mesh this rank is not in; leave them out")
     return values
+
+
+def read_staging(staging_bytes: Any) -> int:
+    if isinstance(staging_bytes, bool) or not isinstance(staging_bytes, int | np.integer):
+        raise TypeError(f"staging_bytes must be an integer, not {type(staging_bytes).__name__} {staging_bytes!r:.80}")
+    if staging_bytes < LEAST_STAGING:
+        raise LayoutError(f"staging_bytes is {staging_bytes}, but must be at least {LEAST_STAGING}")
+    return int(staging_bytes)
 
 
 def _rotations(table: Table) -> list[int]:

@@ -43,12 +43,12 @@ class Table(NamedTuple):
     kind_of: list[int]
     examples: list[str]  # the first name of each kind
 
-    def digest(self) -> int:
-        """62 bits that are equal for equal tables, in every process."""
+    def digest(self, *others: object) -> int:
+        """62 bits that are equal in every process, for equal tables and `others` that print alike."""
         import hashlib  # a millisecond that only ranks which compare tables need to pay
 
         kinds = [(k.shape, str(k.dtype), [layout._digest for layout in k.layouts], k.axes) for k in self.kinds]
-        text = ascii((self.names, kinds, self.kind_of)).encode()
+        text = ascii((self.names, kinds, self.kind_of, others)).encode()
         return int.from_bytes(hashlib.blake2b(text, digest_size=8).digest(), "little") >> 2
 
     def describe(self) -> dict[str, str]:

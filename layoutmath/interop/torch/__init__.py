@@ -1,0 +1,26 @@
+"""DTensors as layouts and back, and plans run over `torch.distributed`. Ranks are those of the default group.
+
+    layouts     placements to cuts, and back
+    model       the calls that move many tensors
+    single      those for one tensor, with reductions
+    shards      checks on users' tensors
+    messages    a rank's transfers as messages within a cap on staging memory, and the loop that runs them
+    agreement   the vote that turns one rank's refusal into every rank's error
+
+Data is moved by tensor operations and point-to-point messages alone, so it stays on the job's device.
+"""
+
+from layoutmath.interop.torch.layouts import from_layout, to_layout, to_terms
+from layoutmath.interop.torch.model import ModelReshard, describe, prepare_model
+from layoutmath.interop.torch.single import redistribute, reshard
+
+__all__ = [
+    "ModelReshard",
+    "describe",
+    "from_layout",
+    "prepare_model",
+    "redistribute",
+    "reshard",
+    "to_layout",
+    "to_terms",
+]
