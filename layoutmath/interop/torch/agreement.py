@@ -4,6 +4,7 @@ import json
 from collections.abc import Callable, Iterator, Mapping
 from contextlib import contextmanager
 from typing import Any
+from zlib import crc32
 
 import torch
 import torch.distributed as dist
@@ -40,7 +41,9 @@ class Group:
             raise LayoutError(f"the group sends only tensors on {self.device_types}, not on '{device}'; move them")
         if device.type == "cpu":
             return torch.device("cpu")
-        return device if device.index is not None else torch.device(device.type, torch.accelerator.current_device_index())
+        return (
+            device if device.index is not None else torch.device(device.type, torch.accelerator.current_device_index())
+        )
 
     def check_mesh(self, mesh: Mesh, name: str) -> None:
         members = set(self.ranks)
@@ -58,7 +61,7 @@ class Group:
 
     def agree(self, call: str, digest: int, arguments: Callable[[], Mapping[str, str]]) -> None:
         """Return if every rank gives this digest. Else raise, with how their `arguments` differ."""
-        if not self._is_unanimous(digest):
+        if not self._is_unanimous(digest ^ crc32(call.encode())):
             raise self._explain({"call": call, "arguments": arguments()})
 
     def gather(self, value: Any) -> list[Any]:

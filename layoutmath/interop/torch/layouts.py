@@ -154,7 +154,9 @@ def _layout_of(mesh: Mesh, shardings: tuple[_Sharding, ...], strided: Strided) -
             f"dim {unclear[0]} has a _StridedShard that may give an order of cuts and one that cannot, so its elements"
             " depend on who made it; pass strided='fsdp' for a tensor from fully_shard, else strided='literal'"
         )
-    cuts = [[Cut(names[axis], uneven="ceil", parts=parts if parts != 1 else None) for axis, parts in dim] for dim in dims]
+    cuts = [
+        [Cut(names[axis], uneven="ceil", parts=parts if parts != 1 else None) for axis, parts in dim] for dim in dims
+    ]
     return Layout(mesh, cuts)
 
 

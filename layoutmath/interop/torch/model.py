@@ -159,7 +159,9 @@ def describe(
         for name, (shape, dtype, layout) in entries.items():
             found.setdefault(name, {}).setdefault((tuple(shape), dtype, layouts[layout]), []).append(rank)
     if colliding := sorted(name for name, meanings in found.items() if len(meanings) > 1):
-        first, second, *_ = (f"on rank {holders[0]} it is {meaning}" for meaning, holders in found[colliding[0]].items())
+        first, second, *_ = (
+            f"on rank {holders[0]} it is {meaning}" for meaning, holders in found[colliding[0]].items()
+        )
         raise LayoutError(
             f"the names {some(colliding)} collide. For the first, {first}, but {second}. Number layers across the"
             " model, and where a tensor is repeated on several meshes, pass it on one of them"

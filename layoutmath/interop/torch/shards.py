@@ -41,12 +41,16 @@ def accept(value: Any, shard: Shard, layout: Layout, device: Any, name: str, *, 
         raise LayoutError(f"{name} is a sparse, nested or opaque tensor, but must be dense")
     dtype = torch_dtype(shard.dtype)
     if value.dtype != dtype or value.shape != shard.shape:
-        raise LayoutError(f"{name} is {value.dtype} of shape {tuple(value.shape)}, but must be {dtype} of {shard.shape}")
+        raise LayoutError(
+            f"{name} is {value.dtype} of shape {tuple(value.shape)}, but must be {dtype} of {shard.shape}"
+        )
     if value.device != device:
         raise LayoutError(f"{name} is on the device '{value.device}', not on '{device}'; move it, or pass device=")
     value = value.wait() if isinstance(value, AsyncCollectiveTensor) else value
     if type(value := value.detach()) is not torch.Tensor:
-        raise TypeError(f"{name} is a {type(value).__name__}, whose memory may not hold its values; pass a plain tensor")
+        raise TypeError(
+            f"{name} is a {type(value).__name__}, whose memory may not hold its values; pass a plain tensor"
+        )
     if not writing:
         return value.resolve_conj().resolve_neg()
     if value.is_conj() or value.is_neg():
@@ -90,7 +94,7 @@ def _meeting(tensors: list[Any]) -> Iterator[tuple[int, int]]:
 
 
 def _footprint(tensor: Any) -> NDArray[Any]:
-    """An array with the tensor's addresses, for NumPy to reason about overlap. It is never read: they may be a GPU's."""
+    """An array with the tensor's addresses, for NumPy to reason about overlap. Never read it: it may be on a GPU."""
     itemsize = tensor.element_size()
     interface = {
         "version": 3,

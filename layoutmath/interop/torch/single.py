@@ -52,7 +52,9 @@ def reshard(
         if reduce is None and over is not None:
             raise LayoutError(f"over is {over!r:.80}, but there is nothing to reduce; pass reduce= too")
         if dtype is None and not isinstance(local, torch.Tensor):
-            raise LayoutError("local is no tensor, so the dtype is unknown; pass dtype= on ranks outside the mesh of src")
+            raise LayoutError(
+                "local is no tensor, so the dtype is unknown; pass dtype= on ranks outside the mesh of src"
+            )
         dtype, device = torch_dtype(as_dtype(local.dtype if dtype is None else dtype, "dtype")), ranks.device(device)
         planned = plan(shape, src, dst, axes=axes, over=over or ())
         local = _accept(local, "local", src, planned.shape, dtype, ranks, device)

@@ -1,0 +1,275 @@
+"""Plans run over gloo on four real ranks, against the reference. The `on_rank_*` functions run on each of them."""
+
+import os
+import random
+import socket
+from datetime import timedelta
+
+import numpy as np
+import pytest
+import torch
+import torch.distributed as dist
+from hypothesis import given, settings
+from torch.distributed.tensor import DeviceMesh, DTensor, Partial, Replicate, Shard, distribute_tensor, init_device_mesh
+
+import layoutmath as lm
+from layoutmath.interop.torch import describe, prepare_model, redistribute, reshard, single
+from tests.models.cases import assert_same, random_model
+from tests.mpi.launch import Ranks
+from tests.strategies import expected_shard, generated, marked, random_reshard
+
+WORLD = 4
+ALL = lm.Mesh({"tp": WORLD})
+ROWS, COLUMNS, COPIES = lm.Layout(ALL, ("tp",)), lm.Layout(ALL, (None, "tp")), lm.Layout(ALL)
+
+
+def join(path):
+    from mpi4py import MPI
+
+    os.environ["GLOO_SOCKET_IFNAME"] = socket.if_indextoname(1)  # the loopback
+    torch.set_num_threads(1)
+    options = {"rank": MPI.COMM_WORLD.rank, "world_size": WORLD, "timeout": timedelta(seconds=60)}
+    dist.init_process_group("gloo", store=dist.FileStore(path, WORLD), **options)
+
+
+def joined():
+    return dist.is_initialized()
+
+
+@pytest.fixture(scope="module")
+def run(tmp_path_factory):
+    def call(function, *arguments):
+        if not all(ranks.call(joined)):  # as after a failure, which starts new ranks
+            ranks.call(join, str(tmp_path_factory.mktemp("gloo") / "store"))
+        return ranks.call(function, *arguments)
+
+    with Ranks(WORLD) as ranks:
+        yield call
+
+
+def scattered(array):
+    """A tensor of the same values, which lie in memory in reverse order of dims and with gaps."""
+    room = torch.full((*(2 * n + 1 for n in reversed(array.shape)), 2), -7, dtype=torch.from_numpy(array).dtype)
+    view = room[(*[slice(1, None, 2)] * array.ndim, 1)].permute(tuple(reversed(range(array.ndim))))
+    return view.copy_(torch.from_numpy(array))
+
+
+def on_rank_model(model):
+    rank = dist.get_rank()
+    move = prepare_model(model.shapes, model.dtypes, model.src, model.dst, axes=model.axes, staging_bytes=4096)
+    before, after = model.before(rank), model.after(rank)
+    assert_same(move({name: torch.from_numpy(shard) for name, shard in before.items()}), after)
+    out = {name: scattered(np.full_like(shard, -3)) for name, shard in after.items()}
+    assert move({name: scattered(shard) for name, shard in before.items()}, out=out) is out
+    assert_same(out, after)
+
+
+@settings(max_examples=80)
+@given(model=generated(random_model, world=WORLD))
+def test_generated_models(run, model):
+    run(on_rank_model, model)
+
+
+def on_rank_large(staging):
+    rank, shapes = dist.get_rank(), {"wide": (4, 8, 1500), "tall": (1024, 1024), "empty": (0, 4)}
+    shapes |= {f"small{i}": (4, 4 * i) for i in range(1, 40)}
+    wholes = {name: marked(shape, np.int32) for name, shape in shapes.items()}
+    for src, dst in [(ROWS, COLUMNS), (COLUMNS, ROWS), (ROWS, COPIES)]:
+        move = prepare_model(shapes, torch.int32, src, dst, staging_bytes=staging)
+        got = move({name: torch.from_numpy(src.shard(whole, rank)) for name, whole in wholes.items()})
+        assert_same(got, {name: dst.shard(whole, rank) for name, whole in wholes.items()})
+        assert 0 < move._schedule.staging <= staging
+    return sum(map(len, move._schedule.waves))
+
+
+def test_large_pieces_are_split_under_the_cap_and_small_ones_share_a_message(run):
+    run(on_rank_large, 10_000)
+    assert run(on_rank_large, 16 << 20) == [2 * 3 * 2] * WORLD  # to and from 3 peers: "tall", and all the rest
+
+
+def on_rank_bits():
+    rank, generator = dist.get_rank(), torch.Generator().manual_seed(0)
+    dtypes = [torch.bfloat16, torch.float8_e4m3fn, torch.float16, torch.uint16, torch.float32, torch.complex128]
+    noise = torch.randint(256, (64, 192), dtype=torch.uint8, generator=generator)
+    wholes = {str(dtype): noise.view(dtype) for dtype in dtypes} | {"bool": noise > 99}
+    move = prepare_model(*describe(wholes)[:2], ROWS, COLUMNS)
+    for name, got in move({name: ROWS.shard(whole, rank) for name, whole in wholes.items()}).items():
+        assert got.dtype == wholes[name].dtype
+        assert torch.equal(got.view(torch.uint8), COLUMNS.shard(wholes[name], rank).view(torch.uint8))
+
+
+def test_every_dtype_keeps_its_bits(run):
+    run(on_rank_bits)
+
+
+def on_rank_reductions(seeds):
+    rank = dist.get_rank()
+    for seed in seeds:
+        rng = random.Random(seed)
+        case = random_reshard(rng, world=WORLD)
+        src, op = case.src.build(), rng.choice(["sum", "mean", "max", "min", "prod"])
+        over = rng.sample(src.copy_axes, rng.randint(0, len(src.copy_axes))) if src.shape is None else []
+
+        def term(holder, src=src, over=over, shape=case.shape):
+            number = sum(src.mesh.coordinates(holder)[axis] * 5**i for i, axis in enumerate(over))
+            return np.asarray((marked(shape) * (number + 2)) % 7 - 3)
+
+        whole = getattr(np, op)([term(holder) for holder in src.mesh.along(over, src.mesh.ranks[0]).ranks], axis=0)
+        expected = expected_shard(case.dst, np.asarray(whole).transpose(case.axes or range(whole.ndim)), rank)
+        local = torch.from_numpy(expected_shard(case.src, term(rank), rank, np.nan)) if rank in src.mesh else None
+        out = scattered(np.full_like(expected, 9)) if seed % 2 and expected is not None else None
+        with pytest.MonkeyPatch.context() as patch:
+            patch.setattr(single, "STAGING_BYTES", 4096 if seed % 3 else 1 << 20)
+            options = {"dtype": "float64", "reduce": op, "over": over, "axes": case.axes, "out": out}
+            got = reshard(local, case.shape, src, case.dst.build(), **options)
+        assert out is None or got is out
+        np.testing.assert_array_equal(got, expected, strict=True)
+
+
+def test_generated_reductions(run):
+    run(on_rank_reductions, range(150))
+
+
+def on_rank_rounding():
+    local = torch.full((1 << 23,), [256.0, 1.0, 1.0, 2.0][dist.get_rank()], dtype=torch.bfloat16)
+    total = reshard(local, local.shape, COPIES, lm.Layout(lm.Mesh({})), reduce="sum")
+    return total if total is None else (total.dtype, total.unique().tolist())
+
+
+def test_narrow_floats_round_once_also_where_terms_come_one_at_a_time(run):
+    assert run(on_rank_rounding) == [(torch.bfloat16, [260.0]), None, None, None]
+
+
+def on_rank_dtensors():
+    rank, whole = dist.get_rank(), torch.arange(35.0).reshape(7, 5)
+    grid, first, others = init_device_mesh("cpu", (2, 2)), DeviceMesh("cpu", [0]), DeviceMesh("cpu", [1, 2, 3])
+    x = distribute_tensor(whole, grid, [Shard(0), Shard(0)])
+    for mesh, placements in [(others, [Shard(1)]), (first, [Replicate()]), (grid, [Shard(1), Shard(0)])]:
+        x = redistribute(x, mesh, placements)
+        assert torch.equal(x.to_local(), distribute_tensor(whole, mesh, placements, src_data_rank=None).to_local())
+    assert torch.equal(x.full_tensor(), whole)
+    for op in ("sum", "avg", "max"):
+        terms = DTensor.from_local(whole * (rank + 1), grid, [Partial(op), Shard(1)])
+        ours, theirs = (
+            redistribute(terms, grid, [Shard(0), Replicate()]),
+            terms.redistribute(grid, [Shard(0), Replicate()]),
+        )
+        assert torch.equal(ours.to_local(), theirs.to_local())
+
+    trainer = {"w": torch.nn.Parameter(distribute_tensor(whole, first, [Shard(0)]))}
+    server = {"w": distribute_tensor(torch.zeros(7, 5), others, [Shard(1)], src_data_rank=None)}
+    trainer |= {"step": torch.tensor(7)} if rank == 0 else {}
+    server |= {"step": torch.tensor(0)} if rank else {}
+    prepare_model(*describe(trainer), describe(server)[2])(trainer, out=server)
+    if rank:
+        assert torch.equal(server["w"].full_tensor(), whole) and server["step"] == 7
+
+
+def test_dtensors_move_between_meshes(run):
+    run(on_rank_dtensors)
+
+
+def on_rank_subgroup():
+    rank, group = dist.get_rank(), dist.new_group([1, 3])
+    if rank in (1, 3):
+        src = lm.Layout(lm.Mesh({"tp": 2}, ranks=[3, 1]), ("tp",))
+        with pytest.raises(lm.LayoutError, match=r"has rank 0, but the group has only \[1, 3\]"):
+            reshard(torch.tensor([rank]), (2,), src, COPIES, group=group)
+        return reshard(torch.tensor([rank]), (2,), src, lm.Layout(src.mesh), group=group).tolist()
+
+
+def test_a_group_takes_the_ranks_of_the_job(run):
+    assert run(on_rank_subgroup) == [None, [3, 1], None, [3, 1]]
+
+
+def on_rank_aliases():
+    rank, whole = dist.get_rank(), torch.arange(64.0).reshape(8, 8)
+    expected, memory = COLUMNS.shard(whole, rank), ROWS.shard(whole, rank)
+    assert torch.equal(reshard(memory, (8, 8), ROWS, COLUMNS, out=memory.view(8, 2)), expected)
+    move, local = prepare_model({"a": (8, 8), "b": (8, 8)}, torch.float32, ROWS, COLUMNS), ROWS.shard(whole, rank)
+    fused = torch.empty(8, 4)
+    move({"a": local, "b": -local}, out={"a": fused[:, :2], "b": fused[:, 2:]})
+    assert torch.equal(fused, torch.cat([expected, -expected], 1))
+    tied = dict.fromkeys("ab", torch.empty(8, 2))
+    assert torch.equal(move({"a": local, "b": local}, out=tied)["b"], expected)
+    with pytest.raises(lm.LayoutError, match="are one tensor, but their results differ"):
+        move({"a": local, "b": local + 1}, out=tied)
+    with pytest.raises(lm.LayoutError, match="overlap in memory"):
+        move({"a": local, "b": local}, out={"a": fused[:, :2], "b": fused[:, 1:3]})
+    lazy = torch.complex(local, local).conj()
+    assert torch.equal(move({"a": lazy.imag, "b": lazy.real})["a"], -expected)
+
+
+def test_outputs_that_share_memory(run):
+    run(on_rank_aliases)
+
+
+def faulty(fault, odd):
+    """A call that is wrong on the rank where `odd` is true."""
+    local, out = torch.ones(1, 4), torch.full((4, 1), 5.0)
+    options = {"local": local, "shape": (4, 4), "src": ROWS, "dst": COLUMNS, "out": out}
+    try:
+        match fault:
+            case "names":
+                prepare_model({"v" if odd else "w": (4, 4)}, torch.float32, ROWS, COLUMNS)
+            case "missing":
+                prepare_model({"w": (4, 4)}, torch.float32, ROWS, COLUMNS)({} if odd else {"w": local})
+            case "call":
+                describe({}) if odd else reshard(**options)
+            case "collision":
+                stage = init_device_mesh("cpu", (2, 2), mesh_dim_names=("pp", "tp"))["tp"]
+                describe({"layers.0": DTensor.from_local(local, stage, [Shard(0)])})
+            case _:
+                reshard(**options | (CHANGES[fault] if odd else {}))
+    finally:
+        assert out.eq(5).all()
+
+
+CHANGES = {
+    "shape": {"local": torch.ones(2, 4)},
+    "dtype": {"local": torch.ones(1, 4).double(), "out": None},
+    "layout": {"dst": ROWS, "out": None},
+    "meta": {"local": torch.ones(1, 4, device="meta")},
+    "device": {"device": "cuda"},
+    "sparse": {"local": torch.ones(1, 4).to_sparse()},
+    "array": {"local": np.ones((1, 4), np.float32), "dtype": "float32"},
+    "expanded": {"out": torch.ones(1, 1).expand(4, 1)},
+    "op": {"reduce": "avg"},
+    "reduce": {"reduce": "sum"},
+}
+
+
+def on_rank_fault(fault):
+    with pytest.raises((lm.LayoutError, TypeError)) as caught:
+        faulty(fault, dist.get_rank() == 2)
+    assert reshard(torch.ones(1), (WORLD,), ROWS, COPIES).tolist() == [1] * WORLD
+    return f"{caught.typename}: {caught.value}"
+
+
+@pytest.mark.parametrize(
+    ("fault", "message"),
+    [
+        ("shape", "LayoutError: reshard on rank 2: local is torch.float32 of shape (2, 4)"),
+        ("dtype", "rank 2 has float64"),
+        ("layout", "ranks disagree on 'local'"),
+        ("meta", "rank 2: local is on the device 'meta'"),
+        ("device", "rank 2: the group sends only tensors on ['cpu']"),
+        ("sparse", "must be dense"),
+        ("array", "TypeError: reshard on rank 2: local must be a torch tensor"),
+        ("expanded", "may share memory"),
+        ("op", "reduce is 'avg'"),
+        ("reduce", "rank 2 has sum, but rank 0 has None"),
+        ("names", "ranks disagree on 'v', 'w'"),
+        ("missing", "on rank 2: shards lacks 'w'"),
+        ("call", "rank 2 called describe, but rank 0 reshard"),
+        ("collision", "the names 'layers.0' collide"),
+    ],
+)
+def test_one_ranks_fault_is_every_ranks_error_and_the_group_goes_on(run, fault, message):
+    (error,) = set(run(on_rank_fault, fault))
+    assert message in error
+
+
+def test_without_a_process_group():
+    with pytest.raises(lm.LayoutError, match="call init_process_group"):
+        reshard(torch.ones(1), (4,), ROWS, COPIES)
