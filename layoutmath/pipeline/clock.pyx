@@ -16,6 +16,13 @@ import numpy as np
 
 from layoutmath.errors import LayoutError
 
+cdef extern from *:
+    void prefetch "__builtin_prefetch"(const void* address) noexcept nogil
+
+# Every stage is a stream through memory, and a processor follows only a few by itself: fetch this many blocks ahead.
+cdef enum:
+    AHEAD = 8
+
 
 @cython.final
 cdef class Clock:
@@ -90,7 +97,7 @@ cdef class Clock:
         cdef Traveller* travellers = &self.travellers[0]
         cdef Worker* workers = &self.workers[0]
         cdef int pieces = self.pieces, slices = self.slices, awake = self.stages
-        cdef int stage, i, j, stop, unit, step, awaited, previous
+        cdef int stage, i, j, stop, unit, step, awaited, previous, ahead
         cdef double now
         for unit in range(self.units):
             travellers[unit] = Traveller(0, 0, -1)
@@ -101,6 +108,10 @@ cdef class Clock:
             stage = self.awake[awake]
             i, now, awaited = workers[stage].cursor, workers[stage].free, -1
             while i < self.offsets[stage + 1]:
+                ahead = min(i + AHEAD, self.offsets[stage + 1])
+                prefetch(blocks + ahead)
+                if start:
+                    prefetch(start + ahead)
                 # A fused pair waits for both of its inputs, and delivers both results at its end.
                 stop = i + 1 + blocks[i].fused
                 previous = i - 1 if i > self.offsets[stage] else -1
