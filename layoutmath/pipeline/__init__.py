@@ -14,6 +14,7 @@ handed its communicator.
 from layoutmath.pipeline.balancer import Balance, balance, compare
 from layoutmath.pipeline.checker import check
 from layoutmath.pipeline.layers import Layer
+from layoutmath.pipeline.runner import run
 from layoutmath.pipeline.schedules import Block, Message, Schedule, schedule
 from layoutmath.pipeline.simulator import IdleParts, Simulation, simulate
 from layoutmath.pipeline.torch_csv import read_csv, write_csv
@@ -31,6 +32,7 @@ __all__ = [
     "check",
     "compare",
     "read_csv",
+    "run",
     "schedule",
     "simulate",
     "write_csv",

@@ -28,7 +28,7 @@ def test_orders_equal_torchs(name, kind, chunk_counts):
     compared = 0
     for stages, micro_batches, chunks in product(range(1, 6), range(1, 17), chunk_counts):
         if name == "vpp" and micro_batches > 2 * stages and micro_batches % stages:
-            continue  # torch spreads the remainder over the groups; vpp, like MindSpore, gives it to the first
+            continue  # torch spreads the remainder over the groups; vpp gives it to the first
         theirs = None
         with contextlib.suppress(ValueError):
             theirs = build_order_alone(kind, stages, micro_batches, chunks)

@@ -6,8 +6,8 @@ from hypothesis import given, settings
 from hypothesis import strategies as st
 
 from layoutmath import LayoutError, pipeline
-from layoutmath.pipeline import Layer
-from layoutmath.pipeline.problem import peak_candidates
+from layoutmath.pipeline import Layer, balancer
+from layoutmath.pipeline.problem import Problem, peak_candidates
 from tests.pipeline.cases import NAMES, build, schedules, tables
 
 
@@ -39,9 +39,11 @@ def random_layer(rng, options):
     return Layer(**costs, activation=activation, parameters=parameters, recompute=recompute)
 
 
-@settings(max_examples=settings.default.max_examples // 2)
+@pytest.mark.parametrize("smoothing", [balancer.SMOOTHING, ()], ids=["annealed", "by the proof alone"])
+@settings(max_examples=settings.default.max_examples // 4)
 @given(schedules(2, 5, 2, 2) | schedules(4, 6, 1, 2).filter(lambda s: s.chunks == 1), st.integers(0, 2**32))
-def test_equals_brute_force(schedule, seed):
+def test_equals_brute_force(monkeypatch, smoothing, schedule, seed):
+    monkeypatch.setattr(balancer, "SMOOTHING", smoothing)
     rng = np.random.default_rng(seed)
     kinds = [random_layer(rng, options) for options in (0, 1, 1, 2)]
     head, tail = random_layer(rng, 0), random_layer(rng, 0)
@@ -65,6 +67,16 @@ def test_equals_brute_force(schedule, seed):
         assert max(again.peak_memory) <= limit
     with pytest.raises(LayoutError, match=rf"^nothing fits .* stage \d needs {least:g}, which is 0.25 more"):
         pipeline.balance(schedule, layers, head=head, tail=tail, memory=least - 0.25, **transfers)
+
+
+@given(st.sampled_from(["gpipe", "1f1b"]), st.integers(1, 4), st.integers(1, 5), st.integers(0, 2**32))
+def test_with_one_chunk_the_first_split_fits_if_any_does(name, stages, micro_batches, seed):
+    rng, schedule = np.random.default_rng(seed), build(name, stages, micro_batches)
+    layers = [random_layer(rng, 0) for _ in range(6)]
+    least = min(peak for _, peak in every_split(schedule, layers))
+    bounds = Problem(schedule, layers, least * rng.choice([0.5, 1])).first_split()
+    pieces = [[(layer, None) for layer in layers[start:stop]] for start, stop in pairwise(bounds)]
+    assert max(score(schedule, pieces).peak_memory) == pytest.approx(least)
 
 
 @given(schedules(), st.integers(0, 2**32))
