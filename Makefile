@@ -3,9 +3,46 @@ PYTHON ?= python3
 ENVS ?= $(CURDIR)/.venv
 BIN := $(ENVS)/main/bin
 export PYTHONPATH := $(CURDIR)
+export PATH := $(BIN):$(PATH)
+export PIP_DISABLE_PIP_VERSION_CHECK := 1
 
-.PHONY: test-aarch64 build test lint clean
+.PHONY: build demo test test-openmpi test-peers test-aarch64 lint bench clean
 .SECONDARY:
+
+build: $(ENVS)/main/run.installed
+	@echo "Compiling what changed; the first time takes a minute or two."
+	@$(BIN)/python setup.py --quiet build_ext --inplace
+
+# MODEL is a name on the Hugging Face hub, or a folder. It reaches the demo through the environment, as text.
+demo: export LAYOUTMATH_DEMO_MODEL := $(value MODEL)
+demo: build
+	$(BIN)/mpiexec -n 4 $(BIN)/python examples/reshard_gpt2.py $${LAYOUTMATH_DEMO_MODEL:+-- "$$LAYOUTMATH_DEMO_MODEL"}
+
+test: build $(ENVS)/main/test.installed
+	$(BIN)/python -m pytest -q --ignore=tests/peers
+
+test-openmpi: build $(ENVS)/openmpi/openmpi.installed
+	$(ENVS)/openmpi/bin/python -m pytest -q tests/mpi
+
+test-peers: build $(ENVS)/peers/peers.installed $(ENVS)/mindspore/mindspore.installed
+	$(ENVS)/peers/bin/python -m pytest -q tests/peers --ignore=tests/peers/mindspore
+	$(ENVS)/mindspore/bin/python -m pytest -q tests/peers/mindspore
+
+# The C kernels on an emulated ARM CPU. On Debian: apt-get install gcc-aarch64-linux-gnu libc6-dev-arm64-cross qemu-user
+test-aarch64:
+	mkdir -p build
+	aarch64-linux-gnu-gcc -O3 -ffp-contract=off -static -pthread -I. tests/core/kernels_selftest.c -lm -o build/selftest-aarch64
+	qemu-aarch64 build/selftest-aarch64
+
+lint: $(ENVS)/main/run.installed $(ENVS)/main/lint.installed
+	$(BIN)/ruff check .
+	$(BIN)/ruff format --check .
+	$(BIN)/cython-lint $(shell find layoutmath examples -name '*.pyx' -o -name '*.pxd')
+	$(BIN)/mypy
+
+clean:
+	rm -rf build dist site
+	find layoutmath -name '*.so' -delete
 
 $(ENVS)/%/pyvenv.cfg:
 	$(PYTHON) -m venv $(@D)
@@ -16,25 +53,3 @@ $(ENVS)/%/pyvenv.cfg:
 $(ENVS)/%.installed: pyproject.toml | $$(@D)/pyvenv.cfg
 	$(@D)/bin/python -m pip install --quiet --group $(*F)
 	@touch $@
-
-build: $(ENVS)/main/run.installed
-	$(BIN)/python setup.py --quiet build_ext --inplace
-
-test: build $(ENVS)/main/test.installed
-	$(BIN)/python -m pytest -q
-
-# The C kernels on an emulated ARM CPU. On Debian: apt-get install gcc-aarch64-linux-gnu qemu-user
-test-aarch64:
-	mkdir -p build
-	aarch64-linux-gnu-gcc -O3 -ffp-contract=off -static -pthread -I. tests/core/kernels_selftest.c -lm -o build/selftest-aarch64
-	qemu-aarch64 build/selftest-aarch64
-
-lint: $(ENVS)/main/run.installed $(ENVS)/main/lint.installed
-	$(BIN)/ruff check .
-	$(BIN)/ruff format --check .
-	$(BIN)/cython-lint $(shell find layoutmath -name '*.pyx' -o -name '*.pxd')
-	$(BIN)/mypy
-
-clean:
-	rm -rf build dist site
-	find layoutmath -name '*.so' -delete
