@@ -4,12 +4,21 @@ Everything here is arithmetic on descriptions. It needs no MPI library and no fr
 answer without a message. `layoutmath.mpi` and `layoutmath.interop.torch` run the plans.
 """
 
+from layoutmath.models.buffers import FlatBuffer
 from layoutmath.models.keepers import choose_keepers, copy_groups
+from layoutmath.models.markers import layout_from_markers, markers
 from layoutmath.models.plans import ModelPlan, plan_model
+from layoutmath.models.relabel import Relabelling, relabel, relabel_model
 
 __all__ = [
+    "FlatBuffer",
     "ModelPlan",
+    "Relabelling",
     "choose_keepers",
     "copy_groups",
+    "layout_from_markers",
+    "markers",
     "plan_model",
+    "relabel",
+    "relabel_model",
 ]
