@@ -6,6 +6,7 @@ A model has thousands of tensors but few kinds of them, so everything but a dict
 from collections import Counter
 from collections.abc import Collection, Iterator, Mapping, Sequence
 from contextlib import contextmanager
+from hashlib import blake2b
 from math import prod
 from typing import Any, NamedTuple, TypeAlias
 
@@ -34,6 +35,13 @@ class Kind(NamedTuple):
     def nbytes(self) -> int:
         return prod(self.shape) * self.dtype.itemsize
 
+    def digest(self) -> int:
+        return _digest(self.shape, str(self.dtype), [layout._digest for layout in self.layouts], self.axes)
+
+    def __str__(self) -> str:
+        transposed = f" with axes={self.axes}" if self.axes else ""
+        return f"{self.dtype} {self.shape} in {' to '.join(map(repr, self.layouts))}{transposed}"
+
 
 class Table(NamedTuple):
     """The names in sorted order, and the kinds in the order of their first names. It is the same on every rank."""
@@ -45,20 +53,16 @@ class Table(NamedTuple):
 
     def digest(self, *others: object) -> int:
         """62 bits that are equal in every process, for equal tables and `others` that print alike."""
-        import hashlib  # a millisecond that only ranks which compare tables need to pay
-
-        kinds = [(k.shape, str(k.dtype), [layout._digest for layout in k.layouts], k.axes) for k in self.kinds]
-        text = ascii((self.names, kinds, self.kind_of, others)).encode()
-        return int.from_bytes(hashlib.blake2b(text, digest_size=8).digest(), "little") >> 2
+        return _digest(self.names, [kind.digest() for kind in self.kinds], self.kind_of, others)
 
     def describe(self) -> dict[str, str]:
         """A line for each name, from which to tell how two ranks' tables differ."""
-        lines = [
-            f"{kind.dtype} {kind.shape} in {' to '.join(map(repr, kind.layouts))}"
-            + (f" with axes={kind.axes}" if kind.axes else "")
-            for kind in self.kinds
-        ]
+        lines = list(map(str, self.kinds))
         return {name: lines[kind] for name, kind in zip(self.names, self.kind_of, strict=True)}
+
+
+def _digest(*values: object) -> int:
+    return int.from_bytes(blake2b(ascii(values).encode(), digest_size=8).digest(), "little") >> 2
 
 
 def read_table(

@@ -25,5 +25,6 @@ except (ImportError, RuntimeError) as error:  # mpi4py raises RuntimeError when 
 from layoutmath.mpi.background import Handle
 from layoutmath.mpi.communicator import Communicator
 from layoutmath.mpi.entries import Reshard
+from layoutmath.mpi.model import ModelReshard
 
-__all__ = ["Communicator", "Handle", "Reshard"]
+__all__ = ["Communicator", "Handle", "ModelReshard", "Reshard"]

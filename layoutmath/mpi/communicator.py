@@ -7,11 +7,13 @@ from mpi4py import MPI
 
 from layoutmath.core.layout import Layout
 from layoutmath.core.mesh import Mesh
-from layoutmath.mpi import background, moves, resharding
+from layoutmath.models.tables import Layouts, Shapes
+from layoutmath.mpi import background, copies, model, moves, resharding
 from layoutmath.mpi.calls import Call
 from layoutmath.mpi.entries import Reshard, reduction
 from layoutmath.mpi.groups import Groups
 from layoutmath.mpi.startup import Settings, start
+from layoutmath.mpi.steps import STAGING_BYTES
 
 Buckets = float | Sequence[int] | None
 
@@ -138,6 +140,71 @@ class Communicator:
         array([1., 1., 1.])
         """
         return resharding.prepare(self._engine, shape, dtype, src, dst, reduce, over, axes)
+
+    def prepare_model(
+        self,
+        shapes: Shapes,
+        dtypes: Any,
+        src: Layouts,
+        dst: Layouts,
+        *,
+        axes: Mapping[str, Sequence[int]] | None = None,
+        staging_bytes: int = STAGING_BYTES,
+    ) -> model.ModelReshard:
+        """`prepare` for a dict of tensors, with the arguments of `layoutmath.models.plan_model`.
+
+        All that goes to one rank is one stream of messages, for which at most `staging_bytes` are set aside.
+
+        >>> import numpy as np, layoutmath as lm
+        >>> whole = lm.Layout(lm.Mesh({}))
+        >>> Communicator().prepare_model({"w": (2, 1)}, "f8", whole, whole, axes={"w": (1, 0)})({"w": np.ones((2, 1))})
+        {'w': array([[1., 1.]])}
+        """
+        return model.prepare(self._engine, shapes, dtypes, src, dst, axes, staging_bytes)
+
+    # Copies
+
+    def broadcast_copies(
+        self,
+        shards: Mapping[str, Any],
+        shapes: Shapes,
+        dtypes: Any,
+        layouts: Layouts,
+        *,
+        out: Mapping[str, Any] | None = None,
+        async_op: bool = False,
+    ) -> Any:
+        """All of this rank's shards by name, each with the bits that its keeper passes.
+
+        The keepers are `layoutmath.models.choose_keepers(shapes, dtypes, layouts)`. A rank's `shards` need only have
+        what it keeps; its other shards are not read. `out=shards` fills them in place.
+
+        >>> import numpy as np, layoutmath as lm
+        >>> Communicator().broadcast_copies({"w": np.ones(2)}, {"w": (2,)}, "float64", lm.Layout(lm.Mesh({"dp": 1})))
+        {'w': array([1., 1.])}
+        """
+        return self._run(async_op, copies.broadcast, shards, out, shapes, dtypes, layouts)
+
+    def gather_whole(
+        self,
+        local: Any,
+        shape: Sequence[int],
+        layout: Layout,
+        *,
+        root: int | None = None,
+        dtype: Any = None,
+        out: Any = None,
+        async_op: bool = False,
+    ) -> Any:
+        """The whole tensor from its shards, in one exchange: on all ranks, or on `root` alone and None on the others.
+
+        This is a `reshard`, so a rank outside the layout's mesh passes None and `dtype=`.
+
+        >>> import numpy as np, layoutmath as lm
+        >>> Communicator().gather_whole(np.arange(4), (2, 2), lm.Layout(lm.Mesh({"dp": 1}), flat="dp"), root=0).tolist()
+        [[0, 1], [2, 3]]
+        """
+        return self._run(async_op, copies.gather_whole, local, out, shape, dtype, layout, root)
 
     # Reducing
 

@@ -1,0 +1,104 @@
+"""`prepare_model` on real ranks, against the reference's shards of the whole arrays."""
+
+import numpy as np
+import pytest
+from hypothesis import given
+
+import layoutmath as lm
+from tests.models.cases import assert_same, random_model
+from tests.mpi.clusters import Cluster, one_node
+from tests.mpi.samples import few
+from tests.strategies import generated, marked
+
+
+def check_model(comm, model):
+    move = comm.prepare_model(model.shapes, model.dtypes, model.src, model.dst, axes=model.axes, staging_bytes=4096)
+    before, after = model.before(comm.rank), model.after(comm.rank)
+    assert move.src_shapes == {name: shard.shape for name, shard in before.items()}
+    assert_same(move(before), after)
+    out = {name: np.full(shape, -3, model.dtypes[name], order="F") for name, shape in move.dst_shapes.items()}
+    move(dict.fromkeys(model.shapes) | before, out=out, async_op=True).wait()
+    assert_same(out, after)
+
+
+def test_a_model_matches_the_reference(ranks, path):
+    @few(8)
+    @given(generated(random_model, world=path.size))
+    def check(model):
+        path.run(ranks, check_model, model)
+
+    check()
+
+
+def layouts(comm):
+    mesh = lm.Mesh({"tp": comm.size})
+    return lm.Layout(mesh, ("tp",)), lm.Layout(mesh, (None, "tp"))
+
+
+def check_capped(comm, cap):
+    rows, columns = layouts(comm)
+    wholes = {f"w{i}": marked((60, 30 * i)) for i in range(1, 30)}
+    move = comm.prepare_model({name: x.shape for name, x in wholes.items()}, "f8", rows, columns, staging_bytes=cap)
+    got = move({name: rows.shard(whole, comm.rank) for name, whole in wholes.items()})
+    assert_same(got, {name: columns.shard(whole, comm.rank) for name, whole in wholes.items()})
+    return move._exchange.program.staging
+
+
+def test_staging_stays_under_its_cap(ranks):
+    assert all(0 < staged <= 10_000 for staged in Cluster((0, 1, 2, 3, 4)).run(ranks, check_capped, 10_000))
+
+
+def check_fused(comm):
+    rows, columns = layouts(comm)
+    gate, up, fused = marked((3, 6)), -marked((3, 6)), np.empty((3, 4))
+    move = comm.prepare_model({"gate": (3, 6), "up": (3, 6)}, "f8", rows, columns)
+    shards = {"gate": rows.shard(gate, comm.rank), "up": rows.shard(up, comm.rank)}
+    move(shards, out={"gate": fused[:, :2], "up": fused[:, 2:]})
+    expected = lm.Layout(rows.mesh, (None, lm.Cut("tp", parts=2))).shard(np.hstack([gate, up]), comm.rank)
+    np.testing.assert_array_equal(fused, expected)
+
+
+def test_views_of_one_array_fuse_tensors(ranks):
+    one_node(3).run(ranks, check_fused)
+
+
+def check_fault(comm, fault):
+    rows, columns = layouts(comm)
+    arguments = {"shapes": {"a": (3, 3), "b": (3, 3)}, "dtypes": "f8", "src": rows, "dst": columns}
+    shards, out = dict.fromkeys("ab", np.ones((1, 3))), {name: np.zeros((3, 1)) for name in "ab"}
+    changes = {
+        "names": {"shapes": {"a": (3, 3), "c": (3, 3)}},
+        "layout": {"dst": {"a": columns, "b": rows}},
+        "uncovered": {"src": {"a": rows}},
+        "mesh": {"dst": lm.Layout(lm.Mesh({"tp": 9}))},
+        "staging": {"staging_bytes": 100},
+    }
+    passed = {
+        "missing": {"a": shards["a"]},
+        "unknown": shards | {"c": shards["a"]},
+        "shape": shards | {"b": np.ones(3)},
+    }
+    odd = fault if comm.rank == 1 else None
+    with pytest.raises(lm.LayoutError) as caught:
+        comm.prepare_model(**arguments | changes.get(odd, {}))(passed.get(odd, shards), out=out)
+    assert not out["a"].any()
+    assert comm.prepare_model(**arguments)(shards)["b"].all()
+    return str(caught.value)
+
+
+@pytest.mark.parametrize(
+    ("fault", "message"),
+    [
+        ("names", "the list of names is ('a', 'c') on rank 1"),
+        ("layout", "tensor 'b' is float64 (3, 3) in Layout"),
+        ("uncovered", "on rank 1: src does not cover 'b'"),
+        ("mesh", "tensor 'a': the mesh of dst has rank 8"),
+        ("staging", "staging_bytes is 100"),
+        ("missing", "on rank 1: shards lacks 'b'"),
+        ("unknown", "on rank 1: shards has 'c', which shapes lacks"),
+        ("shape", "on rank 1: shards['b'] is float64 of shape (3,)"),
+    ],
+)
+def test_one_ranks_fault_is_every_ranks_error(ranks, fault, message):
+    (error,) = set(one_node(3).run(ranks, check_fault, fault))
+    assert message in error
