@@ -139,7 +139,8 @@ class _Search:
         (runs,) = layout.runs((self.n,), rank)
         starts, stops = np.array(runs, np.int64).reshape(-1, 2).T
         lengths = stops - starts
-        return np.repeat(stops - lengths.cumsum(), lengths) + np.arange(lengths.sum())
+        indices: Indices = np.repeat(stops - lengths.cumsum(), lengths) + np.arange(lengths.sum())
+        return indices
 
     def fits(self, layout: Layout, is_complete: bool) -> bool:
         """Whether the ranks hold what was seen or, while cuts are still to come, at least that."""

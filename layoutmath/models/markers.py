@@ -38,7 +38,7 @@ def markers(shape: Sequence[int], dtype: DTypeLike = np.int64) -> NDArray[Any]:
 
 
 def layout_from_markers(shards: Mapping[int, Any], shape: Sequence[int], *, mesh: Mesh | None = None) -> Layout:
-    """The layout whose shards of `markers(shape)` are exactly `{rank: shard}`, or a refusal that says why there is none.
+    """The layout whose shards of `markers(shape)` are exactly `{rank: shard}`, or a refusal that says why not.
 
     It is made of the plainest cuts that fit. If none do, and every shard is one box, it is a table of boxes. One shape
     cannot show what the code does with another: an even split says nothing of its rule for uneven ones.
@@ -81,7 +81,8 @@ def layout_from_markers(shards: Mapping[int, Any], shape: Sequence[int], *, mesh
 def _check_counts(dtype: np.dtype[Any], count: int, name: str) -> None:
     if dtype.kind not in "iu" and "float" not in dtype.name:
         raise TypeError(f"{name} must be of integers or floats, not {dtype}")
-    most = int(np.iinfo(dtype).max) if dtype.kind in "iu" else 2 ** (ml_dtypes.finfo(dtype).nmant + 1)
+    finfo: Any = ml_dtypes.finfo
+    most = int(np.iinfo(dtype).max) if dtype.kind in "iu" else 2 ** (finfo(dtype).nmant + 1)
     if count > most:
         raise LayoutError(f"{name} is {dtype}, which counts exactly to {most}, not {count}; use int64 or float64")
 
@@ -182,7 +183,7 @@ def _flat_layouts(mesh: Mesh, shape: Shape, shards: Shards, effort: int) -> Iter
         largest: tuple[Indices, Sequence[int]] = (np.arange(0), ())
         for rank in wider.ranks:
             if rank not in seen:
-                group = wider.along(axes, rank).ranks
+                group: Sequence[int] = wider.along(axes, rank).ranks
                 joined = first_of_each(np.concatenate([shards[member] for member in group]))
                 joined = joined[joined > 0]
                 if (block := _unflatten(joined, shape)) is None:

@@ -97,7 +97,7 @@ def relabel_model(
 def _assign(moves: Sequence[tuple[Plan, Sequence[int] | None, int]]) -> Relabelling:
     """Solve for plans, each with its order of dims and the weight of one of its elements."""
     try:
-        from scipy.optimize import linear_sum_assignment
+        from scipy.optimize import linear_sum_assignment  # type: ignore[import-untyped, unused-ignore]
     except ImportError as error:
         raise ImportError("relabelling needs SciPy; pip install 'layoutmath[relabel]'") from error
     meshes = {move.dst.mesh for move, _, _ in moves}

@@ -1,8 +1,7 @@
 """`FlatBuffer` against the flat parameters and Adam state of real FSDP1, on gloo ranks."""
 
-import subprocess
-import sys
-from pathlib import Path
+import os
+import socket
 
 import numpy as np
 import pytest
@@ -12,6 +11,7 @@ from torch.distributed.fsdp import FullyShardedDataParallel
 
 import layoutmath as lm
 from layoutmath.models import FlatBuffer
+from tests.mpi.launch import run_function
 
 
 def make_model():
@@ -27,31 +27,31 @@ def adam_step(units):
     return optimizer
 
 
-def run_rank(rank, ranks, folder):
-    dist.init_process_group("gloo", f"file://{folder}/store", rank=rank, world_size=ranks)
+def on_rank(store):
+    """What this rank of FSDP1 holds in a group of 3 ranks and, if it is in it, in a group of 2."""
+    from mpi4py import MPI
+
+    os.environ["GLOO_SOCKET_IFNAME"] = socket.if_indextoname(1)  # the loopback
+    torch.set_num_threads(1)
+    rank = MPI.COMM_WORLD.rank
+    dist.init_process_group("gloo", store=dist.FileStore(store, 3), rank=rank, world_size=3)
     found = {}
-    for original in (False, True):
-        units = [
-            FullyShardedDataParallel(u, device_id=torch.device("cpu"), use_orig_params=original) for u in make_model()
-        ]
-        flats = [unit._handle.flat_param for unit in units]
-        found[f"weights{original}"] = torch.cat(flats).detach().numpy()
-        if not original:
-            optimizer = adam_step(units)
-            found["exp_avg"] = torch.cat([optimizer.state[flat]["exp_avg"] for flat in flats]).numpy()
-    np.savez(folder / f"{rank}.npz", **found)
+    for ranks, group in {3: dist.group.WORLD, 2: dist.new_group([0, 1])}.items():
+        for original in (False, True) if rank < ranks else ():
+            options = {"process_group": group, "device_id": torch.device("cpu"), "use_orig_params": original}
+            units = [FullyShardedDataParallel(unit, **options) for unit in make_model()]
+            flats = [unit._handle.flat_param for unit in units]
+            found[ranks, original] = torch.cat(flats).detach().numpy()
+            if not original:
+                optimizer = adam_step(units)
+                found[ranks, "exp_avg"] = torch.cat([optimizer.state[flat]["exp_avg"] for flat in flats]).numpy()
     dist.destroy_process_group()
+    return found
 
 
 @pytest.fixture(scope="module")
 def saved(tmp_path_factory):
-    """For 2 and for 3 ranks, what each rank of FSDP1 held."""
-    found = {}
-    for ranks in (2, 3):
-        folder = tmp_path_factory.mktemp("fsdp")
-        subprocess.run([sys.executable, __file__, str(ranks), folder], check=True, timeout=120)
-        found[ranks] = [dict(np.load(folder / f"{rank}.npz")) for rank in range(ranks)]
-    return found
+    return run_function(3, on_rank, str(tmp_path_factory.mktemp("gloo") / "store"))
 
 
 def flat_buffer(ranks, **options):
@@ -67,14 +67,14 @@ def test_flat_parameters(saved, ranks, original):
     flat, weights = flat_buffer(ranks, align=16 // 8 if original else None), make_model().state_dict()
     for rank in range(ranks):
         ours = flat.pack({name: flat.layouts[name].shard(weights[name], rank) for name in weights}, rank)
-        theirs = saved[ranks][rank][f"weights{original}"]
+        theirs = saved[rank][ranks, original]
         # FSDP1 fills the gaps that it makes for alignment with 42.
         np.testing.assert_array_equal(ours.numpy(), np.where(theirs == 42, 0, theirs), strict=True)
 
 
 def test_adam_state_of_two_ranks_becomes_that_of_three(saved):
     two, three = flat_buffer(2), flat_buffer(3)
-    views = [two.views(saved[2][rank]["exp_avg"], rank) for rank in range(2)]
+    views = [two.views(saved[rank][2, "exp_avg"], rank) for rank in range(2)]
     moved = {
         name: lm.plan(shape, two.layouts[name], three.layouts[name]).apply({r: views[r][name] for r in range(2)})
         for name, shape in two.shapes.items()
@@ -82,9 +82,4 @@ def test_adam_state_of_two_ranks_becomes_that_of_three(saved):
     for rank in range(3):
         ours = three.pack({name: shards[rank] for name, shards in moved.items()}, rank)
         assert ours.any()
-        np.testing.assert_allclose(ours, saved[3][rank]["exp_avg"], rtol=1e-12, atol=1e-15)
-
-
-if __name__ == "__main__":
-    count = int(sys.argv[1])
-    torch.multiprocessing.start_processes(run_rank, (count, Path(sys.argv[2])), count, start_method="fork")
+        np.testing.assert_allclose(ours, saved[rank][3, "exp_avg"], rtol=1e-12, atol=1e-15)

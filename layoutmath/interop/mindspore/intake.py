@@ -45,13 +45,12 @@ def to_layout(x: Any, *, stage: int | None = None, opt_group_size: int | None = 
     >>> to_layout(item, stage=1).slices((16, 3), 10)
     (slice(2, 4, None), slice(0, 3, None))
     """
-    stages = None if stage is None else (as_int(stage, "stage"),)
     if hasattr(x, "to_dict") or (isinstance(x, Mapping) and "device_matrix" in x):
-        if stages is not None:
+        if stage is not None:
             raise LayoutError(f"stage is {stage}, but a mindspore.parallel.Layout names its ranks; use its rank_list")
         return _from_named(x)
     item = read_item(x, opt_group_size)
-    stages = stages or listed_stages(x)
+    stages = read_stages(x, stage)
     ranks = prod(item.dev_matrix)
     layout = strategy_items.to_layout(item, first_rank=stages[0] * ranks)
     if len(stages) == 1:
@@ -114,8 +113,10 @@ def read_item(x: Any, opt_group_size: int | None = None) -> Item:
     )
 
 
-def listed_stages(x: Any) -> Ints:
-    """The pipeline stages in the seventh entry of a strategy item, ascending. Other forms are of stage 0."""
+def read_stages(x: Any, stage: int | None) -> Ints:
+    """The given stage; else those in the seventh entry of a strategy item, ascending; else stage 0."""
+    if stage is not None:
+        return (as_int(stage, "stage"),)
     if isinstance(x, list | tuple) and len(x) > 6 and not (x[5] is None or isinstance(x[5], str)):
         return tuple(sorted(set(as_ints(x[6], "stages")))) or (0,)
     return (0,)
@@ -171,7 +172,7 @@ def _parameter_item(parameter: Parameter, opt_group_size: int | None) -> Item:
 
 def _group_size(parameter: Parameter, given: int | None) -> int:
     size = None if given is None else as_int(given, "opt_group_size", 1)
-    if parameter.full_shape and parameter.slice_shape and prod(parameter.slice_shape):
+    if parameter.full_shape and parameter.slice_shape and 0 not in parameter.slice_shape:
         block = rank_shape(parameter.dev_matrix, parameter.tensor_map, parameter.full_shape, 0)
         implied, rest = divmod(prod(block), prod(parameter.slice_shape))
         if rest or not implied or size not in (None, implied):

@@ -128,10 +128,10 @@ class _Run:
         if hasattr(shard, "get_shape"):
             # A lazy slice takes no steps, and no bounds at all if it has no elements.
             spans = tuple(slice(part.start, part.stop) for part in _slices(region)) if prod(shape) else ()
-            array = as_array(shard[spans], f"shards[{source}]")
-            array = array[(*(slice(None, None, part.step) for part in region), ...)]
+            shard, index = shard[spans], tuple(slice(None, None, part.step) for part in region)
         else:
-            array = as_array(shard, f"shards[{source}]")[(*_slices(region), ...)]
+            index = _slices(region)
+        array = np.asarray(as_array(shard, f"shards[{source}]")[index])
         if self.dtype is not None and array.dtype != self.dtype:
             raise LayoutError(
                 f"shards[{source}] has dtype {array.dtype}, but another has {self.dtype}; make them agree"

@@ -70,7 +70,8 @@ class OperatorLists(Mapping[int, list[Operator]]):
 
         >>> import layoutmath as lm
         >>> from layoutmath.interop.mindspore import OperatorLists
-        >>> OperatorLists((8,), lm.Layout(lm.Mesh({"tp": 2}), ("tp",)), lm.Layout(lm.Mesh({"tp": 4}), ("tp",))).source(3)
+        >>> src, dst = (lm.Layout(lm.Mesh({"tp": size}), ("tp",)) for size in (2, 4))
+        >>> OperatorLists((8,), src, dst).source(3)
         1
         """
         return self._sources[self._position(rank) % len(self._sources)]

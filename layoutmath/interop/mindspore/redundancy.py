@@ -9,15 +9,16 @@ from typing import Any
 from layoutmath.core.checks import as_int, as_ints
 from layoutmath.core.tensor_maps import tensor_strategy
 from layoutmath.errors import LayoutError
-from layoutmath.interop.mindspore.intake import listed_stages, read_item
+from layoutmath.interop.mindspore.intake import read_item, read_stages
 from layoutmath.models import strategy_items
 from layoutmath.models.strategy_items import Ints, Item
+from layoutmath.models.tables import naming
 
 
 def parameter_redundancy(layouts: Mapping[str, Any], *, stage: int | None = None) -> dict[str, tuple[Ints, ...]]:
     """For each name, in sorted order, the groups of ranks of a pipeline stage that hold the same data.
 
-    layouts: strategy items or layout tuples, by name, in any form that `to_layout` takes.
+    layouts: strategy items or layout tuples, by name, as `to_layout` takes them.
     stage: the pipeline stage. By default, each of the stages that an item lists; else stage 0.
 
     >>> from layoutmath.interop.mindspore import parameter_redundancy
@@ -26,14 +27,11 @@ def parameter_redundancy(layouts: Mapping[str, Any], *, stage: int | None = None
     """
     if not isinstance(layouts, Mapping):
         raise TypeError(f"layouts must be a dict of layouts by name, not {type(layouts).__name__} {layouts!r:.80}")
-    given = None if stage is None else (as_int(stage, "stage"),)
     groups = {}
     for name in sorted(layouts):
-        try:
-            item, stages = read_item(layouts[name]), given or listed_stages(layouts[name])
+        with naming(name):
+            item, stages = read_item(layouts[name]), read_stages(layouts[name], stage)
             groups[name] = tuple(group for each in stages for group in _groups(item, each))
-        except LayoutError as error:
-            raise LayoutError(f"layouts[{name!r}]: {error}") from None
     return groups
 
 

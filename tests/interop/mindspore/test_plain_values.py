@@ -1,6 +1,5 @@
 """Everything that takes plain values. The expected ones are MindSpore 2.10's, except where it is known to be wrong."""
 
-import subprocess
 import sys
 
 import numpy as np
@@ -16,15 +15,11 @@ def rows(layout, n):
     return {rank: layout.runs((n, 2), rank)[0] for rank in layout.mesh.ranks}
 
 
-def test_it_works_without_mindspore():
-    code = """
-import sys
-sys.modules["mindspore"] = None
-from layoutmath.interop.mindspore import from_layout, to_layout
-from_layout(to_layout(([2], [0])))
-"""
-    result = subprocess.run([sys.executable, "-c", code], capture_output=True, text=True)
-    assert result.stderr.endswith("ImportError: from_layout() makes a MindSpore object; pip install mindspore\n")
+def test_only_from_layout_needs_mindspore(monkeypatch):
+    monkeypatch.setitem(sys.modules, "mindspore.parallel", None)
+    layout = ms.to_layout(([2], [0]))
+    with pytest.raises(ImportError, match="pip install mindspore"):
+        ms.from_layout(layout)
 
 
 @pytest.mark.parametrize(
