@@ -52,10 +52,8 @@ def add_arguments(parser: argparse.ArgumentParser) -> None:
     sizes = parser.add_argument_group("sizes")
     sizes.add_argument("--stages", type=int, metavar="N", help="needed, unless a CSV file gives it")
     sizes.add_argument("--micro-batches", type=int, metavar="N", help="likewise")
-    sizes.add_argument(
-        "--chunks", type=int, default=2, metavar="N", help="where a schedule leaves it open (default: 2)"
-    )
-    sizes.add_argument("--slices", type=int, default=1, metavar="N", help="of a micro-batch, for seqpipe")
+    sizes.add_argument("--chunks", type=int, metavar="N", help="where a schedule leaves it open (default: 2)")
+    sizes.add_argument("--slices", type=int, metavar="N", help="of a micro-batch, for seqpipe")
     costs = parser.add_argument_group("costs")
     for name, meaning in COSTS.items():
         costs.add_argument(f"--{name}", type=numbers, metavar="X", help=meaning)
@@ -105,10 +103,17 @@ def chosen_schedules(arguments: argparse.Namespace) -> list[pipeline.Schedule]:
         stages, micro_batches = files[-1].stages, files[-1].micro_batches
     if stages is None or micro_batches is None:
         raise LayoutError("give --stages and --micro-batches, or a CSV file")
-    sizes = stages, micro_batches, arguments.chunks, arguments.slices
+    chunks = 2 if arguments.chunks is None else arguments.chunks
+    sizes = stages, micro_batches, chunks, 1 if arguments.slices is None else arguments.slices
     if not arguments.schedules:
         return all_schedules(*sizes)
-    return files + [sized(name, *sizes) for name in NAMES if name in arguments.schedules]
+    built = [sized(name, *sizes) for name in NAMES if name in arguments.schedules]
+    for option, given in (("chunks", arguments.chunks), ("slices", arguments.slices)):
+        served = sorted({getattr(schedule, option) for schedule in files + built})
+        if given not in (None, *served):
+            nearest = min(served, key=lambda size: abs(size - given))
+            raise LayoutError(f"--{option} is {given}, but the nearest that these schedules can serve is {nearest}")
+    return files + built
 
 
 def simulated(schedules: list[pipeline.Schedule], arguments: argparse.Namespace, limit: float | None) -> list[Entry]:

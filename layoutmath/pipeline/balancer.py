@@ -73,8 +73,8 @@ def balance(
         peaks = best.simulation.peak_memory
         proof = "nothing fits" if best.optimal else "the search found nothing that fits"
         raise LayoutError(
-            f"{proof} in memory={memory:g}: at best, stage {np.argmax(peaks)} needs {max(peaks):g}, which is"
-            f" {best.shortfall:g} more; add memory, stages or a leaner recompute option"
+            f"{proof} in memory={memory:g}: in the nearest split, stage {np.argmax(peaks)} needs {max(peaks):g},"
+            f" which is {best.shortfall:g} more; add memory, stages or a leaner recompute option"
         )
     return best
 

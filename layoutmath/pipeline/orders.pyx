@@ -77,6 +77,7 @@ cdef struct Cursor:
 
 
 @cython.final
+@cython.internal
 cdef class Writer:
     cdef Record[::1] out
     cdef Py_ssize_t count

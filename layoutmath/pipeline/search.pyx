@@ -23,6 +23,7 @@ cdef double HEAT = 0.003  # the worsening, as a share of the step time, that ann
 
 
 @cython.final
+@cython.internal
 cdef class Split:
     cdef int32_t[::1] bounds  # piece q has the layers from bounds[q] up to bounds[q + 1]
     cdef int32_t[::1] choice

@@ -73,6 +73,7 @@ def test_a_model_is_balanced(capsys):
     [
         ([], None, "give --stages and --micro-batches"),
         (["pipedream", *SIZES], None, "'pipedream' is neither a file nor one of gpipe"),
+        (["zbv", "gpipe", *SIZES, "--chunks", "3"], None, "the nearest that these schedules can serve is 2"),
         ([*SIZES, "--forward", "1,2,3"], None, "--forward has 3 numbers, but there are 2 stages"),
         ([*SIZES, "--backward", "1,nan"], None, "--backward[1] is nan"),
         ([*SIZES, "--memory", "1"], None, "no schedule fits in --memory 1; under the nearest, stage 0 lacks 1"),

@@ -103,7 +103,7 @@ def test_a_large_model_beats_the_even_split_and_fits():
 
 def test_the_fullest_stage_is_named():
     with pytest.raises(
-        LayoutError, match="nothing fits in memory=3500: at best, stage 0 needs 4000, which is 500 more"
+        LayoutError, match="nothing fits in memory=3500: in the nearest split, stage 0 needs 4000, which is 500 more"
     ):
         pipeline.balance(build("1f1b", 4, 8), [BLOCK] * 6, head=ENDS["head"], memory=3500)
 
