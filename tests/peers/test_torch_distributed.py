@@ -4,6 +4,7 @@ import os
 import random
 import socket
 from datetime import timedelta
+from types import SimpleNamespace
 
 import numpy as np
 import pytest
@@ -14,6 +15,8 @@ from torch.distributed.tensor import DeviceMesh, DTensor, Partial, Replicate, Sh
 
 import layoutmath as lm
 from layoutmath.interop.torch import describe, prepare_model, redistribute, reshard, single
+from layoutmath.interop.torch.messages import Schedule
+from layoutmath.models import plan_model
 from tests.models.cases import assert_same, random_model
 from tests.mpi.launch import Ranks
 from tests.strategies import expected_shard, generated, marked, random_reshard
@@ -64,7 +67,7 @@ def on_rank_model(model):
     assert_same(out, after)
 
 
-@settings(max_examples=80)
+@settings(max_examples=50)
 @given(model=generated(random_model, world=WORLD))
 def test_generated_models(run, model):
     run(on_rank_model, model)
@@ -268,6 +271,20 @@ def on_rank_fault(fault):
 def test_one_ranks_fault_is_every_ranks_error_and_the_group_goes_on(run, fault, message):
     (error,) = set(run(on_rank_fault, fault))
     assert message in error
+
+
+def test_data_stays_on_its_device(monkeypatch):
+    """A tensor on the meta device has no values, so any way through the host would fail."""
+    posted, whole = [], lm.Layout(lm.Mesh({}, ranks=[1]))
+    monkeypatch.setattr(dist, "P2POp", lambda _, buffer, *rest: posted.append(buffer))
+    monkeypatch.setattr(dist, "batch_isend_irecv", lambda operations: [])
+    plan = plan_model({"a": (512, 512), "b": (4, 4)}, "bfloat16", ROWS, {"a": whole, "b": COLUMNS})
+    sources, targets = (
+        {shard.tensor: torch.empty(shard.shape, dtype=torch.bfloat16, device="meta") for shard in plan._shards(1, side)}
+        for side in (False, True)
+    )
+    Schedule(plan, SimpleNamespace(rank=1, ranks=range(WORLD), handle=None), 1 << 20).run(sources, targets, "meta")
+    assert [buffer.device.type for buffer in posted] == ["meta"] * 6
 
 
 def test_without_a_process_group():

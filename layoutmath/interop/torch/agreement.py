@@ -29,7 +29,8 @@ class Group:
         self.ranks: list[int] = dist.get_process_group_ranks(self.handle)
         backends = (entry.split(":") for entry in dist.get_backend_config(self.handle).split(","))
         self.device_types = [kind for kind, backend in backends if backend != "gloo" or kind == "cpu"]
-        self._voting_device = self.device("cpu" if "cpu" in self.device_types else None)
+        # NCCL needs every rank in a group's first call, which messages between some of them could not be.
+        self._voting_device = self.device(None)
 
     def device(self, device: Any) -> Any:
         """A device that the group serves, with its index. By default the accelerator if it serves one, else the CPU."""

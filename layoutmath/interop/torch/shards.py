@@ -16,6 +16,8 @@ from layoutmath.errors import LayoutError
 from layoutmath.interop.torch.layouts import to_layout
 from layoutmath.models.plans import Shard
 
+_EFFORT: Any = 10_000  # steps of NumPy's search for a shared address, after which it assumes one
+
 
 def torch_dtype(dtype: np.dtype[Any]) -> Any:
     found = getattr(torch, dtype.name, None)
@@ -70,7 +72,7 @@ def separate(sources: dict[int, Any], targets: dict[int, Any], names: dict[int, 
     ties = {}
     for first, second in _meeting([x for _, _, x in entries]):
         (side_a, tensor_a, a), (side_b, tensor_b, b) = entries[first], entries[second]
-        if side_b is sources or not np.may_share_memory(_footprint(a), _footprint(b), max_work=10_000):  # type: ignore[call-arg, unused-ignore]
+        if side_b is sources or not np.may_share_memory(_footprint(a), _footprint(b), max_work=_EFFORT):
             continue
         if side_a is sources:
             sources[tensor_a] = a.clone() if sources[tensor_a] is a else sources[tensor_a]

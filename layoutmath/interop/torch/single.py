@@ -120,7 +120,7 @@ def _accept(value: Any, name: str, layout: Layout, shape: Sequence[int], dtype: 
 
 
 def _moves(
-    planned: Plan, dtype: Any, axes: Any, reduce: str | None, over: tuple[str, ...], ranks: Group, device: Any
+    planned: Plan, dtype: Any, axes: Any, reduce: str | None, over: Sequence[str], ranks: Group, device: Any
 ) -> Iterator[ModelReshard]:
     """Each move brings as many terms as fit the staging memory, and at least one."""
     src, dst, shape = planned.src, planned.dst, planned.shape
