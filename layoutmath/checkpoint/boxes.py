@@ -34,6 +34,10 @@ def whole(shape: Shape) -> list[Box]:
     return [Box(shape, 0, _c_strides(shape), 0, _c_strides(shape))] if prod(shape) else []
 
 
+def reverse(box: Box) -> Box:
+    return Box(box.shape, box.dst_offset, box.dst_strides, box.src_offset, box.src_strides)
+
+
 def _merged(box: Box) -> Box:
     """The same box, in as few loops as it takes."""
     loops: list[Loop] = []

@@ -1,8 +1,10 @@
 """Compare stored shards with what another checkpoint, or another copy, says that they should be."""
 
-from collections.abc import Collection, Iterable, Iterator, Mapping
+from collections.abc import Collection, Iterable, Iterator
+from itertools import zip_longest
 from math import prod
-from typing import Any, NamedTuple
+from pathlib import Path
+from typing import NamedTuple
 
 import numpy as np
 
@@ -12,15 +14,18 @@ from layoutmath.checkpoint.moves import BAND, Move, Step, choose_sources, in_win
 from layoutmath.checkpoint.parsing import same_value
 from layoutmath.checkpoint.reading import PathLike
 from layoutmath.checkpoint.schemes import Spec
-from layoutmath.checkpoint.stored import WHOLE, Checkpoint, Holding, Stored, Tensor
+from layoutmath.checkpoint.stored import WHOLE, Checkpoint, Holding, Placement, Stored, Tensor
 from layoutmath.checkpoint.stream import MEMORY, Bytes, Stream, Worker
 from layoutmath.checkpoint.team import Team
+from layoutmath.core.values import Box
 from layoutmath.errors import LayoutError
+
+_Layer = list[tuple[Stored, list[Box]]]  # shards, each with its boxes into the whole tensor
 
 
 class _Check(NamedTuple):
     step: Step
-    stored: Stored  # the shard that should be what the step makes
+    layers: list[_Layer]  # each should agree with what the step makes
 
 
 def verify(
@@ -97,53 +102,78 @@ def _compare_contents(first: Checkpoint, second: Checkpoint) -> None:
             raise LayoutError(f"the value {name!r} is {one!r:.80} in {first.path}, but {two!r:.80} in {second.path}")
 
 
-def _compare(stream: Stream, truth: Checkpoint, pairs: Iterable[tuple[Tensor, Holding]], advice: str = "") -> None:
-    """Each holding's shards against the tensor that it is paired with, which is one of `truth`'s."""
-    moves = {move_to(truth, tensor, holding.placement, None): holding.shards for tensor, holding in pairs}
-    choose_sources(list(moves))
+def _layers(tensor: Tensor, holding: Holding) -> list[_Layer]:
+    """Stored shards, in sets that do not overlap: as a rule the first copy of each, then the second, and so on."""
+    placement = holding.placement
+    stacks, covered = [], 0
+    for target in route(tensor.shape, WHOLE, placement.layout, placement.axes, None).targets:
+        parts = [boxes.reverse(box) for _, own in target.parts for box in own]
+        covered += sum(prod(box.shape) for box in parts)
+        copies = [holding.shards[rank] for rank in target.ranks if parts and rank in holding.shards]
+        stacks.append([(stored, boxes.as_stored(parts, stored)) for stored in copies])
+    if covered > prod(tensor.shape):  # different shards share elements, such as the repeated heads of a fused weight
+        return [[shard] for stack in stacks for shard in stack]
+    return [[shard for shard in layer if shard] for layer in zip_longest(*stacks)]
 
-    def checks(move: Move, shards: Mapping[int, Stored]) -> Iterator[_Check]:
-        cells = min(stream.room // 2, stream.room if move.turned else BAND) // move.tensor._dtype.cell
-        for index, target in enumerate(move.route.targets):
-            for stored in (shards[rank] for rank in target.ranks if rank in shards):
-                if not all(move.sources[source] is stored for source, _ in target.parts):
-                    yield from (_Check(step, stored) for step in in_windows(move, index, cells))
+
+def _compare(stream: Stream, truth: Checkpoint, pairs: Iterable[tuple[Tensor, Holding]], advice: str = "") -> None:
+    """Make each of `truth`'s tensors band by band, lay the paired holdings' shards over it, and see what changes."""
+    holdings: dict[str, list[Holding]] = {}
+    for tensor, holding in pairs:
+        holdings.setdefault(tensor.name, []).append(holding)
+    moves = [move_to(truth, truth.tensors[name], Placement(name, WHOLE), None) for name in holdings]
+    choose_sources(moves)
+
+    def checks(move: Move) -> Iterator[_Check]:
+        layers = [layer for holding in holdings[move.tensor.name] for layer in _layers(move.tensor, holding)]
+        # The very shards that the tensor is made from need no comparing.
+        layers = [layer for layer in layers if {stored for stored, _ in layer} != set(move.sources.values())]
+        turned = move.turned or any(holding.placement.axes for holding in holdings[move.tensor.name])
+        cells = min(stream.room // 2, stream.room if turned else BAND) // move.tensor._dtype.cell
+        return (_Check(step, layers) for step in in_windows(move, 0, cells) if layers)
 
     def work(worker: Worker, check: _Check) -> None:
-        (_, start, stop), size = check.step.windows[0], check.step.nbytes
-        found, expected = np.split(worker.band(2 * size), 2)
-        everything = boxes.as_stored(boxes.whole(check.stored.shape), check.stored)
-        worker.gather(found, check.stored, boxes.clip(everything, "dst", start, stop))
-        expected[:] = found  # so that padding, which is not filled in, is equal
-        worker.fill(expected, check.step, pad=False)
-        if np.bitwise_xor(expected, found, out=expected).max():
-            at = int(np.minimum(expected, 1, out=expected).argmax()) // check.stored.dtype.cell
-            worker.fill(expected, check.step, pad=False)
-            raise LayoutError(_describe(check, at, expected, found) + advice)
+        (_, start, stop), cell = check.step.windows[0], check.step.move.tensor._dtype.cell
+        expected, found = np.split(worker.band(2 * check.step.nbytes), 2)
+        worker.fill(expected, check.step)
+        for layer in check.layers:
+            inside = [
+                (stored, clipped) for stored, parts in layer if (clipped := boxes.clip(parts, "dst", start, stop))
+            ]
+            if not inside:
+                continue
+            found[:] = expected
+            for stored, parts in inside:
+                worker.gather(found, stored, parts)
+            if np.bitwise_xor(expected, found, out=found).max():
+                at = _first_nonzero(found) // cell
+                ours = expected[at * cell :][:cell]
+                theirs = ours ^ found[at * cell :][:cell]
+                raise LayoutError(_describe(check.step.move, layer, start + at, ours, theirs) + advice)
 
-    stream.run((check for move, shards in moves.items() for check in checks(move, shards)), work)
+    stream.run((check for move in moves for check in checks(move)), work)
 
 
-def _describe(check: _Check, at: int, expected: Bytes, found: Bytes) -> str:
-    """`at` is the cell of the step's window that differs."""
-    move, dtype, window = check.step.move, check.stored.dtype, check.step.windows[0]
-    target = move.route.targets[window.target]
-    element = (window.start + at) * dtype.cell * 8 // dtype.bits
+def _first_nonzero(data: Bytes) -> int:
+    blocks = ((start, data[start : start + 4096]) for start in range(0, len(data), 4096))
+    return next(start + int(block.nonzero()[0][0]) for start, block in blocks if block.any())
 
-    def origin(parts: Iterable[tuple[int, Any]]) -> tuple[int, int]:
-        clipped = ((source, boxes.clip(own, "dst", element, element + 1)) for source, own in parts)
-        return next((source, inside[0].src_offset) for source, inside in clipped if inside)
+
+def _describe(move: Move, layer: _Layer, cell: int, expected: Bytes, found: Bytes) -> str:
+    """`cell` is the one that differs, counted in the whole tensor."""
+    dtype, shape = move.tensor._dtype, move.tensor.shape
 
     def value(data: Bytes) -> str:
-        cell = data[at * dtype.cell :][: dtype.cell]
-        return f"byte 0x{cell[0]:02x}" if dtype.bits < 8 else str(cell.view(dtype.to_numpy())[0])
+        return f"byte 0x{data[0]:02x}" if dtype.bits < 8 else str(data.view(dtype.to_numpy())[0])
 
-    shape = move.placement.transposed(move.tensor.shape)
-    _, flat = origin(route(shape, WHOLE, move.placement.layout, None, target.ranks[0]).targets[0].parts)
-    index = move.placement.restored(tuple(flat // prod(shape[dim + 1 :]) % shape[dim] for dim in range(len(shape))))
+    def holder(shards: _Layer) -> Path:
+        return next(stored.path for stored, parts in shards if boxes.clip(parts, "dst", cell, cell + 1))
+
+    sources = [(move.sources[source], parts) for source, parts in move.route.targets[0].parts]
+    origin = holder([(stored, boxes.as_stored(parts, stored)) for stored, parts in sources])
+    element = cell * dtype.cell * 8 // dtype.bits
+    index = [element // prod(shape[dim + 1 :]) % shape[dim] for dim in range(len(shape))]
     return (
-        f"tensor {move.tensor.name!r} differs at {list(index)}: {value(expected)} in"
-        f" {move.sources[origin(target.parts)[0]].path}, but {value(found)} in {check.stored.path}"
-        + " (in their bits)"
-        * (value(expected) == value(found))
+        f"tensor {move.tensor.name!r} differs at {index}: {value(expected)} in {origin}, but {value(found)} in"
+        f" {holder(layer)}" + " (in their bits)" * (value(expected) == value(found))
     )

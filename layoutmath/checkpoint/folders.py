@@ -20,7 +20,7 @@ _PART = re.compile(r"(_part[0-9]+|-[0-9]+-of-([0-9]{1,9}))$")
 _NAMES_A_STEP = re.compile(r"-[0-9]+_[0-9]+(?![0-9])|(step|iter|epoch)[a-z_=-]*[0-9]")
 _MODEL_FILES = (
     *("*config*.json", "tokenizer*", "vocab*", "merges.txt", "special_tokens_map.json", "added_tokens.json"),
-    *("chat_template*", "*.model", "*.spm", "*.tiktoken", "*.py"),
+    *("chat_template*", "*.model", "*.spm", "*.tiktoken"),
 )
 
 
@@ -40,7 +40,8 @@ def weight_files(folder: Path) -> list[Path]:
 
 def model_files(folder: Path) -> list[Path]:
     """The configuration, the tokenizer and any custom code, which travel with a model."""
-    return [path for path in files(folder, "") if any(fnmatchcase(path.name.lower(), glob) for glob in _MODEL_FILES)]
+    globs = (*_MODEL_FILES, "*.py") if (folder / "config.json").is_file() else _MODEL_FILES
+    return [path for path in files(folder, "") if any(fnmatchcase(path.name.lower(), glob) for glob in globs)]
 
 
 def rank_folders(folder: Path) -> dict[int, Path]:

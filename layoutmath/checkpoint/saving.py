@@ -12,7 +12,7 @@ from layoutmath.checkpoint import assemble, boxes, dtypes, folders, reading, sch
 from layoutmath.checkpoint.checksums import crc32
 from layoutmath.checkpoint.copies import every_group
 from layoutmath.checkpoint.moves import BAND
-from layoutmath.checkpoint.parsing import as_name, as_shape, blame, is_plain
+from layoutmath.checkpoint.parsing import as_name, as_shape, blame, is_plain, listing
 from layoutmath.checkpoint.reading import PathLike
 from layoutmath.checkpoint.schemes import Spec
 from layoutmath.checkpoint.schemes.base import Scheme, Table
@@ -82,6 +82,8 @@ def save(
         if (scheme.ranks or 1) != team.size:
             raise LayoutError(f"{scheme.label}: it takes {scheme.ranks or 1} ranks, but the job has {team.size}")
         job = assemble.assemble(Path("the job"), format, _contents(offers), scheme, lambda _: True, partial=False)
+        if job._missing_names:
+            raise LayoutError(f"there is a layout for {listing(job._missing_names)}, which no rank gave a shard of")
         placements, slots = _slots(job, scheme)
         model_files = folders.model_files(model_folder) if model_folder else []
         options = Options(format, overwrite, mode, copies=False)

@@ -148,15 +148,15 @@ class Worker:
                 copy_table(_as_cells(out, cell), _as_cells(self.scratch, cell), boxes.table(inside), threads=1)
             position += length
 
-    def fill(self, out: Bytes, step: Step, *, pad: bool = True) -> list[Bytes]:
-        """Make a step's windows in `out`, and return each one's bytes. Without `pad`, padding is left as it is."""
+    def fill(self, out: Bytes, step: Step) -> list[Bytes]:
+        """Make a step's windows in `out`, and return each one's bytes."""
         move, cell = step.move, step.move.tensor._dtype.cell
         by_source: dict[int, list[Box]] = {}
         views, at = [], 0
         for index, start, stop in step.windows:
             target = move.route.targets[index]
             views.append(out[at * cell : (at + stop - start) * cell])
-            if target.padded and pad and not self.stream.dry:
+            if target.padded and not self.stream.dry:
                 views[-1].fill(0)
             for source, parts in target.parts:
                 if inside := boxes.clip(boxes.as_stored(parts, move.sources[source]), "dst", start, stop, at):

@@ -90,6 +90,9 @@ class Writer:
             for name, own in placements.items()
         }
         self.values = _plain_values(source, options.format)
+        if options.format == "ckpt" and (empty := {slot.name: None for slot in slots if slot.shape == (0,)}):
+            message = f"MindSpore takes a .ckpt entry of shape (0,) for a scalar, and so will misread {listing(empty)}"
+            warnings.warn(f"{message}; --format safetensors has no such flaw", stacklevel=3)
         self.files = self._by_rank() if scheme.ranks else self._by_size()
         self.sinks: list[list[tuple[str, tuple[Extent, ...]]]] = [[] for _ in slots]
         for name, file in self.files.items():

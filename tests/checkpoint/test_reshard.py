@@ -42,8 +42,9 @@ from tests.strategies import expected_shard, generated, marked, random_reshard
 MIB = 1 << 20
 
 
+@pytest.mark.filterwarnings("ignore:MindSpore takes a .ckpt entry of shape")
 @given(
-    generated(random_reshard),
+    generated(random_reshard, world=6),
     st.sampled_from([256, 300, 1000, "1M"]),
     st.sampled_from(["safetensors", "ckpt"]),
     st.sampled_from([np.uint8, np.float16, np.float64]),
@@ -271,7 +272,8 @@ def test_flat_shards_with_padding_for_each_parameter():
 )
 def test_empty_shards_survive_without_a_manifest(length, sizes, held):
     layouts = {"w": lm.Layout(lm.Mesh(sizes), (tuple(sizes),), uneven="ceil")}
-    checkpoint.reshard(write("w.ckpt", {"w": arange(length)}), "out", dst=layouts)
+    with pytest.warns(UserWarning, match=r"shape \(0,\) for a scalar, and so will misread 'w'"):
+        checkpoint.reshard(write("w.ckpt", {"w": arange(length)}), "out", dst=layouts)
     assert [rank["w"].tolist() for rank in read_ranks("out")] == held
     os.remove("out/layoutmath.json")
     assert_same(checkpoint.load("out", src=layouts), {"w": arange(length)})

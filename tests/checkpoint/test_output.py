@@ -1,0 +1,146 @@
+"""The output appears whole or not at all, and nothing else is ever changed."""
+
+import errno
+import os
+import signal
+import stat
+import subprocess
+import sys
+from pathlib import Path
+
+import pytest
+
+import layoutmath
+from layoutmath import checkpoint
+from layoutmath.checkpoint import output
+from tests.checkpoint.files import arange, assert_same, everything_in, put, read, refused, tp, write
+
+OLD, NEW = {"w": arange(100)}, {"w": arange(100, start=1)}
+
+
+@pytest.fixture(autouse=True)
+def a_source_and_an_old_output(in_a_folder_without_syncs):
+    checkpoint.reshard(write("first.ckpt", OLD), "old")
+    os.remove("first.ckpt")
+    write("source/model.safetensors", NEW)
+
+
+@pytest.mark.parametrize("swaps", [True, False])
+def test_an_output_is_replaced_only_on_request(swaps, monkeypatch):
+    if not swaps:
+        monkeypatch.setattr(output, "_exchange", lambda *_: False)
+    with refused("old exists", "--overwrite"):
+        checkpoint.reshard("source", "old")
+    assert_same(read("old"), OLD)
+    checkpoint.reshard("source", "old", overwrite=True)
+    assert_same(read("old"), NEW)
+    assert everything_in() == [
+        "old",
+        "old/layoutmath.json",
+        "old/model.safetensors",
+        "source",
+        "source/model.safetensors",
+    ]
+
+
+def test_an_empty_folder_or_a_link_to_one_is_filled():
+    os.mkdir("empty")
+    os.symlink("empty", "link")
+    checkpoint.reshard("source", "link")
+    assert os.path.islink("link")
+    assert_same(read("empty"), NEW)
+
+
+@pytest.mark.parametrize("name", ["source", "source/inside", ".", "link", "link/../source"])
+def test_the_source_is_never_written_to(name):
+    os.symlink("source", "link")
+    before = everything_in()
+    with refused("overlaps the source"):
+        checkpoint.reshard("source", name, overwrite=True)
+    assert everything_in() == before
+
+
+def test_an_output_that_the_source_links_to_is_not_replaced():
+    os.mkdir("links")
+    os.symlink("../old/model.ckpt", "links/model.ckpt")
+    with refused("overlaps the source"):
+        checkpoint.reshard("links", "old", overwrite=True)
+
+
+@pytest.mark.parametrize("name", ["notes", "notes/thesis.tex"])
+def test_what_is_no_checkpoint_is_never_replaced(name):
+    put("notes/thesis.tex", "years of work")
+    with refused("is no checkpoint folder"):
+        checkpoint.reshard("source", name, overwrite=True)
+
+
+def test_an_output_that_appears_meanwhile_is_kept():
+    with pytest.raises(OSError, match="not empty"):
+        checkpoint.reshard("source", "new", progress=lambda *_: put("new/theirs", "kept"))
+    assert (os.listdir("new"), sorted(os.listdir())) == (["theirs"], ["new", "old", "source"])
+
+
+@pytest.mark.parametrize(("options", "folder", "file"), [({}, 0o700, 0o600), ({"mode": 0o775}, 0o775, 0o664)])
+def test_permissions(options, folder, file):
+    checkpoint.reshard("source", "deep/er", dst={"w": tp(2, "tp")}, **options)
+    for path in (Path("deep"), *Path("deep").rglob("*")):
+        assert stat.S_IMODE(path.stat().st_mode) == (folder if path.is_dir() else file), path
+
+
+def test_everything_is_synced_before_the_rename_and_the_parent_after(monkeypatch):
+    put("source/config.json", "{}")
+    synced = []
+    monkeypatch.setattr(
+        os, "fsync", lambda descriptor: synced.append((os.fstat(descriptor).st_ino, os.path.exists("new")))
+    )
+    checkpoint.reshard("source", "new", dst={"w": tp(2, "tp")})
+    assert set(synced[:-1]) == {(path.stat().st_ino, False) for path in (Path("new"), *Path("new").rglob("*"))}
+    assert synced[-1] == (os.stat(".").st_ino, True)
+
+
+@pytest.mark.parametrize("call", ["pwrite", "fsync"])
+def test_a_full_disk_leaves_the_old_output(call, monkeypatch):
+    def full(*arguments):
+        raise OSError(errno.ENOSPC, os.strerror(errno.ENOSPC))
+
+    before = everything_in()
+    monkeypatch.setattr(os, call, full)
+    with pytest.raises(OSError, match=r"No space left.*model.safetensors"):
+        checkpoint.reshard("source", "old", overwrite=True)
+    assert everything_in() == before
+    assert_same(read("old"), OLD)
+
+
+def test_short_reads_and_writes_are_continued(monkeypatch):
+    preadv, pwrite = os.preadv, os.pwrite
+    monkeypatch.setattr(os, "preadv", lambda descriptor, buffers, offset: preadv(descriptor, [buffers[0][:7]], offset))
+    monkeypatch.setattr(os, "pwrite", lambda descriptor, data, offset: pwrite(descriptor, data[:5], offset))
+    checkpoint.reshard("source", "new")
+    assert_same(read("new"), NEW)
+
+
+def test_a_killed_run_leaves_the_old_output_and_the_next_one_tidies_up():
+    program = (
+        "import os; from layoutmath import checkpoint;"
+        "checkpoint.reshard('source', 'old', overwrite=True, memory=256, progress=lambda *_: os.kill(os.getpid(), 9))"
+    )
+    env = {**os.environ, "PYTHONPATH": str(Path(layoutmath.__file__).parent.parent)}
+    assert subprocess.run([sys.executable, "-c", program], env=env, timeout=60).returncode == -signal.SIGKILL
+    assert_same(read("old"), OLD)
+    assert len(os.listdir()) == 3
+    checkpoint.reshard("source", "new")
+    assert sorted(os.listdir()) == ["new", "old", "source"]
+
+
+def test_a_live_runs_folder_is_not_tidied_away():
+    checkpoint.reshard("source", "outer", progress=lambda *_: checkpoint.reshard("source", "inner"))
+    assert_same(read("outer"), NEW)
+
+
+def test_an_interruption_leaves_nothing():
+    def interrupt(done, total):
+        raise KeyboardInterrupt
+
+    with pytest.raises(KeyboardInterrupt):
+        checkpoint.reshard("source", "new", progress=interrupt)
+    assert sorted(os.listdir()) == ["old", "source"]

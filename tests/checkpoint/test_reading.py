@@ -1,0 +1,427 @@
+"""Each format as it is really kept, and each way in which it can be broken."""
+
+import json
+import os
+import pickle
+import shutil
+from pathlib import Path
+
+import numpy as np
+import pytest
+
+from layoutmath import checkpoint
+from tests.checkpoint.files import (
+    BFLOAT16,
+    SAMPLES,
+    arange,
+    assert_same,
+    ckpt_bytes,
+    ckpt_entry,
+    field,
+    flip,
+    header_of,
+    item,
+    lists,
+    put,
+    read,
+    refused,
+    tp,
+    with_header,
+    write,
+    write_ranks,
+    write_split,
+)
+
+STATE = {"w": arange(6), "m": arange(6, start=10), "v": arange(6, start=20)}
+HALVES = dict.fromkeys(STATE, tp(2, "tp"))
+
+
+def cut_short(path, count):
+    os.truncate(path, os.path.getsize(path) - count)
+
+
+# Rank folders
+
+
+def test_files_as_people_keep_them():
+    folder = Path("mes modèles/run 1")
+    write_split(folder, STATE, HALVES, name="NET-1_1.SAFETENSORS")
+    (folder / "rank_1").rename("elsewhere")
+    (folder / "RANK_01").symlink_to(Path("elsewhere").resolve())
+    for stray in ("train.log", ".DS_Store", "rank_0/._NET-1_1.SAFETENSORS", "rank_0/strategy.ckpt", "rank_0/net.meta"):
+        put(folder / stray, b"\0\5\x16\7")
+    Path("latest").symlink_to(folder)
+    text = json.dumps({"parallel_layout_item": dict.fromkeys(STATE, item([2], [0]))}, indent=1)
+    checkpoint.reshard("latest", "résultat final", src=put("S.JSON", text.replace("\n", "\r\n").encode("utf-8-sig")))
+    assert_same(read("résultat final"), STATE)
+
+
+@pytest.mark.parametrize("ending", ["ckpt", "safetensors"])
+def test_the_newest_step_is_found_by_number(ending):
+    for step in (9, 10, 11):
+        for rank in range(2 if step < 11 else 1):
+            write(f"a/rank_{rank}/gpt2_rank_{rank}-1_{step}.{ending}", {"w": np.array([step])})
+    with pytest.warns(UserWarning, match="3 steps; taking 1_10, since rank 1 lacks 1_11"):
+        assert lists(checkpoint.load("a", src={"w": tp(2, "tp")})) == {"w": [10, 10]}
+    with pytest.warns(UserWarning, match="3 steps; taking 1_11$"):
+        assert lists(checkpoint.load("a/rank_0")) == {"w": [11]}
+
+
+def test_the_newest_step_folder_that_has_all_ranks():
+    for step, ranks in ((900, 2), (1000, 2), (1100, 1)):
+        write_ranks(f"run/checkpoint-{step}", [{"w": np.array([step])}] * ranks)
+    with pytest.warns(UserWarning, match="3 steps; taking checkpoint-1000"):
+        assert lists(checkpoint.load("run", src={"w": tp(2, "tp")})) == {"w": [1000, 1000]}
+
+
+@pytest.mark.parametrize(
+    ("names", "words"),
+    [
+        (["rank_0/net-1_9.ckpt", "rank_1/net-1_10.ckpt"], ["no step is on all ranks", "rank 0 lacks the newest, 1_10"]),
+        (["rank_0/step8.ckpt", "rank_1/step9.ckpt"], ["no step is on all ranks"]),
+        (["rank_0/a.ckpt", "rank_0/b.ckpt", "rank_1/a.ckpt"], ["no number tells", "a.ckpt", "b.ckpt"]),
+        (["rank_0/a.ckpt", "rank_1/a.safetensors"], ["mixes formats"]),
+        (["rank_0/a.ckpt", "rank_1/a.ckpt", "rank_01/a.ckpt"], ["both for rank 1"]),
+        (["rank_0/a.ckpt", "rank_1/a.ckpt", "rank_2/a.ckpt"], ["has rank 2", "for 2 ranks"]),
+        (["model-00001-of-00002.safetensors"], ["one of 2 files, but there are 1"]),
+        (["one1/a.ckpt", "other2/a.ckpt"], ["several checkpoints"]),
+        (["pytorch_model.bin"], ["no .safetensors or .ckpt files", "pytorch_model.bin"]),
+        (["rank_0/log.txt"], ["no weight files"]),
+    ],
+)
+def test_folders_that_leave_a_doubt(names, words):
+    for name in names:
+        write(f"a/{name}", {"w": arange(1)})
+    with refused(*words):
+        checkpoint.inspect("a", src={"w": tp(2, "tp")})
+
+
+def test_the_parts_of_a_rank_are_joined():
+    for rank in range(2):
+        write(f"a/rank_{rank}/net{rank}_part0.ckpt", {"w": STATE["w"][3 * rank :][:3]})
+        write(f"a/rank_{rank}/net{rank}_part1.ckpt", {name: STATE[name][3 * rank :][:3] for name in "mv"})
+    assert_same(checkpoint.load("a", src=HALVES), STATE)
+
+
+def test_rank_folders_need_their_layouts():
+    with refused("a has a folder for each rank", "--from"):
+        checkpoint.reshard(write_split("a", STATE, HALVES), "b")
+
+
+def test_a_missing_rank_is_named_with_its_tensors_and_range():
+    shutil.rmtree(write_split("a", STATE, HALVES) / "rank_1")
+    with refused("no file holds [3, 6) of tensor 'w'", "rank_1 is missing", "'m', 'v'"):
+        checkpoint.reshard("a", "b", src=HALVES)
+    with refused("no files for rank 1"):
+        checkpoint.reshard("a", "b", src=dict.fromkeys(STATE, tp(2)))
+    with refused("tensor 'w'", "shard of rank 1", "uneven"):
+        checkpoint.reshard("a", "b", src=dict.fromkeys(STATE, tp(2, "tp", uneven="ceil")))
+    assert os.listdir() == ["a"]
+
+
+@pytest.mark.parametrize(
+    ("second", "words"),
+    [
+        ({"renamed": arange(3)}, ["no file holds [3, 6) of tensor 'w'", "rank_1 lacks it"]),
+        ({"w": arange(2)}, ["tensor 'w'", "rank_1/net-1_1.safetensors has shape (2,)", "should hold (3,)"]),
+        ({"w": arange(3, 1)}, ["tensor 'w'", "rank_1/net-1_1.safetensors has shape (3, 1)"]),
+        ({"w": arange(3, dtype=np.int32)}, ["tensor 'w'", "float32 (3,) in a/rank_0", "int32 (3,) in a/rank_1"]),
+    ],
+)
+def test_shards_that_disagree(second, words):
+    with refused(*words):
+        checkpoint.inspect(write_ranks("a", [{"w": arange(3)}, second]), src={"w": tp(2, "tp")})
+
+
+# .ckpt
+
+
+def test_split_entries_strings_and_old_scalars():
+    data = ckpt_bytes({"w": arange(5, 3), "note": "héllo"}, entry_bytes=28)
+    source = put("a.ckpt", data + ckpt_entry("old", "Int32", [0], np.int32(7).tobytes()))
+    checkpoint.reshard(source, "b", dst={"w": tp(3, None, "tp")}, memory=256)
+    written = read("b/rank_2")
+    assert written.pop("note") == "héllo"
+    assert_same(written, {"w": arange(5, 3)[:, 2:], "old": np.array(7, np.int32)})
+    with pytest.warns(UserWarning, match="safetensors cannot hold 'note'; only layoutmath.json keeps"):
+        checkpoint.reshard("b", "c", format="safetensors")
+    checkpoint.reshard("c", "d", format="ckpt")
+    assert read("d")["note"] == "héllo"
+
+
+def test_a_hash_table_is_state_that_cannot_be_resharded():
+    source = put("a.ckpt", ckpt_bytes({"w": arange(2)}) + field(1, field(1, b"table") + field(3, b"")))
+    with refused("'table' is a hash-table parameter", "--skip"):
+        checkpoint.reshard(source, "b")
+    assert checkpoint.reshard(source, "b", skip="table").tensors == 1
+
+
+def test_packed_four_bit_integers_keep_their_mark():
+    checkpoint.reshard(put("a.ckpt", ckpt_entry("q", "Int4", [2], b"\1\2")), "b", format="safetensors")
+    header, data = header_of("b/model.safetensors")
+    assert (header["__metadata__"]["q"], header["q"]["dtype"], data) == ("Int4", "I8", b"\1\2")
+    checkpoint.reshard("b/model.safetensors", "c", format="ckpt")
+    assert Path("c/model.ckpt").read_bytes() == Path("a.ckpt").read_bytes()
+
+
+ONE = ckpt_entry("w", "Float32", [2], bytes(8))
+
+
+@pytest.mark.parametrize(
+    ("data", "words"),
+    [
+        (ONE[:-3], ["tensor 'w'", "truncated", "ends at byte 25", "[2, 28)"]),
+        (ckpt_entry("w", "Float32", [4], bytes(8)), ["tensor 'w'", "takes 16 bytes", "has 8"]),
+        (ckpt_entry("w", "Float8", [2], bytes(2)), ["tensor 'w'", "'Float8'"]),
+        (ONE + ckpt_entry("v", "Int8", [], b"1") + ONE, ["tensor 'w'", "twice"]),
+        (ONE + ckpt_entry("w", "Int32", [2], b""), ["tensor 'w'", "differ in dtype"]),
+        (ckpt_entry("w", "Int8", [1 << 40, 1 << 40], b""), ["tensor 'w'", "2^56"]),
+        (b"\x7f\x3a\x5e\xd8" + bytes(20), ["encrypted"]),
+        (b"", ["holds nothing"]),
+    ],
+    ids=lambda value: value[-1] if isinstance(value, list) else "",
+)
+def test_broken_ckpt_files(data, words):
+    with refused("a.ckpt", *words):
+        checkpoint.inspect(put("a.ckpt", data))
+
+
+# safetensors, with an index or without
+
+
+def entry(start, stop, **changes):
+    return {"dtype": "U8", "shape": [stop - start], "data_offsets": [start, stop], **changes}
+
+
+@pytest.mark.parametrize(
+    ("data", "words"),
+    [
+        (with_header({"w": entry(0, 4)}, b"12"), ["truncated", "tensor 'w' takes bytes [68, 72)"]),
+        (with_header({"w": entry(0, 1)})[:20], ["truncated", "inside its header"]),
+        (with_header({"w": entry(1, 2)}, b"12"), ["tensor 'w' starts at byte"]),
+        (with_header({"w": entry(0, 2), "v": entry(1, 2)}, b"12"), ["tensor 'v' starts at byte"]),
+        (with_header({"w": entry(0, 1)}, b"12"), ["follow the last tensor"]),
+        (with_header({"w": entry(0, 2, dtype="F32")}, b"12"), ["tensor 'w'", "takes 8 bytes"]),
+        (with_header({"w": entry(0, 1, shape=[-1, -1])}, b"1"), ["tensor 'w'", "not -1"]),
+        (with_header({"w": entry(0, 1, shape=[True])}, b"1"), ["tensor 'w'", "integer"]),
+        (with_header({"w": entry(0, 1, shape=[1] * 65)}, b"1"), ["64 dims"]),
+        (with_header({"\ud800": entry(0, 1)}, b"1"), ["not valid Unicode"]),
+        (with_header(b'{"w": 1, "w": 2}'), ["'w' appears twice"]),
+        (with_header(b"[" * 100_000), ["nested deeper than the limit of 32"]),
+        ((1 << 60).to_bytes(8, "little"), ["the limit is 100,000,000"]),
+        (b"version https://git-lfs.github.com/spec/v1\n", ["git lfs pull"]),
+    ],
+    ids=lambda value: value[-1] if isinstance(value, list) else "",
+)
+def test_broken_safetensors_files(data, words):
+    with refused("a.safetensors", *words):
+        checkpoint.inspect(put("a.safetensors", data))
+
+
+def test_brackets_in_a_name_are_not_nesting():
+    name = '\\"' + "[" * 40
+    assert list(checkpoint.load(write("a.safetensors", {name: arange(1)}))) == [name]
+
+
+def indexed(folder, **files):
+    for name, array in STATE.items():
+        write(f"{folder}/{name}.safetensors", {name: array}, metadata={"format": "pt", "license": "mine"})
+    weight_map = {name: f"{name}.safetensors" for name in STATE} | files
+    put(f"{folder}/model.safetensors.index.json", json.dumps({"metadata": {}, "weight_map": weight_map}))
+    return Path(folder)
+
+
+def test_a_model_folder_with_an_index_and_its_other_files():
+    for name in ("config.json", "tokenizer.model", "merges.txt", "train.log", "._config.json", "stale.safetensors"):
+        put(f"a/{name}", "{}")
+    checkpoint.reshard(indexed("a"), "b", max_file_size=48)
+    first, second = "model-00001-of-00002.safetensors", "model-00002-of-00002.safetensors"
+    small = ["config.json", "layoutmath.json", "merges.txt", "model.safetensors.index.json", "tokenizer.model"]
+    assert sorted(os.listdir("b")) == sorted([*small, first, second])
+    index = json.loads(Path("b/model.safetensors.index.json").read_text())
+    assert index == {"metadata": {"total_size": 72}, "weight_map": {"w": first, "m": first, "v": second}}
+    assert header_of(f"b/{second}")[0]["__metadata__"] == {"format": "pt", "license": "mine"}
+    assert_same(read("b"), STATE)
+    os.remove(f"b/{second}")
+    with refused(second, "is missing", "'v'"):
+        checkpoint.inspect("b")
+
+
+@pytest.mark.parametrize(
+    ("name", "words"),
+    [
+        ("../outside.safetensors", ["does not stay inside"]),
+        ("{here}/outside.safetensors", ["does not stay inside"]),
+        ("link.safetensors", ["is a link to", "outside the checkpoint"]),
+        ("gone.safetensors", ["'gone.safetensors', which holds 'w', is missing"]),
+        ("m.safetensors", ["m.safetensors lacks tensor 'w'"]),
+    ],
+)
+def test_an_index_that_points_astray(name, words):
+    outside = write("outside.safetensors", {"w": STATE["w"]}).resolve()
+    (indexed("a", w=name.format(here=os.getcwd())) / "link.safetensors").symlink_to(outside)
+    with refused(*words):
+        checkpoint.inspect("a")
+
+
+def test_a_hub_caches_links_are_followed():
+    Path("repo/snapshots/abc").mkdir(parents=True)
+    for path in indexed("repo/blobs").iterdir():
+        Path("repo/snapshots/abc", path.name).symlink_to(f"../../blobs/{path.name}")
+    assert_same(checkpoint.load("repo/snapshots/abc"), STATE)
+
+
+@pytest.mark.parametrize("bare", [False, True])
+def test_mindspores_unified_folder_whose_part_inherited_a_crc(bare):
+    write("a/part0.safetensors", STATE, metadata={"format": "ms", "remove_redundancy": "False", "crc_num": "1"})
+    write("a/hyper_param.safetensors", {"global_step": arange(1)})
+    weight_map = dict.fromkeys(STATE, "part0.safetensors")
+    put("a/param_name_map.json", json.dumps(weight_map if bare else {"weight_map": weight_map}))
+    assert_same(checkpoint.load("a"), {**STATE, "global_step": arange(1)})
+
+
+# torch's Distributed Checkpoint
+
+
+@pytest.fixture
+def distcp():
+    return shutil.copytree(SAMPLES / "distcp", Path("a"))
+
+
+@pytest.mark.parametrize("memory", [256, "1M"])
+def test_distcp_with_strides_empty_shards_and_values(distcp, memory):
+    with pytest.warns(UserWarning) as caught:
+        checkpoint.reshard(distcp, "b", memory=memory)
+    assert [str(warning.message).count("'") // 2 for warning in caught] == [1, 3]
+    assert "left out: 'object'" in str(caught[0].message)
+    expected = {"rows": arange(5, 3, dtype=BFLOAT16), "one": np.array([[1234567, 7654321]]), "turned": arange(2, 3, 40)}
+    expected |= {"fp8": arange(4, dtype="float8_e4m3fn"), "empty": arange(0, 4), "optim.step": arange(start=7)}
+    assert_same(read("b"), expected)
+    assert checkpoint.inspect("b").values == {"optim.lr": 0.125, "optim.betas": [0.9, 0.99], "optim.name": "adam"}
+    checkpoint.verify("b", distcp, skip=["object"], memory=memory)
+    columns = checkpoint.load(distcp, {"turned": tp(3, None, None, "tp", uneven="ceil")}, rank=1, memory=memory)
+    assert_same(columns, {"turned": expected["turned"][..., 14:28]})
+
+
+def test_distcp_that_is_missing_truncated_or_damaged(distcp):
+    second = distcp / "__1_0.distcp"
+    holder = next(path for path in distcp.glob("*.distcp") if np.int64(1234567).tobytes() in path.read_bytes())
+    flip(holder, holder.read_bytes().index(np.int64(1234567).tobytes()))
+    with refused(holder.name, "checksum of tensor 'one'"):
+        checkpoint.load(distcp, {"one": None})
+    cut_short(second, 1)
+    with refused("__1_0.distcp is truncated", "takes bytes ["):
+        checkpoint.inspect(distcp)
+    second.unlink()
+    with refused("'__1_0.distcp', which holds", "is missing"):
+        checkpoint.inspect(distcp)
+    (distcp / ".metadata").unlink()
+    with refused("no .metadata"):
+        checkpoint.inspect(distcp)
+
+
+def test_distcp_cannot_name_a_file_outside(distcp):
+    put(distcp / ".metadata", (distcp / ".metadata").read_bytes().replace(b"__1_0.distcp", b"../10.distcp"))
+    (distcp / "__1_0.distcp").rename("10.distcp")
+    with refused("'../10.distcp' does not stay inside"):
+        checkpoint.inspect(distcp)
+
+
+class MakesAFolder:
+    def __reduce__(self):
+        return os.mkdir, ("ran",)
+
+
+@pytest.mark.parametrize("protocol", range(6))
+def test_a_pickle_never_runs_code(protocol):
+    with refused(".metadata", "mkdir", "allow-list"):
+        checkpoint.inspect(put("a/.metadata", pickle.dumps(MakesAFolder(), protocol)).parent)
+    assert os.listdir() == ["a"]
+
+
+@pytest.mark.parametrize(
+    "data",
+    [
+        b"Nr\xff\xff\xff\x7f.",
+        b"\x8d" + bytes(7) + b"\x10",
+        b"})" + b"\x85" * 20_000 + b"Ns.",
+        b"})q\0" + b"h\0\x86q\0" * 99 + b"Ns.",
+    ],
+    ids=["a huge memo index", "a huge string", "a deep key", "a key that shares"],
+)
+def test_pickles_that_would_exhaust_pickle_itself(data):
+    with refused(".metadata"):
+        checkpoint.inspect(put("a/.metadata", data).parent)
+
+
+def shard_files(*shards):
+    for number, (start, array) in enumerate(shards, 1):
+        info = json.dumps({"w": {"saved_offsets": [start, 0]}})
+        write(
+            f"a/shard-{number:05}-model-00001-of-00001.safetensors", {"w": array}, metadata={"DCP_SHARDING_INFO": info}
+        )
+    return "a"
+
+
+def test_sharded_safetensors_with_a_gap_or_an_overlap():
+    whole = arange(5, 2, dtype=np.int64)
+    shard_files((0, whole[:2]), (2, whole[2:4]), (4, whole[4:]), (5, whole[5:]))
+    assert_same(checkpoint.load("a"), {"w": whole})
+    with refused("records its own layouts"):
+        checkpoint.inspect("a", src={"w": tp(4, "tp")})
+    os.remove("a/shard-00002-model-00001-of-00001.safetensors")
+    with refused("tensor 'w'", "2", "4"):
+        checkpoint.inspect("a")
+    with refused("tensor 'w'", "overlap"):
+        checkpoint.inspect(shard_files((0, whole[:3]), (2, whole[2:4])))
+    with refused("tensor 'w'", "int64 (2, 2) in shard-00001", "float32 (2, 2) at (2, 0) in shard-00002"):
+        checkpoint.inspect(shard_files((0, whole[:2]), (2, arange(2, 2))))
+
+
+# Our manifest
+
+
+def test_the_first_version_of_the_manifest_stays_readable():
+    loaded = checkpoint.load(SAMPLES / "manifest-v1")
+    assert loaded.pop("note") == "a sample"
+    assert_same(loaded, {"embed": arange(5, 2), "layers.0.w": arange(2, 4), "layers.1.w": arange(2, 4, start=8)})
+    checkpoint.reshard(SAMPLES / "manifest-v1", "again", dst=SAMPLES / "rules-v1.toml")
+    assert json.loads(Path("again/layoutmath.json").read_text()) == json.loads(
+        (SAMPLES / "manifest-v1/layoutmath.json").read_text()
+    )
+
+
+@pytest.fixture
+def ours():
+    checkpoint.reshard(write("whole.safetensors", {"w": arange(4, 6)}), "a", dst={"w": tp(2, "tp")})
+    return Path("a")
+
+
+@pytest.mark.parametrize("options", [{}, {"dst": {"w": tp(6, None, "tp")}, "rank": 0}, {"src": {"w": tp(2, "tp")}}])
+def test_a_wrong_checksum_stops_the_run(ours, options):
+    flip(ours / "rank_1/model.safetensors", -1)
+    with refused("rank_1/model.safetensors", "checksum of tensor 'w'", "changed after layoutmath.json"):
+        checkpoint.reshard(ours, "b", **options)
+    assert not list(Path().glob("b/*"))
+
+
+def test_files_that_no_longer_match_their_manifest(ours):
+    with refused("has tensor 'w' as float32 (4, 6)", "reads as float32 (2, 12)"):
+        checkpoint.inspect(ours, src={"w": tp(2, None, "tp")})
+    write(ours / "rank_0/newer-2_5.safetensors", {"w": arange(2, 6)})
+    with pytest.warns(UserWarning, match="ignoring 'a/rank_0/newer-2_5.safetensors'"):
+        checkpoint.inspect(ours)
+    (ours / "rank_0/newer-2_5.safetensors").unlink()
+    write(ours / "rank_0/model.safetensors", {"v": arange(2, 6)})
+    with refused("rank_0/model.safetensors and its manifest disagree", "'v', 'w'"):
+        checkpoint.inspect(ours)
+    put(ours / "layoutmath.json", '{"version": 2}')
+    with refused("layoutmath.json", "version is 2"):
+        checkpoint.inspect(ours)
+
+
+def test_a_file_that_shrinks_during_the_run():
+    source = write("a.safetensors", {"w": arange(100)})
+    with refused("a.safetensors was truncated while it was read"):
+        checkpoint.reshard(source, "b", memory=256, progress=lambda *_: cut_short(source, 1))
+    assert os.listdir() == ["a.safetensors"]

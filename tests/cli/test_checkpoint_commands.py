@@ -1,0 +1,134 @@
+"""`reshard`, `inspect`, `verify` and `sources`, as a user types them."""
+
+import json
+import os
+import subprocess
+import sys
+from pathlib import Path
+
+import pytest
+
+import layoutmath as lm
+from layoutmath.cli import main
+from tests.checkpoint.files import SAMPLES, arange, assert_same, flip, item, put, read, tp, write
+
+ARRAYS = {"w": arange(4, 6), "step": arange(dtype="int64")}
+
+
+@pytest.fixture
+def run(tmp_path, monkeypatch, capsys):
+    monkeypatch.chdir(tmp_path)
+    monkeypatch.setattr(os, "fsync", lambda descriptor: None)
+    write("model/model.safetensors", ARRAYS)
+    for ways in (2, 3):
+        put(f"tp{ways}.json", json.dumps({"w": item([ways], [-1, 0])}))
+
+    def run(*words):
+        status = main([str(word) for word in words])
+        return status, *capsys.readouterr()
+
+    return run
+
+
+def test_there_and_back(run):
+    assert run("reshard", "model", "two", "--to", "tp2.json", "--format", "ckpt", "--quiet") == (0, "", "")
+    assert run("reshard", "two", "three", "--to", "tp3.json", "--no-copies", "--mode", "750", "--memory", "1k")[0] == 0
+    assert os.stat("three").st_mode & 0o777 == 0o750
+    assert run("verify", "model", "three") == (0, "the same: 2 tensors, 104 B\n", "")
+    assert run("reshard", "three", "whole", "--skip", "st*", "--threads", "1")[0] == 0
+    assert_same(read("whole"), {"w": ARRAYS["w"]})
+    assert run("verify", "whole") == (0, "sound: 1 tensor, 96 B\n", "")
+
+
+def test_a_dry_run_counts_what_the_real_one_does(run):
+    words = "reshard", "model", "out", "--to", "tp3.json", "--rank", "1"
+    _, predicted, _ = run(*words, "--dry-run")
+    assert not os.path.exists("out")
+    _, done, _ = run(*words)
+    assert predicted.replace("would read", "read").replace("would write", "wrote") == done
+    assert f"wrote {os.path.getsize('out/rank_1/model.safetensors')} bytes" in done
+
+
+def test_source_ranks(run):
+    assert run("sources", "--from", "tp2.json", "--to", "tp3.json", "--rank", "1") == (0, "0 1\n", "")
+    run("reshard", "model", "two", "--to", "tp2.json")
+    assert "source ranks: 1\n" in run("reshard", "two", "out", "--to", "tp3.json", "--rank", "2", "--dry-run")[1]
+    assert "--dry-run" in run("sources", "--to", SAMPLES / "rules-v1.toml", "--rank", "0")[2]
+
+
+def test_a_terminal_gets_a_progress_bar(run, monkeypatch):
+    monkeypatch.setattr(sys.stderr, "isatty", lambda: True)
+    bar = run("reshard", "model", "out")[2]
+    assert f"[{'#' * 30}] 100% of 104 B" in bar
+    assert bar.endswith("\r\x1b[K")
+
+
+def test_inspect(run):
+    status, text, _ = run("inspect", SAMPLES / "manifest-v1")
+    lines = [" ".join(line.split()) for line in text.splitlines()]
+    assert (status, lines[1]) == (0, "embed float32 [5, 2] 40 B #1, #2")
+    assert "layers.1.w float32 [2, 4] 32 B #4 transposed as blocks.0.w" in lines
+    assert lines[-2:] == ["note = 'a sample'", f"{SAMPLES / 'manifest-v1'}: ckpt on 4 ranks, 3 tensors, 104 B"]
+
+
+def test_inspect_as_json(run):
+    run(
+        "reshard",
+        "model",
+        "two",
+        "--to",
+        put("r.toml", '[mesh]\ntp = 2\n[[rule]]\nmatch = "w"\ndims = ["tp"]\n[default]'),
+    )
+    found = json.loads(run("inspect", "two", "--json")[1])
+    (placement,) = found["tensors"]["w"].pop("placements")
+    assert (found["version"], found["ranks"], found["tensors"]["w"]) == (
+        1,
+        2,
+        {"dtype": "float32", "shape": [4, 6], "bytes": 96},
+    )
+    assert lm.Layout.from_dict(placement["layout"]) == tp(2, "tp")
+    found = json.loads(run("inspect", SAMPLES / "distcp", "--json")[1])
+    assert (found["format"], found["values"]["optim.lr"], found["opaque"]) == ("distcp", 0.125, ["object"])
+
+
+def test_a_name_cannot_drive_the_terminal(run):
+    text = run("inspect", write("odd.ckpt", {"a\x1b[2J\nb": arange(1), "note": "\x1b]0;title\a"}))[1]
+    assert "a\\x1b[2J\\nb" in text
+    assert "\x1b" not in text
+
+
+def test_warnings_are_one_line_each(run):
+    status, _, warnings = run("reshard", SAMPLES / "distcp", "out")
+    assert status == 0
+    assert [line[:21] for line in warnings.splitlines()] == ["layoutmath: warning: "] * 2
+
+
+@pytest.mark.parametrize(
+    ("words", "status", "message"),
+    [
+        (["reshard", "no\nwhere", "out"], 1, "no\\nwhere: there is no such checkpoint"),
+        (["reshard", "model", "tp2.json/out"], 1, "tp2.json"),
+        (["reshard", "model", "out", "--memory", "-"], 1, "memory is '-'"),
+        (["reshard", "model", "out", "--mode", "rwx"], 2, "invalid octal value"),
+        (["reshard", "model"], 2, "required: DST"),
+        (["verify", "model", "changed.safetensors"], 1, "tensor 'step' differs at []"),
+        ([], 2, "required: COMMAND"),
+    ],
+)
+def test_errors_are_one_line(run, words, status, message):
+    flip(write("changed.safetensors", ARRAYS), -1)
+    found, text, error = run(*words)
+    assert (found, text, error.count("\n")) == (status, "", 1)
+    assert message in error
+
+
+def test_no_framework_and_no_mpi_is_imported(run):
+    program = (
+        "import sys; from layoutmath.cli import main; main(['reshard', 'model', 'out', '--quiet']); print(*sys.modules)"
+    )
+    env = {**os.environ, "PYTHONPATH": str(Path(lm.__file__).parent.parent)}
+    done = subprocess.run(
+        [sys.executable, "-c", program], env=env, capture_output=True, text=True, timeout=60, check=True
+    )
+    assert_same(read("out"), ARRAYS)
+    assert not {"mpi4py", "torch", "mindspore", "safetensors", "matplotlib"} & set(done.stdout.split())
