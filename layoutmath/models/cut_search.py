@@ -35,7 +35,7 @@ class Seen(NamedTuple):
     indices: Indices | None
 
 
-def first_of_each(values: Indices) -> Indices:
+def _first_of_each(values: Indices) -> Indices:
     return values[np.sort(np.unique(values, return_index=True)[1])]
 
 
@@ -115,6 +115,7 @@ class _Search:
     def __init__(self, mesh: Mesh, n: int, seen: list[Seen], effort: int) -> None:
         self.mesh, self.n, self.seen, self.effort = mesh, n, seen, effort
         self.shown = {rank: entry.indices for rank, entry in enumerate(seen) if entry.indices is not None}
+        self.visited: set[object] = set()
 
     def run(self) -> Steps | None:
         for start in self.orders():
@@ -127,7 +128,7 @@ class _Search:
         yield ()
         for axes in permutations(self.mesh.axes) if self.effort >= REORDERED else ():
             ranks = self.mesh.along(axes, 0).ranks
-            order = first_of_each(np.concatenate([np.arange(0), *(self.shown[r] for r in ranks if r in self.shown)]))
+            order = _first_of_each(np.concatenate([np.arange(0), *(self.shown[r] for r in ranks if r in self.shown)]))
             jumps = np.flatnonzero(np.diff(order) != 1) + 1
             back = jumps[order[jumps] < order[jumps - 1]]
             if back.size:
@@ -142,16 +143,27 @@ class _Search:
         indices: Indices = np.repeat(stops - lengths.cumsum(), lengths) + np.arange(lengths.sum())
         return indices
 
-    def fits(self, layout: Layout, is_complete: bool) -> bool:
-        """Whether the ranks hold what was seen or, while cuts are still to come, at least that."""
-        for rank, (length, indices) in enumerate(self.seen):
-            if is_complete and length is not None and layout.local_shape((self.n,), rank) != (length,):
+    def fits(self, layout: Layout, free: list[str]) -> bool:
+        """Whether each piece is what its ranks were seen to hold between them, and no cuts have led here before."""
+        pieces = []
+        cut_axes = [name for name in self.mesh.axes if name not in free]
+        for first in self.mesh.along(cut_axes, 0).ranks:
+            held, (length,) = self.held(layout, first), layout.local_shape((self.n,), first)
+            if free:
+                ranks = self.mesh.along(free, first).ranks
+                shown = [self.shown[rank] for rank in ranks if rank in self.shown]
+                joined = np.unique(np.concatenate([held[:0], *shown]))
+                agrees = np.isin(joined, held).all() and (len(joined) == len(held) or len(shown) < len(ranks))
+            else:
+                seen = self.seen[first]
+                agrees = seen.length in (None, length) and (seen.indices is None or np.array_equal(held, seen.indices))
+            if not agrees:
                 return False
-            if indices is not None:
-                held = self.held(layout, rank)
-                if not (np.array_equal(held, indices) if is_complete else np.isin(indices, held, kind="table").all()):
-                    return False
-        return True
+            pieces.append((length, held.tobytes()))
+        state = (tuple(free), tuple(pieces))
+        is_new = state not in self.visited
+        self.visited.add(state)
+        return is_new
 
     def extend(self, steps: Steps, free: list[str]) -> Steps | None:
         try:
@@ -159,7 +171,7 @@ class _Search:
             layout.local_shape((self.n,), 0)
         except LayoutError:
             return None
-        if not self.fits(layout, not free):
+        if not self.fits(layout, free):
             return None
         if not free:
             return steps

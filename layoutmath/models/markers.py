@@ -14,7 +14,7 @@ from layoutmath.core.checks import as_int, as_ints
 from layoutmath.core.layout import Layout
 from layoutmath.core.mesh import Mesh
 from layoutmath.errors import LayoutError
-from layoutmath.models.cut_search import EFFORTS, Indices, Seen, first_of_each, guess_cuts, search_dims, with_unit_axis
+from layoutmath.models.cut_search import EFFORTS, Indices, Seen, guess_cuts, search_dims, with_unit_axis
 
 Shape: TypeAlias = tuple[int, ...]
 Shards: TypeAlias = dict[int, Indices]
@@ -71,11 +71,10 @@ def layout_from_markers(shards: Mapping[int, Any], shape: Sequence[int], *, mesh
                     return layout
     if not is_flat and (table := _table_of_boxes(shape, seen)):
         return table
-    raise LayoutError(
-        "each rank's shard is " + ("flat" if is_flat else "a block of the tensor") + ", but they are not all boxes, and"
-        f" no cuts were found on {'a mesh of up to three axes; pass mesh=' if mesh is None else 'this mesh'}"
-        + "".join(f"; rank {rank} starts {shard.ravel()[:8].tolist()}" for rank, shard in list(found.items())[:2])
-    )
+    kind = "flat" if is_flat else "blocks of the tensor, but not all boxes"
+    where = "a mesh of up to three axes (pass mesh= if it has more)" if mesh is None else "this mesh"
+    starts = "".join(f"; rank {rank} starts {shard.flat[:8].tolist()}" for rank, shard in list(found.items())[:2])
+    raise LayoutError(f"the shards are {kind}, and no cuts were found on {where} that make them{starts}")
 
 
 def _check_counts(dtype: np.dtype[Any], count: int, name: str) -> None:
@@ -184,10 +183,12 @@ def _flat_layouts(mesh: Mesh, shape: Shape, shards: Shards, effort: int) -> Iter
         for rank in wider.ranks:
             if rank not in seen:
                 group: Sequence[int] = wider.along(axes, rank).ranks
-                joined = first_of_each(np.concatenate([shards[member] for member in group]))
+                # Copies are told by their ends, and joined once.
+                distinct = {(*shards[member][:1], *shards[member][-1:]): shards[member] for member in group}
+                joined = np.concatenate(list(distinct.values()))
                 joined = joined[joined > 0]
                 if (block := _unflatten(joined, shape)) is None:
-                    joined = np.sort(joined)  # a cyclic cut does not join in order
+                    joined = np.flatnonzero(np.bincount(joined))  # sections and cyclic deals do not join in order
                     block = _unflatten(joined, shape)
                 if block is None:
                     break
@@ -204,7 +205,7 @@ def _flat_layouts(mesh: Mesh, shape: Shape, shards: Shards, effort: int) -> Iter
 def _unflatten(joined: Indices, shape: Shape) -> list[Seen] | None:
     if not joined.size:
         return [Seen(None, None)] * len(shape)
-    lengths = [len(np.unique(index)) for index in np.unravel_index(joined - 1, shape)] if shape else []
+    lengths = [np.count_nonzero(np.bincount(index)) for index in np.unravel_index(joined - 1, shape)] if shape else []
     return _as_block(joined.reshape(lengths), shape) if prod(lengths) == joined.size else None
 
 
