@@ -9,10 +9,11 @@ cimport numpy as cnp
 from libc.stdint cimport int64_t
 from libc.stdlib cimport free
 
-from layoutmath.core.checks cimport MAX_DIMS, as_sequence, int_tuple, read_int, read_ints
+from layoutmath.core.checks cimport MAX_DIMS, int_tuple, read_int, read_ints, snapshot
 from layoutmath.core.vectors cimport MAX_ITEMS, grow, push_int, refuse_size
 
 from collections.abc import Mapping
+from operator import itemgetter
 
 import numpy as np
 
@@ -120,15 +121,19 @@ cdef int build(Builder* builder, Py_ssize_t first, int depth) except -1 nogil:
 
 
 cdef int read_box(object box, tuple shape, int64_t* out) except -1:
+    cdef tuple pairs = snapshot(box, "the box", MAX_DIMS), pair
     cdef int dim
-    if len(as_sequence(box, "the box")) != len(shape):
+    if len(pairs) != len(shape):
         raise LayoutError(f"the box is {box!r:.200}, but shape {shape} needs {len(shape)} (start, stop) pairs")
-    for dim in range(len(shape)):
-        pair = box[dim]
-        if isinstance(pair, slice) and pair.step is None:
-            pair = pair.start, pair.stop
-        if len(as_sequence(pair, "a dim's range")) != 2:
-            raise LayoutError(f"dim {dim} is {pair!r:.80}, but must be a (start, stop) pair")
+    for dim, given in enumerate(pairs):
+        if not isinstance(given, (slice, range)):
+            pair = snapshot(given, "a dim's range", MAX_DIMS)
+        elif given.step is None or given.step == 1:
+            pair = 0 if given.start is None else given.start, shape[dim] if given.stop is None else given.stop
+        else:
+            pair = ()
+        if len(pair) != 2:
+            raise LayoutError(f"dim {dim} is {given!r:.80}, but must be a (start, stop) pair or a slice without a step")
         out[2 * dim], out[2 * dim + 1] = read_int(pair[0], "start", 0), read_int(pair[1], "stop", 0)
         if not out[2 * dim] <= out[2 * dim + 1] <= shape[dim]:
             raise LayoutError(f"dim {dim} is {pair!r}, but must have start <= stop <= {shape[dim]}")
@@ -148,16 +153,18 @@ cdef class BoxIndex:
         if not 1 <= len(boxes) <= MAX_BOXES:
             raise LayoutError(f"boxes has {len(boxes):,} entries, but must have from 1 to {MAX_BOXES:,}")
         self.shape = int_tuple(builder.stop, ndim)
-        ranks = sorted([read_int(rank, "a rank in boxes", 0) for rank in boxes])
+        entries = [(read_int(rank, "a rank in boxes", 0), box) for rank, box in boxes.items()]
+        entries.sort(key=itemgetter(0))
+        ranks = [rank for rank, _ in entries]
         self.mesh = Mesh({"rank": len(ranks)}, ranks=ranks)
         self.boxes = np.empty((len(ranks), ndim, 2), np.int64)
         self.storage = np.array(self.shape, np.int64)
         self.tree.ndim = ndim
         self.tree.shape = <const int64_t*>cnp.PyArray_DATA(self.storage)
         self.tree.boxes = <const int64_t*>cnp.PyArray_DATA(self.boxes)
-        for position, rank in enumerate(ranks):
+        for position, (rank, box) in enumerate(entries):
             try:
-                read_box(boxes[rank], self.shape, <int64_t*>box_at(&self.tree, position))
+                read_box(box, self.shape, <int64_t*>box_at(&self.tree, position))
             except (LayoutError, TypeError) as error:
                 raise type(error)(f"boxes[{rank}]: {error}") from None
         if 0 in self.shape:

@@ -18,6 +18,7 @@ cdef enum:
 
 cdef int64_t convert_int(object value, str name, int64_t least) except? -1
 cdef object as_sequence(object values, str name)
+cdef tuple copy_items(object values, str name, Py_ssize_t most)
 cdef int read_ints(object values, str name, int64_t least, int64_t* out, int most) except -1
 cdef tuple int_tuple(const int64_t* values, Py_ssize_t count)
 cdef int64_t checked_product(const int64_t* values, Py_ssize_t count, str name) except -1
@@ -32,6 +33,15 @@ cdef inline int64_t read_int(object value, str name, int64_t least) except? -1:
         if not overflow and least <= number <= MAX_SIZE:
             return number
     return convert_int(value, name, least)
+
+
+cdef inline tuple snapshot(object values, str name, Py_ssize_t most):
+    """A sequence's items, at most `most`. Index this and never a user's list, which `__index__` can shorten."""
+    if type(values) is tuple and len(<tuple>values) <= most:
+        return <tuple>values
+    if type(values) is list and len(<list>values) <= most:
+        return tuple(<list>values)
+    return copy_items(values, name, most)
 
 
 cdef inline int64_t ceil_div(int64_t a, int64_t b) noexcept nogil:

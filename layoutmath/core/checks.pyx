@@ -34,20 +34,19 @@ cdef object as_sequence(object values, str name):
     raise TypeError(f"{name} must be a list, a tuple or a NumPy array, not {type(values).__name__} {values!r:.80}")
 
 
+cdef tuple copy_items(object values, str name, Py_ssize_t most):
+    """The slow half of `snapshot`. It slices, since a range may be too long for `len`."""
+    cdef tuple items = None if len(as_sequence(values, name)[most:most + 1]) else tuple(values)
+    if items is None or len(items) > most:
+        raise LayoutError(f"{name} has more than {most:,} entries, which is the limit")
+    return items
+
+
 cdef int read_ints(object values, str name, int64_t least, int64_t* out, int most) except -1:
     """Fill `out` from a sequence of at most `most` integers in [least, MAX_SIZE], and return their count."""
     cdef int overflow = 0
-    cdef Py_ssize_t i, count
-    cdef tuple items
-    if type(values) is tuple:
-        items = <tuple>values
-    elif type(values) is list:
-        items = tuple(<list>values)
-    else:
-        items = tuple(as_sequence(values, name)[:most + 1])
-    count = len(items)
-    if count > most:
-        raise LayoutError(f"{name} has more than {most} entries, which is the limit")
+    cdef tuple items = snapshot(values, name, most)
+    cdef Py_ssize_t i, count = len(items)
     for i in range(count):
         if PyLong_CheckExact(items[i]):
             out[i] = PyLong_AsLongLongAndOverflow(items[i], &overflow)
@@ -88,4 +87,5 @@ def as_int(value, str name, int64_t least=0):
 
 def as_ints(values, str name, int64_t least=0):
     """A sequence of integers as a tuple, for plain Python modules."""
-    return tuple([read_int(value, f"{name}[{i}]", least) for i, value in enumerate(as_sequence(values, name))])
+    items = snapshot(values, name, MAX_TABLE)
+    return tuple([read_int(value, f"{name}[{i}]", least) for i, value in enumerate(items)])

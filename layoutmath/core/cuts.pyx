@@ -4,7 +4,7 @@ cimport cython
 from cpython.bytes cimport PyBytes_AS_STRING, PyBytes_FromStringAndSize
 from libc.stdint cimport int64_t
 
-from layoutmath.core.checks cimport MAX_SIZE, MAX_TABLE, as_sequence, read_int
+from layoutmath.core.checks cimport MAX_SIZE, MAX_TABLE, read_int, snapshot
 from layoutmath.core.division cimport CEIL, CYCLIC, EQUAL_PARTS, PARTS, PLAIN, SIZES, Uneven
 from layoutmath.core.mesh cimport axis_names
 
@@ -33,9 +33,9 @@ cdef object optional_count(object value, str name):
 
 
 cdef tuple read_lengths(object values, str name, Py_ssize_t most):
-    if not len(as_sequence(values, name)[:1]) or len(values[most:most + 1]):
-        raise LayoutError(f"{name} is {reprlib.repr(values)}, but must have from 1 to {most:,} entries")
-    lengths = tuple([read_int(value, f"a length in {name}", 0) for value in values])
+    lengths = tuple([read_int(value, f"a length in {name}", 0) for value in snapshot(values, name, most)])
+    if not lengths:
+        raise LayoutError(f"{name} is empty, but must have from 1 to {most:,} entries")
     if sum(lengths) > MAX_SIZE:
         raise LayoutError(f"{name} is {reprlib.repr(lengths)}, whose sum overflows the limit of 2**62")
     return lengths

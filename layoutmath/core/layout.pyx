@@ -14,6 +14,7 @@ from layoutmath.core.copies cimport copy_positions
 from layoutmath.core.cuts cimport Cut, Interleave, read_uneven
 from layoutmath.core.extents cimport all_boxes, rank_box, rank_runs
 from layoutmath.core.mesh cimport Mesh
+from layoutmath.core.opt_shards cimport resolve_size
 from layoutmath.core.planner cimport Move, plan_part, prepare_move
 from layoutmath.core.shapes cimport check_shape, shard_shape
 from layoutmath.core.shards cimport assemble, read_shards
@@ -26,7 +27,6 @@ from math import prod
 import numpy as np
 
 from layoutmath.core import notation
-from layoutmath.core.opt_shards import opt_shard_size as resolve_opt_shard_size
 from layoutmath.core.values import pieces_of
 from layoutmath.errors import LayoutError
 
@@ -104,7 +104,7 @@ cdef class Layout(Placement):
         cdef TensorMap parsed
         cdef int axis, dim
         read_tensor_map(dev_matrix, tensor_map, &parsed)
-        ways = resolve_opt_shard_size(dev_matrix, tensor_map, read_int(opt_shard_size, "opt_shard_size", -1))
+        ways = resolve_size(&parsed, read_int(opt_shard_size, "opt_shard_size", -1))
         first = <object>read_int(first_rank, "first_rank", 0)
         names = [f"axis{parsed.axis_count - 1 - axis}" for axis in range(parsed.axis_count)]
         sizes = int_tuple(parsed.sizes, parsed.axis_count)
@@ -123,6 +123,8 @@ cdef class Layout(Placement):
     @staticmethod
     def from_boxes(shape, boxes):
         """An explicit layout for one shape, from `{rank: [(start, stop), ...]}`. Boxes may overlap, but leave no gap.
+
+        A slice or a range may stand for a pair.
 
         >>> import layoutmath as lm
         >>> halo = lm.Layout.from_boxes((10,), {0: [(0, 6)], 1: [(4, 10)]})
@@ -291,8 +293,8 @@ cdef class Layout(Placement):
         cdef int64_t lengths[MAX_DIMS]
         cdef int ndim = read_ints(shape, "shape", 0, lengths, MAX_DIMS)
         prepare_move(&move, &self.geometry, &WHOLE.geometry, lengths, ndim, NULL)
-        sources, first = read_shards(&move, shards), self.mesh.listed[0]
-        return like(assemble(&move, 0, sources, sources[first].dtype), shards[first])
+        sources = read_shards(&move, shards)
+        return like(assemble(&move, 0, sources, sources[self.mesh.listed[0]].dtype), next(iter(shards.values())))
 
     cdef tuple key(self):
         return self.mesh, self.dims, self.flat, None if self.index is None else (self.shape, self.index.boxes.tobytes())

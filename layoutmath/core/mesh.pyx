@@ -4,7 +4,7 @@ cimport cython
 from libc.stdint cimport int64_t
 from libc.string cimport memcmp
 
-from layoutmath.core.checks cimport MAX_AXES, MAX_SIZE, MAX_TABLE, as_sequence, checked_product, read_int
+from layoutmath.core.checks cimport MAX_AXES, MAX_SIZE, MAX_TABLE, as_sequence, checked_product, read_int, snapshot
 
 import reprlib
 from collections.abc import Mapping
@@ -39,19 +39,12 @@ cdef tuple axis_names(object axes, str argument):
 
 cdef object rank_table(object ranks):
     """A new int64 array of the listed ranks, each checked."""
-    cdef Py_ssize_t i
-    cdef int64_t[::1] checked
-    if len(ranks) > MAX_TABLE:
-        raise LayoutError(f"ranks lists {len(ranks):,} ranks, but the limit is {MAX_TABLE:,}; give a range instead")
-    if isinstance(ranks, np.ndarray) and ranks.ndim == 1 and ranks.dtype.kind in "iu":
-        read_int(ranks.min(), "a rank in ranks", 0)
-        read_int(ranks.max(), "a rank in ranks", 0)
-        return np.array(ranks, dtype=np.int64)
-    table = np.empty(len(ranks), np.int64)
-    checked = table
-    for i in range(len(table)):
-        checked[i] = read_int(ranks[i], "a rank in ranks", 0)
-    return table
+    if isinstance(ranks, np.ndarray) and ranks.ndim == 1 and ranks.dtype.kind in "iu" and 0 < len(ranks) <= MAX_TABLE:
+        table = np.array(ranks)
+        read_int(table.min(), "a rank in ranks", 0)
+        read_int(table.max(), "a rank in ranks", 0)
+        return table.astype(np.int64, copy=False)
+    return np.array([read_int(rank, "a rank in ranks", 0) for rank in snapshot(ranks, "ranks", MAX_TABLE)], np.int64)
 
 
 @cython.final
@@ -92,12 +85,13 @@ cdef class Mesh:
         cdef int64_t size = self.order.size, last
         if isinstance(ranks, np.ndarray) and ranks.shape == self.sizes:
             ranks = ranks.reshape(-1)
-        if isinstance(ranks, range) and ranks[MAX_SIZE:]:
+        if not isinstance(ranks, range):
+            ranks = table = rank_table(ranks)
+        elif ranks[MAX_SIZE:]:
             raise LayoutError(f"ranks is {ranks}, but a mesh has at most 2**62 ranks")
         if len(ranks) != size:
             raise LayoutError(f"ranks lists {len(ranks)} ranks, but axes {self.axes} have {size} positions")
         if not isinstance(ranks, range):
-            table = rank_table(ranks)
             steps = np.diff(table)
             if size > 1 and (steps[0] == 0 or (steps != steps[0]).any()):
                 positions = np.argsort(table)
@@ -111,7 +105,6 @@ cdef class Mesh:
                 self.order.least, self.order.greatest = tables[1, 0], tables[1, size - 1]
                 self.listed = tuple(table.tolist())
                 return 0
-            ranks = table
         self.order.first = read_int(ranks[0], "a rank in ranks", 0)
         last = read_int(ranks[size - 1], "a rank in ranks", 0)
         self.order.step = (last - self.order.first) // (size - 1) if size > 1 else 1

@@ -75,6 +75,8 @@ def from_dict(layout_type: type[Layout], data: Mapping[str, Any]) -> Layout:
     known = {"shape", "boxes"} if "boxes" in data else {"axes", "rank_range", "dims", "flat"}
     if unknown := set(data) - known - {"version", "ranks"}:
         raise LayoutError(f"data has the key {unknown.pop()!r:.40}, which Layout.to_dict() does not write")
+    if "ranks" in data and "rank_range" in data:
+        raise LayoutError("data has both 'ranks' and 'rank_range', but Layout.to_dict() writes at most one; drop one")
     try:
         if "boxes" in data:
             return layout_type.from_boxes(data["shape"], _unique(list(zip(data["ranks"], data["boxes"], strict=True))))

@@ -12,6 +12,7 @@ from layoutmath.core.mesh cimport axis_names, position_of, rank_at
 from layoutmath.core.planner cimport Move, plan_part, prepare_move
 from layoutmath.core.shards cimport assemble, read_shards
 from layoutmath.core.transfers cimport Transfers
+from layoutmath.core.vectors cimport MAX_ITEMS
 
 import reprlib
 from functools import partial
@@ -166,9 +167,13 @@ cdef class Plan:
         cdef const Move* move = self.checked()
         if self.over:
             raise LayoutError(f"this plan has terms over {self.over}; reduce them with Communicator.reshard(reduce=)")
+        if move.dst.geometry.ranks.size > MAX_ITEMS:
+            raise LayoutError(
+                f"dst has {move.dst.geometry.ranks.size:,} ranks, but apply() makes at most {MAX_ITEMS:,} shards;"
+                " ask receives() for the ranks that you need"
+            )
         sources = read_shards(move, shards)
-        first = self.src.mesh.listed[0]
-        dtype, original = sources[first].dtype, shards[first]
+        dtype, original = sources[self.src.mesh.listed[0]].dtype, next(iter(shards.values()))
         return {rank: like(assemble(move, rank, sources, dtype), original) for rank in self.dst.mesh.listed}
 
     def __reduce__(self):

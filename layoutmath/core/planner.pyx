@@ -18,7 +18,7 @@ from layoutmath.core.runs cimport X, Y, Run, Runs, Span, clip, match
 from layoutmath.core.shapes cimport check_addressable
 from layoutmath.core.strands cimport Scratch, free_scratch, new_scratch
 from layoutmath.core.transfers cimport Entry
-from layoutmath.core.vectors cimport MAX_ITEMS, Ints, grow
+from layoutmath.core.vectors cimport MAX_ITEMS, Ints, grow, refuse_size
 
 # Below this many ranks on the other side, a part takes less time than winning the GIL back can.
 cdef int64_t MANY_RANKS = 1 << 14
@@ -34,6 +34,7 @@ cdef struct Part:
     Listing listing
     Ints receivers, served
     const Cell* own
+    int64_t visits  # of cells on either side
 
 
 # Where an index of a cell's runs lies in one holder's shard, in elements.
@@ -162,6 +163,14 @@ cdef inline int64_t term_position(const Geometry* geometry, int64_t term) noexce
     return position_for(&geometry.slots[geometry.terms], term) if term else 0
 
 
+cdef inline int count_visit(Part* part) except -1 nogil:
+    """A piece that another holder sends takes time and no memory, so the limit on memory would never end the walk."""
+    part.visits += 1
+    if part.visits > 2 * MAX_ITEMS:
+        refuse_size()
+    return 0
+
+
 cdef int visit_piece(void* context, const Cell* other) except -1 nogil:
     cdef Part* part = <Part*>context
     cdef const Cell* src = other if part.receiving else part.own
@@ -171,6 +180,7 @@ cdef int visit_piece(void* context, const Cell* other) except -1 nogil:
     cdef Span spans[MAX_DIMS]
     cdef Entry entry = Entry(part.rank, part.rank, 0, 0, 0, intersect(part.move, &part.scratch.runs, src, dst, spans))
     cdef int64_t term, shift
+    count_visit(part)
     for term in range(part.first_term, part.stop_term if entry.box_count else 0):
         entry.term = term
         shift = term_position(src.geometry, term)
@@ -215,6 +225,7 @@ cdef int visit_own(void* context, const Cell* cell) except -1 nogil:
     cdef Span wanted[MAX_DIMS]
     cdef Span span
     cdef int dim
+    count_visit(part)
     for dim in range(move.ndim):
         span = cell.runs[own.dims[dim]]
         if cell.geometry.flat >= 0:
@@ -245,6 +256,7 @@ cdef Transfers plan_part(const Move* move, int64_t rank, bint receiving):
     part.move, part.transfers, part.receiving, part.rank = move, <void*>transfers, receiving, rank
     part.first_term, part.stop_term, part.scratch, part.listing.holders.size = 0, 1, new_scratch(), 0
     part.listing.numbers = part.receivers = part.served = Ints(NULL, 0, 0)
+    part.visits = 0
     if move.src.geometry.terms >= 0:
         terms = &move.src.geometry.slots[move.src.geometry.terms]
         part.first_term = 0 if receiving else coordinate_at(terms, position)

@@ -5,7 +5,6 @@ from layoutmath.core.geometry cimport Geometry
 
 cdef int check_shape(const Geometry* geometry, const int64_t* shape, int ndim) except -1 nogil
 cdef int check_addressable(const Geometry* geometry, const int64_t* shape, int ndim) except -1 nogil
-cdef int64_t block_length(const Geometry* geometry, int dim, int64_t n, int64_t position) noexcept nogil
 cdef int shard_shape(
     const Geometry* geometry, const int64_t* shape, int ndim, int64_t position, int64_t* out
 ) noexcept nogil

@@ -1,6 +1,7 @@
 """Run a move in memory: check the source shards, then build a receiver's shard from its transfers."""
 
 cimport numpy as cnp
+from cpython.exc cimport PyErr_CheckSignals
 from libc.stdint cimport int64_t
 
 from layoutmath.core.arrays cimport as_array, empty, zeros
@@ -67,6 +68,7 @@ cdef cnp.ndarray assemble(const Move* move, int64_t rank, dict sources, object d
     cdef Py_ssize_t i, width = 2 + 3 * transfers.loops
     cdef const int64_t* boxes
     cdef Entry entry
+    PyErr_CheckSignals()
     for i in range(transfers.count):
         entry = transfers.entries[i]
         boxes = transfers.boxes + entry.first_box * width

@@ -14,11 +14,11 @@ from layoutmath.core.checks cimport (
     MAX_AXES,
     MAX_DIMS,
     MAX_TABLE,
-    as_sequence,
     checked_product,
     int_tuple,
     read_int,
     read_ints,
+    snapshot,
 )
 
 from layoutmath.errors import LayoutError
@@ -29,7 +29,7 @@ cnp.import_array()
 cdef int read_tensor_map(object dev_matrix, object tensor_map, TensorMap* out) except -1:
     """Check both arguments and fill `out`."""
     cdef int dim, axis
-    cdef tuple dims = snapshot(tensor_map, MAX_DIMS)
+    cdef tuple dims = snapshot(tensor_map, "tensor_map", MAX_DIMS)
     out.axis_count = read_ints(dev_matrix, "dev_matrix", 1, out.sizes, MAX_AXES)
     out.ranks = checked_product(out.sizes, out.axis_count, "dev_matrix")
     out.ndim = <int>len(dims)
@@ -44,7 +44,7 @@ cdef int read_tensor_map(object dev_matrix, object tensor_map, TensorMap* out) e
             add_entry(out, dim, entry)
         else:
             out.nested = True
-            for value in snapshot(entry, MAX_AXES) or (-1,):
+            for value in snapshot(entry, "a dim of tensor_map", MAX_AXES) or (-1,):
                 add_entry(out, dim, value)
     out.copies = 1
     for axis in range(out.axis_count):
@@ -55,20 +55,6 @@ cdef int read_tensor_map(object dev_matrix, object tensor_map, TensorMap* out) e
 
 cdef inline bint is_nested(object entry) except -1:
     return isinstance(entry, (list, tuple, range)) or (cnp.PyArray_Check(entry) and entry.ndim > 0)
-
-
-cdef inline tuple snapshot(object values, int most):
-    """One level of a tensor map as a tuple, which no `__index__` method can change while it is read."""
-    cdef tuple items
-    if type(values) is tuple:
-        items = <tuple>values
-    elif type(values) is list:
-        items = tuple(<list>values)
-    else:
-        items = tuple(as_sequence(values, "tensor_map")[:most + 1])
-    if len(items) > most:
-        raise LayoutError(f"tensor_map has a sequence of more than {most} entries, which is the limit")
-    return items
 
 
 cdef inline int add_entry(TensorMap* out, int dim, object entry) except -1:

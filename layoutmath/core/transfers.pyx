@@ -12,6 +12,8 @@ from layoutmath.core.values import Box
 
 cnp.import_array()
 
+cdef str NOT_MADE_HERE = "a Transfer comes from plan.sends(rank) or plan.receives(rank)"
+
 
 cdef inline int compare(int64_t a, int64_t b) noexcept nogil:
     return (a > b) - (a < b)
@@ -96,6 +98,8 @@ cdef class Transfers:
             chosen = range(self.count)[index]
         except IndexError:
             raise IndexError(f"index is {index}, but there are {self.count} transfers") from None
+        except TypeError:
+            raise TypeError(f"index must be an integer or a slice, not {type(index).__name__} {index!r:.80}") from None
         return [self.item(i) for i in chosen] if isinstance(chosen, range) else self.item(chosen)
 
     def __iter__(self):
@@ -119,7 +123,7 @@ cdef class Transfer:
     """
 
     def __init__(self):
-        raise TypeError("a Transfer comes from plan.sends(rank) or plan.receives(rank)")
+        raise TypeError(NOT_MADE_HERE)
 
     @property
     def src(self):
@@ -144,13 +148,14 @@ cdef class Transfer:
     @property
     def boxes(self):
         """A tuple of `Box`. Sender and receiver get the same boxes in the same order."""
+        rows = self._table.tolist()
         src, dst = 2 + self.owner.loops, 2 + 2 * self.owner.loops
-        return tuple([
-            Box(row[2:src], row[0], row[src:dst], row[1], row[dst:]) for row in map(tuple, self._table.tolist())
-        ])
+        return tuple([Box(row[2:src], row[0], row[src:dst], row[1], row[dst:]) for row in map(tuple, rows)])
 
     @property
     def _table(self):
+        if self.owner is None:
+            raise TypeError(NOT_MADE_HERE)
         cdef Py_ssize_t width = 2 + 3 * self.owner.loops
         cdef cnp.ndarray table = np.empty((self.entry.box_count, width), np.int64)
         memcpy(cnp.PyArray_DATA(table), self.owner.boxes + self.entry.first_box * width, cnp.PyArray_NBYTES(table))

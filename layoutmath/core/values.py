@@ -4,14 +4,12 @@ from __future__ import annotations
 
 from collections.abc import Iterable, Sequence
 from itertools import product
-from typing import TYPE_CHECKING, Any, NamedTuple
+from typing import Any, NamedTuple
 
 import numpy as np
 
+from layoutmath.core.arrays import as_array, like
 from layoutmath.errors import LayoutError
-
-if TYPE_CHECKING:
-    from numpy.typing import NDArray
 
 
 class Piece(NamedTuple):
@@ -28,16 +26,17 @@ class Piece(NamedTuple):
     offset: int
     strides: tuple[int, ...]
 
-    def view(self, shard: NDArray[Any]) -> NDArray[Any]:
+    def view(self, shard: Any) -> Any:
         """This box of a C-contiguous `shard`, without a copy, in the shape that `tensor[piece.slices]` has."""
+        array = as_array(shard, "shard")
         shape = [part.stop - part.start for part in self.slices]
         needed = self.offset + sum((n - 1) * stride for n, stride in zip(shape, self.strides, strict=True)) + 1
-        if not shard.flags.c_contiguous:
+        if not array.flags.c_contiguous:
             raise LayoutError("shard is not C-contiguous; pass numpy.ascontiguousarray(shard)")
-        if shard.size < needed:
-            raise LayoutError(f"shard has {shard.size} elements, but this piece needs {needed}; is it another rank's?")
-        strides = [stride * shard.itemsize for stride in self.strides]
-        return np.ndarray(shape, shard.dtype, shard.reshape(-1).view(np.uint8), self.offset * shard.itemsize, strides)
+        if array.size < needed:
+            raise LayoutError(f"shard has {array.size} elements, but this piece needs {needed}; is it another rank's?")
+        memory, strides = array.reshape(-1).view(np.uint8), [stride * array.itemsize for stride in self.strides]
+        return like(np.ndarray(shape, array.dtype, memory, self.offset * array.itemsize, strides), shard)
 
 
 class Box(NamedTuple):

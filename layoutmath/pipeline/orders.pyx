@@ -18,7 +18,7 @@ MAX_COUNT = 4096  # of stages, of chunks and of slices
 
 
 def build(str name, stages, micro_batches, chunks, slices):
-    """Return the blocks, where each stage's begin, each stage's warm-up length, and each piece's stage."""
+    """Return the checked `micro_batches` and `slices`, then the arrays of a `Schedule` and each piece's stage."""
     cdef bint folded = name in ("zbv", "dualpipev")
     cdef int stage
     cdef Writer writer
@@ -40,7 +40,8 @@ def build(str name, stages, micro_batches, chunks, slices):
             warmups[stage] = writer.loop(name, stage)
         offsets[stage + 1] = writer.count
     ring = tuple(range(stages))
-    return blocks[:writer.count], offsets, warmups, ring + ring[::-1] if folded else ring * chunks
+    placement = ring + ring[::-1] if folded else ring * chunks
+    return micro_batches, slices, blocks[:writer.count], offsets, warmups, placement
 
 
 cdef check_sizes(str name, stages, micro_batches, chunks, slices, per_unit):

@@ -157,6 +157,7 @@ class Schedule:
         >>> print(*pipeline.schedule("gpipe", stages=2, micro_batches=1).steps(0))
         0F0 0SEND_F0 0RECV_B0 0B0
         """
+        stage = as_int(stage, "stage")
         span, blocks = self._span(stage), iter(self.order(stage))
         index, receiver = self._events.T
         mine = (receiver == stage) | ((span.start <= index) & (index < span.stop))
@@ -174,7 +175,8 @@ class Schedule:
         return steps
 
     def _span(self, stage: int) -> slice:
-        if as_int(stage, "stage") >= self.stages:
+        stage = as_int(stage, "stage")
+        if stage >= self.stages:
             raise LayoutError(f"stage is {stage}, but the schedule has stages 0 to {self.stages - 1}")
         return slice(int(self._offsets[stage]), int(self._offsets[stage + 1]))
 
@@ -223,5 +225,4 @@ def schedule(name: str, *, stages: int, micro_batches: int, chunks: int | None =
     """
     if not isinstance(name, str):
         raise TypeError(f"name must be a string, not {type(name).__name__} {name!r:.80}")
-    arrays = build(str(name), stages, micro_batches, chunks, slices)
-    return Schedule._trusted(name, int(micro_batches), int(slices), *arrays)
+    return Schedule._trusted(str(name), *build(str(name), stages, micro_batches, chunks, slices))

@@ -2,6 +2,7 @@
 
 import random
 
+import numpy as np
 import pytest
 
 import layoutmath as lm
@@ -65,6 +66,7 @@ def test_strided_layouts_do_not_grow_with_their_tensor():
         lambda: along_one_dim(1, uneven="pad", unit=2**40).pieces((1, 2**40), 0),
         lambda: lm.plan((HUGE,), along_one_dim(2**40), along_one_dim(1)).receives(0),
         lambda: lm.plan((HUGE,), along_one_dim(1), along_one_dim(2**40)).sends(0),
+        lambda: lm.plan((1,), along_one_dim(1), lm.Layout(lm.Mesh({"a": 2**40}))).apply({0: np.zeros(1)}),
     ],
 )
 def test_an_answer_too_large_to_hold_is_refused(ask):
