@@ -7,6 +7,7 @@ export PATH := $(BIN):$(PATH)
 export PIP_DISABLE_PIP_VERSION_CHECK := 1
 
 .PHONY: build demo test test-openmpi test-peers test-aarch64 lint bench clean
+.PHONY: test-long sanitize coverage
 .SECONDARY:
 
 build: $(ENVS)/main/run.installed
@@ -27,6 +28,36 @@ test-openmpi: build $(ENVS)/openmpi/openmpi.installed
 test-peers: build $(ENVS)/peers/peers.installed $(ENVS)/mindspore/mindspore.installed
 	$(ENVS)/peers/bin/python -m pytest -q tests/peers --ignore=tests/peers/mindspore
 	$(ENVS)/mindspore/bin/python -m pytest -q tests/peers/mindspore
+
+# The next three take TESTS, pytest's arguments, to run a part of the suite: make sanitize TESTS=tests/core
+TESTS ?= --ignore=tests/peers
+
+# Only the Hypothesis properties, on fresh random cases and thirty times as many.
+test-long: build $(ENVS)/main/test.installed
+	$(BIN)/python -m pytest -q --timeout=0 -m hypothesis --hypothesis-profile=long $(TESTS)
+
+# An instrumented copy of the checkout, with Cython's bounds checks on. It needs GCC, and leaves the usual binaries alone.
+COPIED := $(wildcard layoutmath tests docs examples bench README.md LICENSE pyproject.toml setup.py)
+define build_copy
+	mkdir -p build/$@ && cd build/$@ && rm -rf $(COPIED)
+	tar cf - --exclude='*.so' --exclude=__pycache__ $(COPIED) | tar xf - -C build/$@
+	cd build/$@ && LAYOUTMATH_DEBUG=1 CFLAGS="$(1)" $(BIN)/python setup.py --quiet build_ext --inplace
+endef
+sanitize coverage: export PYTHONPATH = $(CURDIR)/build/$@
+
+# Python's own flags make signed overflow wrap, which would hide it. Python also never frees all that it allocates.
+SANITIZERS := -O1 -g1 -fno-wrapv -fno-omit-frame-pointer -fsanitize=address,undefined -fno-sanitize-recover=all
+sanitize: $(ENVS)/main/run.installed $(ENVS)/main/test.installed
+	$(call build_copy,$(SANITIZERS))
+	cd build/$@ && LD_PRELOAD="$$($(CC) -print-file-name=libasan.so) libstdc++.so.6" PYTHONMALLOC=malloc \
+	    ASAN_OPTIONS=detect_leaks=0:allocator_may_return_null=1 UBSAN_OPTIONS=print_stacktrace=1 \
+	    $(BIN)/python -m pytest -q --timeout=0 --capture=sys $(TESTS)
+
+coverage: $(ENVS)/main/run.installed $(ENVS)/main/test.installed
+	$(call build_copy,-O0 -g0 --coverage)
+	cd build/$@ && find . \( -name '*.gcda' -o -name '.coverage*' \) -delete
+	cd build/$@ && $(BIN)/coverage run -m pytest -q --timeout=0 $(TESTS)
+	cd build/$@ && $(BIN)/coverage combine --quiet && $(BIN)/python tests/line_coverage.py
 
 # The C kernels on an emulated ARM CPU. On Debian: apt-get install gcc-aarch64-linux-gnu libc6-dev-arm64-cross qemu-user
 test-aarch64:

@@ -7,7 +7,7 @@ import numpy
 from Cython.Build import cythonize
 from setuptools import Extension, setup
 
-# LAYOUTMATH_DEBUG=1 restores Cython's own index checks; `make sanitize` sets it.
+# LAYOUTMATH_DEBUG=1 restores Cython's own index checks and leaves the optimisation level to CFLAGS.
 DEBUG = os.environ.get("LAYOUTMATH_DEBUG") == "1"
 JOBS = os.cpu_count() or 1
 
@@ -19,7 +19,7 @@ def extension(source: Path) -> Extension:
         include_dirs=[".", numpy.get_include()],
         define_macros=[("NPY_NO_DEPRECATED_API", "NPY_1_7_API_VERSION")],
         # gcc only vectorises at -O3. Contracting a*b+c would make results depend on the CPU.
-        extra_compile_args=["-O3", "-ffp-contract=off", "-g" if DEBUG else "-g0"],
+        extra_compile_args=["-ffp-contract=off", *([] if DEBUG else ["-O3", "-g0"])],
     )
 
 
