@@ -15,11 +15,14 @@ from layoutmath.models.strategy_items import Ints, Item
 from layoutmath.models.tables import naming
 
 
-def parameter_redundancy(layouts: Mapping[str, Any], *, stage: int | None = None) -> dict[str, tuple[Ints, ...]]:
+def parameter_redundancy(
+    layouts: Mapping[str, Any], *, stage: int | None = None, opt_group_size: int | None = None
+) -> dict[str, tuple[Ints, ...]]:
     """For each name, in sorted order, the groups of ranks of a pipeline stage that hold the same data.
 
     layouts: strategy items or layout tuples, by name, as `to_layout` takes them.
     stage: the pipeline stage. By default, each of the stages that an item lists; else stage 0.
+    opt_group_size: as for `to_layout`.
 
     >>> from layoutmath.interop.mindspore import parameter_redundancy
     >>> parameter_redundancy({"w": [[4, 2], [0], [], 0, 2, 2]})
@@ -30,7 +33,7 @@ def parameter_redundancy(layouts: Mapping[str, Any], *, stage: int | None = None
     groups = {}
     for name in sorted(layouts):
         with naming(name):
-            item, stages = read_item(layouts[name]), read_stages(layouts[name], stage)
+            item, stages = read_item(layouts[name], opt_group_size), read_stages(layouts[name], stage)
             groups[name] = tuple(group for each in stages for group in _groups(item, each))
     return groups
 

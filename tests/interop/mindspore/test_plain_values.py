@@ -163,6 +163,11 @@ def test_groups_are_the_ranks_with_equal_shards(case):
     assert sorted(ms.parameter_redundancy({"w": case})["w"]) == sorted(map(tuple, holders.values()))
 
 
+def test_redundancy_of_a_layout_tuple():
+    groups = ms.parameter_redundancy({"w": ([4], [-1], [], 0, True, "g", [])}, opt_group_size=2)
+    assert groups == {"w": ((0, 2), (1, 3))}
+
+
 def test_remove_redundancy():
     halves = [[0, 1, 2, 3], [4, 5, 6, 7]]
     saves = ms.remove_redundancy({"p0": [[0, 4], [1, 5], [2, 6], [3, 7]], "p1": halves, "p2": halves})
