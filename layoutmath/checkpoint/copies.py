@@ -6,6 +6,7 @@ from functools import lru_cache
 
 from layoutmath.checkpoint.stored import Shape
 from layoutmath.core.layout import Layout
+from layoutmath.models.keepers import copy_groups
 
 Group = tuple[int, ...]
 
@@ -27,8 +28,7 @@ groups = lru_cache(maxsize=256)(Groups)
 
 @lru_cache(maxsize=256)
 def every_group(layout: Layout, shape: Shape) -> list[Group]:
-    found = groups(layout, shape)
-    return list({found[rank][0]: found[rank] for rank in layout.mesh.ranks}.values())
+    return copy_groups(shape, layout)
 
 
 def fewest(choices: Iterable[Group]) -> set[int]:

@@ -14,7 +14,7 @@ def launch(job, ranks, folder, *arguments):
         env = {**os.environ, "OMP_NUM_THREADS": "1", "GLOO_SOCKET_IFNAME": "lo0" if sys.platform == "darwin" else "lo"}
         processes = [subprocess.Popen([*command, str(rank), *arguments], cwd=folder, env=env) for rank in range(ranks)]
         try:
-            assert [process.wait(200) for process in processes] == [0] * ranks
+            assert [process.wait(400) for process in processes] == [0] * ranks
         finally:
             for process in processes:
                 process.kill()

@@ -12,6 +12,8 @@ from layoutmath.cli import main
 from tests.checkpoint.files import SAMPLES
 from tests.peers import checkpoint_jobs as jobs
 
+pytestmark = pytest.mark.timeout(900)  # each of several processes imports torch
+
 
 @pytest.fixture(autouse=True)
 def in_a_folder(tmp_path, monkeypatch):
