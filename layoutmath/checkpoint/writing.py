@@ -83,8 +83,8 @@ class Writer:
         self.scheme, self.slots, self.model_files, self.options = scheme, slots, model_files, options
         self.own_folder = "" if options.rank is None else f"rank_{options.rank}"
         self.destination = (path / self.own_folder).resolve()
-        inputs = [source.path, *source._files, *model_files] if source._files else []  # a job's shards are in no file
-        output.check_destination(self.destination, inputs, options.overwrite)
+        self.inputs = [source.path, *source._files, *model_files] if source._files else []  # a job has no files
+        output.check_destination(self.destination, self.inputs, options.overwrite)
         self.records = {
             name: manifest.Record(source.tensors[name]._dtype, source.tensors[name].shape, own)
             for name, own in placements.items()
@@ -161,7 +161,10 @@ class Writer:
     @contextmanager
     def open(self, team: Team) -> Iterator[None]:
         """Create the files, for the team to `write` to. If the body does not raise, they are published."""
-        team.agree("the output", (self.destination, self.options, self.records, self.sinks))
+        team.agree(
+            "the source, the output or the options",
+            (self.inputs, self.destination, self.options, self.records, self.sinks),
+        )
         staging = None
         try:
             with team.together():

@@ -200,7 +200,9 @@ def test_ranks_share_a_conversion_by_bytes(call):
     assert shares == (arrays["w"].nbytes // 4,) * 4
     assert {report.bytes_read for report in reports} == {arrays["w"].nbytes}
     checkpoint.verify("w.ckpt", "b")
-    assert set(call(convert, "ccdc")) == {"LayoutError: rank 2 and rank 0 disagree on the output"}
+    assert set(call(convert, "ccdc")) == {
+        "LayoutError: rank 2 and rank 0 disagree on the source, the output or the options"
+    }
     flip("a/rank_1/model.ckpt", -1)
     (error,) = set(call(convert, "cccc"))
     assert "checksum of tensor 'w'" in error
