@@ -2,7 +2,10 @@
 
 import sys
 from collections.abc import Mapping, Sequence
+from math import prod
 from typing import Any, NamedTuple, final
+
+import numpy as np
 
 from layoutmath.core.arrays import like
 from layoutmath.models.plans import ModelPlan, Shard, pick, read_staging
@@ -10,6 +13,9 @@ from layoutmath.models.tables import Kind, Table, naming, read_table
 from layoutmath.mpi import resharding
 from layoutmath.mpi.calls import Call
 from layoutmath.mpi.exchange import Engine, Exchange
+
+BLOCK = 64 << 20  # bytes of new results that are allocated together
+SHARING = (256 << 10, BLOCK // 4)  # the least and the most bytes of a result that is part of a block
 
 
 @final
@@ -86,12 +92,30 @@ def run_by_name(
 
     with exchange.engine.checking(exchange.call.name):
         sources = by_position(shards, inputs, "shards")
-        targets = [None] * len(names) if out is None else by_position(out, outputs, "out")
+        targets = _allocate(outputs, len(names)) if out is None else by_position(out, outputs, "out")
     results = exchange.run(sources, targets)
     if out is not None:
         return out
     model = sources[inputs[0].tensor] if inputs else model
     return {shard.name: like(results[shard.tensor], model) for shard in outputs}
+
+
+def _allocate(shards: Sequence[Shard], count: int) -> list[Any]:
+    """New arrays by tensor, or None where the exchange's own will do.
+
+    Page faults cost more than the move. Arrays of a few megabytes get few huge pages each, so they share blocks.
+    """
+    arrays: list[Any] = [None] * count
+    sizes = [(shard, -(-prod(shard.shape) * shard.dtype.itemsize // 64) * 64) for shard in shards]
+    sharing = [(shard, size) for shard, size in sizes if SHARING[0] <= size < SHARING[1]]
+    left = sum(size for _, size in sharing)
+    block, used = np.empty(0, np.uint8), 0
+    for shard, size in sharing:
+        if used + size > len(block):
+            block, used = np.empty(min(left, BLOCK), np.uint8), 0
+        arrays[shard.tensor] = np.ndarray(shard.shape, shard.dtype, block, used)
+        used, left = used + size, left - size
+    return arrays
 
 
 def check_meshes(engine: Engine, table: Table, arguments: Sequence[str]) -> None:

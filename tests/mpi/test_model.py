@@ -1,5 +1,7 @@
 """`prepare_model` on real ranks, against the reference's shards of the whole arrays."""
 
+from unittest import mock
+
 import numpy as np
 import pytest
 from hypothesis import given
@@ -46,6 +48,22 @@ def check_capped(comm, cap):
 
 def test_staging_stays_under_its_cap(ranks):
     assert all(0 < staged <= 10_000 for staged in Cluster((0, 1, 2, 3, 4)).run(ranks, check_capped, 10_000))
+
+
+def check_blocks(comm):
+    rows, columns = layouts(comm)
+    wholes = {f"w{i}": marked((2, 33_001 * 2 * i), ("f8", "i4")[i % 2]) for i in range(1, 6)}
+    shapes, dtypes = ({name: getattr(x, what) for name, x in wholes.items()} for what in ("shape", "dtype"))
+    with mock.patch("layoutmath.mpi.model.BLOCK", 2_500_000):
+        got = comm.prepare_model(shapes, dtypes, rows, columns)(
+            {n: rows.shard(x, comm.rank) for n, x in wholes.items()}
+        )
+    assert_same(got, {name: columns.shard(whole, comm.rank) for name, whole in wholes.items()})
+    return len({id(array.base) for array in got.values()})
+
+
+def test_new_results_share_blocks(ranks):
+    assert one_node(2).run(ranks, check_blocks) == [3, 3]  # w1 to w3, w4 and w5
 
 
 def check_fused(comm):
