@@ -197,6 +197,24 @@ def plan_model(
     return ModelPlan(read_table(shapes, dtypes, {"src": src, "dst": dst}, axes), nodes)
 
 
+class RankPart:
+    """What a prepared move knows of its rank's arrays, whatever carries the bytes."""
+
+    def __init__(self, plan: ModelPlan, rank: int) -> None:
+        self.plan = plan
+        self._inputs, self._outputs = plan._shards(rank, receiving=False), plan._shards(rank, receiving=True)
+
+    @property
+    def src_shapes(self) -> dict[str, tuple[int, ...]]:
+        """The shapes of the shards that this rank passes."""
+        return {shard.name: shard.shape for shard in self._inputs}
+
+    @property
+    def dst_shapes(self) -> dict[str, tuple[int, ...]]:
+        """The shapes of the shards that this rank gets."""
+        return {shard.name: shard.shape for shard in self._outputs}
+
+
 def pick(arrays: Any, shards: Sequence[Shard], names: Sequence[str], argument: str) -> list[Any]:
     """The value for each of a rank's `shards`, from a dict that has those names and no others, unless as None."""
     if not isinstance(arrays, Mapping):

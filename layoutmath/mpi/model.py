@@ -8,7 +8,7 @@ from typing import Any, NamedTuple, final
 import numpy as np
 
 from layoutmath.core.arrays import like
-from layoutmath.models.plans import ModelPlan, Shard, pick, read_staging
+from layoutmath.models.plans import ModelPlan, RankPart, Shard, pick, read_staging
 from layoutmath.models.tables import Kind, Table, naming, read_table
 from layoutmath.mpi import resharding
 from layoutmath.mpi.calls import Call
@@ -19,7 +19,7 @@ SHARING = (256 << 10, BLOCK // 4)  # the least and the most bytes of a result th
 
 
 @final
-class ModelReshard:
+class ModelReshard(RankPart):
     """The move of a model that `Communicator.prepare_model` has planned. All ranks call it together, again and again.
 
     `move(shards, out=None, async_op=False)` takes this rank's shards under `src` by name, and returns those under
@@ -34,18 +34,8 @@ class ModelReshard:
     """
 
     def __init__(self, plan: ModelPlan, exchange: Exchange, model: Any) -> None:
-        self.plan, self._exchange, self._model = plan, exchange, model
-        self._inputs, self._outputs = (plan._shards(exchange.engine.rank, receiving) for receiving in (False, True))
-
-    @property
-    def src_shapes(self) -> dict[str, tuple[int, ...]]:
-        """The shapes of the shards that this rank passes."""
-        return {shard.name: shard.shape for shard in self._inputs}
-
-    @property
-    def dst_shapes(self) -> dict[str, tuple[int, ...]]:
-        """The shapes of the shards that this rank gets."""
-        return {shard.name: shard.shape for shard in self._outputs}
+        super().__init__(plan, exchange.engine.rank)
+        self._exchange, self._model = exchange, model
 
     def __call__(
         self, shards: Mapping[str, Any], *, out: Mapping[str, Any] | None = None, async_op: bool = False

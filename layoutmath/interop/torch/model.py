@@ -14,14 +14,14 @@ from layoutmath.interop.torch.agreement import Group
 from layoutmath.interop.torch.layouts import to_layout
 from layoutmath.interop.torch.messages import Schedule, as_integers
 from layoutmath.interop.torch.shards import accept, is_elsewhere, separate, torch_dtype
-from layoutmath.models.plans import ModelPlan, Shard, pick, plan_model, read_staging
+from layoutmath.models.plans import ModelPlan, RankPart, Shard, pick, plan_model, read_staging
 from layoutmath.models.tables import Layouts, Shapes, naming, some
 
 STAGING_BYTES = 16 << 20
 
 
 @final
-class ModelReshard:
+class ModelReshard(RankPart):
     """The move of a model that `prepare_model` has checked and planned. All ranks call it together, again and again.
 
     `move(shards, out=None)` takes this rank's shards under `src` by name, as tensors or DTensors, and returns those
@@ -39,29 +39,19 @@ class ModelReshard:
 
     def __init__(self, plan: ModelPlan, group: Group, device: Any, staging: int, call: str, **options: Any) -> None:
         """This does not communicate. `options` are what else the ranks must agree on."""
-        self.plan, self._group, self._device, self._call = plan, group, group.device(device), call
+        super().__init__(plan, group.rank)
+        self._group, self._device, self._call = group, group.device(device), call
         table = plan._table
         for name, kind in zip(table.examples, table.kinds, strict=True):
             with naming(name):
                 torch_dtype(kind.dtype)
                 for side, layout in zip(("src", "dst"), kind.layouts, strict=True):
                     group.check_mesh(layout.mesh, side)
-        self._inputs, self._outputs = plan._shards(group.rank, False), plan._shards(group.rank, True)
         self._schedule = Schedule(plan, group, read_staging(staging))
         self._padded = [s.tensor for s in self._outputs if self._schedule.received[s.tensor] < prod(s.shape)]
         options |= {"device": self._device.type, "staging_bytes": staging}
         self._options = {f"{name}=": str(value) for name, value in options.items()}
         self._digest = table.digest(self._options)
-
-    @property
-    def src_shapes(self) -> dict[str, tuple[int, ...]]:
-        """The shapes of the shards that this rank passes."""
-        return {shard.name: shard.shape for shard in self._inputs}
-
-    @property
-    def dst_shapes(self) -> dict[str, tuple[int, ...]]:
-        """The shapes of the shards that this rank gets."""
-        return {shard.name: shard.shape for shard in self._outputs}
 
     def __call__(self, shards: Mapping[str, Any], *, out: Mapping[str, Any] | None = None) -> Any:
         with self._group.checking(self._call):
