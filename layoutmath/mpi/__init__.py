@@ -26,5 +26,6 @@ from layoutmath.mpi.background import Handle
 from layoutmath.mpi.communicator import Communicator
 from layoutmath.mpi.entries import Reshard
 from layoutmath.mpi.model import ModelReshard
+from layoutmath.mpi.parameters import Gradients, Parameters
 
-__all__ = ["Communicator", "Handle", "ModelReshard", "Reshard"]
+__all__ = ["Communicator", "Gradients", "Handle", "ModelReshard", "Parameters", "Reshard"]

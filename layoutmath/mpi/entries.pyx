@@ -13,6 +13,7 @@ from functools import partial
 from layoutmath.mpi import reductions
 from layoutmath.mpi.arguments import names, read_axis, read_integers, read_rank
 from layoutmath.mpi.buckets import read_rule
+from layoutmath.mpi.calls import Call
 
 cnp.import_array()
 
@@ -38,7 +39,7 @@ def reduction(Engine engine, str name, x, op, out, buckets, dict bucket_mb, targ
         if exchange is None:
             for array, entry in zip(arrays, names(form, "x")):
                 reduction_of(array.dtype, op_code(op, "op"), entry)
-            exchange = engine.remember(key, reductions.build(engine, name, form, arrays, op, rule, target))
+            exchange = engine.remember(key, reductions.build(engine, Call(name), form, arrays, op, rule, target))
         arrays += match(form, out if has_result else None, "out")
     except Exception as error:
         engine.refuse(name, error)

@@ -46,4 +46,4 @@ cdef class Exchange:
     cdef list bind(self, list arrays)
     cdef cnp.ndarray accept(self, object value, Py_ssize_t index)
     cdef bint may_overlap(self, list arrays) noexcept
-    cdef list separate(self, list arrays)
+    cdef list pull_apart(self, list arrays)

@@ -212,7 +212,7 @@ cdef class Exchange:
                 arrays[index] = self.accept(value, index)
                 any_given |= index >= first_output
         if any_given and self.may_overlap(arrays):
-            ties = self.separate(arrays)
+            ties = self.pull_apart(arrays)
         for index in range(len(arrays)):
             if self.buffers[index].ndim >= 0:
                 self.program.views[index] = view_of(<cnp.ndarray>arrays[index])
@@ -274,7 +274,7 @@ cdef class Exchange:
         self.apart = True
         return False
 
-    cdef list separate(self, list arrays):
+    cdef list pull_apart(self, list arrays):
         cdef Py_ssize_t index
         extents = [(self.buffers[index].extent.start, self.buffers[index].extent.stop) for index in range(len(arrays))]
         return separate(arrays, extents, self.inputs, self.outputs)

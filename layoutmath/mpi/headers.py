@@ -73,7 +73,7 @@ def decode(header: bytes) -> Header:
 
 def _encode_dtype(dtype: np.dtype[Any]) -> Any:
     if dtype.fields is not None:
-        fields = [(name, *dtype.fields[name]) for name in dtype.names or ()]
+        fields: list[Any] = [(name, *dtype.fields[name]) for name in dtype.names or ()]
         return {
             "names": [field[0] for field in fields],
             "formats": [_encode_dtype(field[1]) for field in fields],

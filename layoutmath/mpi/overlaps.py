@@ -8,6 +8,8 @@ from numpy.typing import NDArray
 
 from layoutmath.errors import LayoutError
 
+_EFFORT: Any = 10_000  # enough to tell interleaved views apart; NumPy's stubs only know 0 and -1
+
 
 class Tie(NamedTuple):
     """Two outputs that are one array, as tied weights are. Buffer `second` is written elsewhere, then compared."""
@@ -25,7 +27,7 @@ def separate(
     copied = set()
     for first, second in _meeting(extents):
         a, b = arrays[first], arrays[second]
-        if second < len(inputs) or not np.may_share_memory(a, b, max_work=10_000):  # type: ignore[call-arg, unused-ignore]
+        if second < len(inputs) or not np.may_share_memory(a, b, max_work=_EFFORT):
             continue
         if first < len(inputs):
             copied.add(first)

@@ -54,7 +54,7 @@ cdef class Program:
     cdef int64_t workspace_bytes(self) noexcept
     cdef int run(self, Transport transport, uint64_t digest, char* workspace) except -1 nogil
     cdef void start(self, Transport transport, const Stage* stage) noexcept nogil
-    cdef int finish(self, Transport transport, const Stage* stage) except -1 nogil
+    cdef int pump(self, Transport transport, const Stage* stage) except -1 nogil
     cdef int advance(self, Transport transport, const Stage* stage, int index) except -1 nogil
     cdef int fold(self, Transport transport, const Stage* stage, int index) except -1 nogil
     cdef list awaited(self, Transport transport)

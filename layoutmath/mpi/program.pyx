@@ -142,7 +142,7 @@ cdef class Program:
             self.current = &self.stages[index]
             if index:
                 self.start(transport, self.current)
-            self.finish(transport, self.current)
+            self.pump(transport, self.current)
         return True
 
     cdef void start(self, Transport transport, const Stage* stage) noexcept nogil:
@@ -164,7 +164,7 @@ cdef class Program:
                     staging += min(task.size, 2 * stage.message)
                 link += 1
 
-    cdef int finish(self, Transport transport, const Stage* stage) except -1 nogil:
+    cdef int pump(self, Transport transport, const Stage* stage) except -1 nogil:
         """Give each task a turn until all are done. A rank's copy to itself fills the time that it would wait."""
         cdef bint moved, unfinished = True
         cdef int index, copy

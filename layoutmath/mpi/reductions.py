@@ -5,7 +5,6 @@ from itertools import accumulate
 from typing import Any
 
 import numpy as np
-from numpy.typing import NDArray
 
 from layoutmath.mpi import algorithms, buckets
 from layoutmath.mpi.arguments import names
@@ -15,17 +14,28 @@ from layoutmath.mpi.steps import Fold, Span, Spec, Step, Vector, slab, whole
 
 
 def build(
-    engine: Engine, name: str, form: Any, arrays: Sequence[NDArray[Any]], op: str, rule: buckets.Rule, target: Any
+    engine: Engine,
+    call: Call,
+    form: Any,
+    arrays: Sequence[Any],
+    op: str,
+    rule: buckets.Rule,
+    target: Any = None,
+    labels: tuple[str, str] = ("x", "out"),
 ) -> Exchange:
-    """`target` is None for `all_reduce`, the root for `reduce`, and `(axis, counts, displs)` for `reduce_scatter`."""
-    inputs = [Spec(entry, array.shape, array.dtype) for entry, array in zip(names(form, "x"), arrays, strict=True)]
+    """The exchange for arrays of these shapes and dtypes, which are added to `call`.
+
+    `target` is None for `all_reduce`, the root for `reduce`, and `(axis, counts, displs)` for `reduce_scatter`.
+    """
+    scattering = isinstance(target, tuple)
+    inputs = [Spec(name, array.shape, array.dtype) for name, array in zip(names(form, labels[0]), arrays, strict=True)]
     outputs: list[Spec | str] = []
     pieces: list[dict[int, Span]] = []  # of each array: the terms for each rank, or under 0 those for all
-    fields = [*array_fields(form, arrays, "x"), ("op", repr(str(op)))]
-    if name == "reduce":
+    fields = [*call.fields, *array_fields(form, arrays, labels[0]), ("op", repr(str(op)))]
+    if isinstance(target, int):
         fields.append(("root", target))
-    for index, (spec, out) in enumerate(zip(inputs, names(form, "out"), strict=True)):
-        if name == "reduce_scatter":
+    for index, (spec, out) in enumerate(zip(inputs, names(form, labels[1]), strict=True)):
+        if scattering:
             axis = buckets.find_axis(spec, target[0])
             shares = buckets.divide(spec, axis, engine.size, *target[1:])
             starts, counts = map(list, zip(*shares, strict=True))
@@ -36,7 +46,7 @@ def build(
             pieces.append({target or 0: whole(index, spec)})
             outputs.append(spec._replace(name=out) if target in (None, engine.rank) else "only the root has an out")
     filled = buckets.fill(rule, list(map(buckets.nbytes, inputs)))
-    call = Call(name, (*fields, ("the first index of each bucket", [bucket.start for bucket in filled])))
+    call = Call(call.name, (*fields, ("the first index of each bucket", [bucket.start for bucket in filled])))
 
     def steps() -> Iterator[Step]:
         shared = len(engine.routes.nodes) == 1
@@ -52,7 +62,7 @@ def build(
                     engine.topology, engine.rank, terms, result, None if target is None else bounds, fold, shared
                 )
 
-    return Exchange(engine, call, inputs, outputs, steps(), in_place=name != "reduce_scatter")
+    return Exchange(engine, call, inputs, outputs, steps(), in_place=not scattering)
 
 
 def _by_dtype(specs: Sequence[Spec], bucket: range) -> dict[np.dtype[Any], list[int]]:

@@ -76,7 +76,7 @@ cdef inline size_t ring_bytes(Py_ssize_t slot) noexcept nogil:
 
 @cython.final
 cdef class Transport:
-    """The links of one communicator. The ranks of each node of `topology` share `window`, which is None for one rank."""
+    """A communicator's links. The ranks of each node of `topology` share `window`, which is None for one rank."""
 
     def __cinit__(self, comm, topology, window, timeout):
         self.comm, self.window, self.timeout = comm, window, timeout

@@ -69,7 +69,7 @@ def _open(
         wait_until(comm.Iallgather(offer.view(np.uint8), offers.view(np.uint8)).Test, timeout, *waiting)
         if not alone and sum(_shares.values()) + share <= TOTAL_BYTES:
             with suppress(OSError):
-                window = _attach(*offers[members[0]].item(), share, members.index(comm.rank), len(members))
+                window = _attach(offers[members[0]].item(), share, members.index(comm.rank), len(members))
                 _shares[window] = share
         usable = np.array(alone or window is not None, np.intc)
         wait_until(comm.Iallreduce(MPI.IN_PLACE, usable, MPI.MIN).Test, timeout, *waiting)
@@ -87,7 +87,8 @@ def _create() -> Iterator[tuple[int, str]]:
             yield named.fileno(), named.name
 
 
-def _attach(path: bytes, device: int, inode: int, share: int, place: int, count: int) -> mmap.mmap:
+def _attach(offer: tuple[bytes, int, int], share: int, place: int, count: int) -> mmap.mmap:
+    path, device, inode = offer
     status = os.stat(path)
     if (status.st_dev, status.st_ino, status.st_size) != (device, inode, share * count):
         raise FileNotFoundError(path)  # in another container, the same path is another file

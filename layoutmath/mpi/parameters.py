@@ -1,0 +1,269 @@
+"""A model's arrays, registered once, so that each step of data-parallel training is one call."""
+
+from collections.abc import Iterator, Mapping
+from math import sqrt
+from typing import Any, Literal, NamedTuple, final
+
+import numpy as np
+from numpy.typing import NDArray
+
+from layoutmath.core.arrays import as_array, as_output, like
+from layoutmath.core.reduce import is_finite, squared_norm
+from layoutmath.errors import LayoutError
+from layoutmath.mpi import moves, reductions
+from layoutmath.mpi.arguments import names, read_integer, read_rank
+from layoutmath.mpi.calls import Call, array_fields
+from layoutmath.mpi.communicator import Communicator
+from layoutmath.mpi.entries import check_reduction
+from layoutmath.mpi.exchange import Engine, Exchange
+from layoutmath.mpi.steps import Spec
+
+KINDS = ("weight", "statistic", "constant")
+
+
+class Gradients(NamedTuple):
+    """What `Parameters.average_gradients` returns. The norms are None unless they were asked for.
+
+    `local_norms` has each rank's L2 norm before averaging, and `global_norm` is that of the averages.
+
+    >>> import numpy as np
+    >>> from layoutmath.mpi import Communicator, Parameters
+    >>> parameters = Parameters(Communicator())
+    >>> parameters.add("w", np.zeros(2))
+    >>> parameters.average_gradients({"w": np.array([3.0, 4.0])}, norms=True)
+    Gradients(arrays={'w': array([3., 4.])}, local_norms=(5.0,), global_norm=5.0)
+    """
+
+    arrays: dict[str, Any]
+    local_norms: tuple[float, ...] | None = None
+    global_norm: float | None = None
+
+
+class _Entry(NamedTuple):
+    value: Any
+    array: NDArray[Any]
+    kind: str
+    gradient: Any
+    copies: int
+
+
+class _Prepared(NamedTuple):
+    """An exchange in place, and the registered arrays that it runs on."""
+
+    exchange: Exchange
+    entries: dict[str, _Entry]
+    arrays: list[Any]
+    gradients: dict[str, Any]
+
+
+@final
+class Parameters:
+    """Named arrays that the ranks of `comm` hold copies of. Every call works in place, on the arrays as registered.
+
+    `add`, `remove` and `clear` do not communicate, and their order does not matter. The other calls are collectives,
+    and check that all ranks have registered the same.
+
+    >>> import numpy as np
+    >>> from layoutmath.mpi import Communicator, Parameters
+    >>> parameters = Parameters(Communicator())
+    >>> parameters.add("weight", np.ones(2), gradient=np.array([0.5, 1.5]))
+    >>> parameters.add("running_mean", np.zeros(2), kind="statistic")
+    >>> parameters.broadcast()
+    >>> parameters.average_gradients().arrays
+    {'weight': array([0.5, 1.5])}
+    >>> parameters.average_statistics()
+    >>> parameters.remove("weight")
+    >>> list(parameters)
+    ['running_mean']
+    >>> parameters.clear()
+    """
+
+    def __init__(self, comm: Communicator) -> None:
+        if not isinstance(comm, Communicator):
+            raise TypeError(f"comm must be a layoutmath Communicator, not {type(comm).__name__}")
+        self._comm = comm
+        self._entries: dict[str, _Entry] = {}
+        self._prepared: dict[Call, _Prepared] = {}
+
+    def __len__(self) -> int:
+        return len(self._entries)
+
+    def __iter__(self) -> Iterator[str]:
+        return iter(sorted(self._entries))
+
+    def __contains__(self, name: object) -> bool:
+        return name in self._entries
+
+    def add(
+        self,
+        name: str,
+        array: Any,
+        *,
+        kind: Literal["weight", "statistic", "constant"] = "weight",
+        gradient: Any = None,
+        copies: int | None = None,
+    ) -> None:
+        """Register an array. A "weight" has a gradient, a "statistic" is averaged, and a "constant" is only broadcast.
+
+        `gradient` is the array that will hold a weight's gradient, if that is always the same one. `copies` is the
+        number of ranks that hold this same array among those of `norms=`; by default, the size of `comm`.
+        """
+        if not isinstance(name, str):
+            raise TypeError(f"name must be a string, not {type(name).__name__}")
+        if name in self._entries:
+            raise LayoutError(f"{name!r:.80} is registered already; remove it first")
+        if kind not in KINDS:
+            raise LayoutError(f"kind is {kind!r:.80}, but must be one of {', '.join(map(repr, KINDS))}")
+        plain = averaged = as_output(array, repr(name))
+        if gradient is not None:
+            if kind != "weight":
+                raise LayoutError(f"{name!r} is a {kind}, which has no gradient")
+            averaged = as_output(gradient, f"the gradient of {name!r}")
+            if averaged.shape != plain.shape:
+                raise LayoutError(f"{name!r} has shape {plain.shape}, but its gradient has shape {averaged.shape}")
+        if kind != "constant":
+            try:
+                check_reduction(averaged.dtype, "mean", "op", repr(name))
+            except LayoutError:
+                raise LayoutError(
+                    f"{name!r} has dtype {averaged.dtype}, which cannot be averaged; add it with kind='constant'"
+                ) from None
+        copies = self._comm.size if copies is None else read_integer(copies, "copies", 1)
+        self._change()[name] = _Entry(array, plain, kind, gradient, copies)
+
+    def remove(self, name: str) -> None:
+        """Forget one array."""
+        if name not in self._entries:
+            raise LayoutError(f"{name!r:.80} is not registered")
+        del self._change()[name]
+
+    def clear(self) -> None:
+        """Forget all arrays."""
+        self._change().clear()
+
+    def broadcast(self, *, root: int = 0, async_op: bool = False) -> Any:
+        """Give every array, of every kind, the value that it has on `root`."""
+        return self._comm._run(async_op, self._broadcast, root)
+
+    def average_gradients(
+        self,
+        gradients: Mapping[str, Any] | None = None,
+        *,
+        missing: Literal["error", "zero"] = "error",
+        check_finite: bool = False,
+        norms: bool | Communicator = False,
+        async_op: bool = False,
+    ) -> Any:
+        """Replace each weight's gradient by its mean over the ranks, and return them as `Gradients`.
+
+        The gradients are those in `gradients`, by name, or else the registered ones. One that is absent or None is an
+        error on all ranks, or with `missing="zero"` counts as zero and gets a new array. `check_finite` raises on all
+        ranks at an infinity or a NaN. `norms=True` adds the norms; for a model that is sharded too, pass instead the
+        communicator of all its ranks.
+        """
+        if async_op and isinstance(norms, Communicator) and norms is not self._comm:
+            raise LayoutError("norms over another communicator cannot be taken in the background; drop async_op")
+        return self._comm._run(async_op, self._average_gradients, gradients, missing, check_finite, norms)
+
+    def average_statistics(self, *, check_finite: bool = False, async_op: bool = False) -> Any:
+        """Replace each statistic by its mean over the ranks."""
+        return self._comm._run(async_op, self._average_statistics, check_finite)
+
+    def _change(self) -> dict[str, _Entry]:
+        self._comm._engine.worker.drain()
+        self._prepared.clear()
+        return self._entries
+
+    def _broadcast(self, engine: Engine, root: int) -> None:
+        with engine.checking("broadcast"):
+            root = read_rank(root, "root", engine.size)
+            call = Call("broadcast", (("root", root),))
+            if call not in self._prepared:
+                entries = dict(sorted(self._entries.items()))
+                form, arrays = (dict, tuple(entries)), [entry.array for entry in entries.values()]
+                specs = [Spec(n, a.shape, a.dtype) for n, a in zip(names(form, "parameters"), arrays, strict=True)]
+                rule = self._comm._bucket_mb["broadcast"]
+                described = Call("broadcast", (*call.fields, *array_fields(form, arrays, "parameters"), ("buckets", rule)))
+                sides = (specs, []) if engine.rank == root else ([], specs)
+                exchange = moves.build_broadcast(engine, described, *sides, root, rule)
+                self._prepared[call] = _Prepared(exchange, entries, arrays, {})
+        exchange, _, arrays, _ = self._prepared[call]
+        exchange.run(arrays if engine.rank == root else [], [] if engine.rank == root else arrays)
+
+    def _prepare_average(self, engine: Engine, call: Call, kind: str, label: str) -> _Prepared:
+        entries = {name: entry for name, entry in sorted(self._entries.items()) if entry.kind == kind}
+        gradients = {name: entry.gradient for name, entry in entries.items()}
+        models = [entry.array if entry.gradient is None else as_array(entry.gradient, label) for entry in entries.values()]
+        rule = self._comm._bucket_mb["all_reduce"]
+        exchange = reductions.build(engine, call, (dict, tuple(entries)), models, "mean", rule, labels=(label, label))
+        complete = kind != "weight" or all(gradient is not None for gradient in gradients.values())
+        prepared = self._prepared[call] = _Prepared(exchange, entries, models if complete else [], gradients)
+        return prepared
+
+    def _average_statistics(self, engine: Engine, check_finite: bool) -> None:
+        with engine.checking("average_statistics"):
+            call = Call("average_statistics", (("check_finite", bool(check_finite)),))
+            prepared = self._prepared.get(call) or self._prepare_average(engine, call, "statistic", "statistics")
+        _average(prepared.exchange, prepared.arrays, check_finite)
+
+    def _average_gradients(self, engine: Engine, given: Any, missing: str, check_finite: bool, norms: Any) -> Gradients:
+        with engine.checking("average_gradients"):
+            if missing not in ("error", "zero"):
+                raise LayoutError(f"missing is {missing!r:.80}, but must be 'error' or 'zero'")
+            if not isinstance(norms, bool | Communicator):
+                raise TypeError(f"norms must be True, False or a Communicator, not {type(norms).__name__}")
+            call = Call("average_gradients", (("check_finite", bool(check_finite)), ("norms", norms is not False)))
+            prepared = self._prepared.get(call) or self._prepare_average(engine, call, "weight", "gradients")
+            if given is None and prepared.arrays:
+                gradients, arrays = prepared.gradients.copy(), prepared.arrays
+            else:
+                gradients = _complete(prepared, prepared.gradients if given is None else given, missing)
+                arrays = list(gradients.values())
+            local = sum(_squares(prepared.exchange, arrays)) if norms else 0.0
+        _average(prepared.exchange, arrays, check_finite)
+        if not norms:
+            return Gradients(gradients)
+        squares = zip(_squares(prepared.exchange, arrays), prepared.entries.values(), strict=True)
+        share = sum(square / entry.copies for square, entry in squares)
+        table = (self._comm if norms is True else norms).all_gather(np.array([[local, share]], np.float64), axis=0)
+        return Gradients(gradients, tuple(map(sqrt, table[:, 0])), sqrt(table[:, 1].sum()))
+
+
+def _complete(prepared: _Prepared, given: Any, missing: str) -> dict[str, Any]:
+    """Every weight's gradient, in order."""
+    if not isinstance(given, Mapping):
+        raise TypeError(f"gradients must be a dict from names to arrays, not {type(given).__name__}")
+    gradients = prepared.gradients | dict(given)
+    if len(gradients) > len(prepared.entries):
+        unknown = next(name for name in given if name not in prepared.entries)
+        raise LayoutError(f"gradients has the key {unknown!r:.80}, which is not a registered weight")
+    if len(given) < len(gradients):  # a registered array would hold an earlier step's gradient
+        gradients = {name: given.get(name) for name in gradients}
+    for index, name in enumerate(gradients):
+        if gradients[name] is None:
+            if missing == "error":
+                raise LayoutError(f"the gradient of {name!r} is missing; missing='zero' counts it as zero")
+            spec: Any = prepared.exchange.inputs[index]
+            gradients[name] = like(np.zeros(spec.shape, spec.dtype), prepared.entries[name].value)
+    return gradients
+
+
+def _named(exchange: Exchange, values: list[Any]) -> Iterator[tuple[str, NDArray[Any]]]:
+    specs: Any = exchange.inputs
+    return ((spec.name, as_array(value, spec.name)) for spec, value in zip(specs, values, strict=True))
+
+
+def _squares(exchange: Exchange, values: list[Any]) -> list[float]:
+    return [squared_norm(array) for _, array in _named(exchange, values)]
+
+
+def _average(exchange: Exchange, values: list[Any], check_finite: bool) -> None:
+    if check_finite:  # first, while it can still be told whose fault it is
+        with exchange.engine.checking(exchange.call.name):
+            for name, array in _named(exchange, values):
+                if not is_finite(array):
+                    raise LayoutError(f"{name} holds an infinity or a NaN; nothing has been averaged")
+    exchange.run(values, values)
+    for name, array in _named(exchange, values) if check_finite else ():
+        if not is_finite(array):
+            raise LayoutError(f"{exchange.call.name}: {name} was finite on every rank, but its sum has overflowed")
