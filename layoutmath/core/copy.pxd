@@ -44,6 +44,9 @@ cdef int copy_boxes(cnp.ndarray dst, cnp.ndarray src, const int64_t* boxes, Py_s
 # The same on the calling thread alone.
 cdef void copy_views(const View* dst, const View* src, const int64_t* boxes, Py_ssize_t count, int loops) noexcept nogil
 
+# memcpy, but without its slow cases.
+cdef void copy_bytes(char* dst, const char* src, int64_t n) noexcept nogil
+
 # Move the cursor's next `n` elements to or from a contiguous buffer of any alignment, or just pass over them.
 # Each returns how many there were: fewer than `n` only at the end. Resuming costs the same at any place.
 cdef int64_t pack(Cursor* cursor, void* buffer, int64_t n) noexcept nogil

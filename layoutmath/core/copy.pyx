@@ -31,6 +31,7 @@ cdef extern from "layoutmath/core/copy_boxes.h" nogil:
         LM_PACK
         LM_UNPACK
         LM_SKIP
+    void lm_copy_long(char*, const char*, Py_ssize_t) noexcept
     void lm_copy_boxes(const View*, const View*, const int64_t*, Py_ssize_t, int) noexcept
     void lm_copy_boxes_threaded(const View*, const View*, const int64_t*, Py_ssize_t, int, int) noexcept
     int64_t lm_advance(Cursor*, lm_motion, char*, int64_t) noexcept
@@ -116,6 +117,10 @@ cdef void copy_views(
     const View* dst, const View* src, const int64_t* boxes, Py_ssize_t count, int loops
 ) noexcept nogil:
     lm_copy_boxes(dst, src, boxes, count, loops)
+
+
+cdef void copy_bytes(char* dst, const char* src, int64_t n) noexcept nogil:
+    lm_copy_long(dst, src, n)
 
 
 cdef int64_t pack(Cursor* cursor, void* buffer, int64_t n) noexcept nogil:

@@ -143,17 +143,27 @@ LM_INLINE void lm_copy_lines(char *dst, const char *src, lm_loop rows, lm_loop c
 
 /* ---- Long runs ---- */
 
-/* memcpy, except where it may use `rep movsb` with dst just after src, page offsets compared. AMD's Zen 3 is eight
- * times slower there, and two arrays that malloc made one after the other often lie just so. */
+#ifdef LM_AVX2_TARGET
+LM_AVX2_TARGET static void lm_avx2_copy_long(char *dst, const char *src, ptrdiff_t run)
+{
+    lm_move(dst, src, 32, LM_AVX2);
+    for (ptrdiff_t at = 32 - (uintptr_t)dst % 32; at < run - 64; at += 64) {
+        lm_move(dst + at, src + at, 64, LM_AVX2);
+        LM_OPAQUE(dst);
+    }
+    lm_move(dst + run - 64, src + run - 64, 64, LM_AVX2);
+}
+#endif
+
+/* memcpy, except where it would use `rep movsb` on an AMD CPU. Zen 3 is two to five times slower with that when another
+ * core has the lines, and eight times slower when dst lies just after src, page offsets compared. */
 static inline void lm_copy_long(char *dst, const char *src, ptrdiff_t run)
 {
-#ifdef __x86_64__
-    const uintptr_t lead = ((uintptr_t)dst - (uintptr_t)src) % 4096;
-    if (run > 2048 && run <= 1 << 20 && lead > 0 && lead < 32)
-        for (; run >= 64; run -= 64, dst += 64, src += 64) {
-            lm_move(dst, src, 64, LM_PORTABLE);
-            LM_OPAQUE(dst);
-        }
+#ifdef LM_AVX2_TARGET
+    if (run > 2048 && run <= 1 << 20 && lm_variant == LM_AVX2 && __builtin_cpu_is("amd")) {
+        lm_avx2_copy_long(dst, src, run);
+        return;
+    }
 #endif
     memcpy(dst, src, run);
 }

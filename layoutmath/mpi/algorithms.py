@@ -117,7 +117,7 @@ def reduction(
     """
     size, length, itemsize = topology.size, terms.size, fold.dtype.itemsize
     one_node = len(topology.nodes) == 1
-    if one_node and (size <= 2 or _direct_pays(size, length, itemsize, bounds, shared)):
+    if one_node and _direct_pays(size, length, itemsize, bounds, shared):
         pieces = [terms.spans] * size if bounds is None else [terms.cut(*edges) for edges in pairwise(bounds)]
         sends = [Send(peer, piece) for peer, piece in enumerate(pieces) if peer != rank]
         yield Step(sends, [Receive(range(size), result.spans, pieces[rank], fold)], size, lockstep=bounds is None)
@@ -133,8 +133,8 @@ def _direct_pays(size: int, length: int, itemsize: int, bounds: Sequence[int] | 
     """Whether each rank of one node had best fetch all the terms of its own result."""
     largest = length if bounds is None else max(stop - start for start, stop in pairwise(bounds))
     if size * largest * itemsize <= 4 * SMALL:
-        return shared
-    return size * largest <= 2 * length
+        return shared or size <= 2
+    return size == 1 or (bounds is not None and size * largest <= 2 * length)
 
 
 class _Block:

@@ -4,10 +4,10 @@ The *form* of such an argument is None for one array, `(list, length)`, `(tuple,
 """
 
 cimport numpy as cnp
-from libc.stdint cimport int64_t, uint64_t
+from libc.stdint cimport uint64_t
 
 from layoutmath.core.arrays cimport as_array
-from layoutmath.core.checks cimport MAX_SIZE, as_sequence, read_int
+from layoutmath.core.checks cimport MAX_SIZE, read_int
 
 from collections.abc import Mapping
 
@@ -106,15 +106,6 @@ def names(form, str name):
         return [name]
     keys = form[1] if form[0] is dict else range(form[1])
     return [f"{name}[{key if type(key) is int else str(key)!r}]" for key in keys]
-
-
-def read_integer(value, str name, int64_t least=0):
-    return read_int(value, name, least)
-
-
-def read_integers(values, str name, int64_t least=0):
-    """A sequence of integers, as a tuple."""
-    return tuple([read_int(value, f"each entry of {name}", least) for value in as_sequence(values, name)])
 
 
 def read_rank(value, str name, int size):

@@ -6,8 +6,8 @@ from math import isfinite, prod
 from numbers import Real
 from typing import Any
 
+from layoutmath.core.checks import as_ints
 from layoutmath.errors import LayoutError
-from layoutmath.mpi.arguments import read_integers
 from layoutmath.mpi.steps import Spec
 
 COLLECTIVES = ("all_reduce", "all_gather", "reduce_scatter", "reduce", "broadcast")
@@ -30,7 +30,7 @@ def read_rule(buckets: Any, sizes: Mapping[str, float], collective: str) -> Rule
         return sizes[collective]
     if buckets is False:
         return 0.0
-    return _read_size(buckets, "buckets") if isinstance(buckets, Real) else read_integers(buckets, "buckets", 1)
+    return _read_size(buckets, "buckets") if isinstance(buckets, Real) else as_ints(buckets, "buckets", 1)
 
 
 def _read_size(size: Any, name: str) -> float:

@@ -10,7 +10,7 @@ from layoutmath.core.mesh import Mesh
 from layoutmath.models.tables import Layouts, Shapes
 from layoutmath.mpi import background, copies, model, moves, resharding
 from layoutmath.mpi.calls import Call
-from layoutmath.mpi.entries import Reshard, reduction
+from layoutmath.mpi.entries import Reshard, all_reduce, reduction
 from layoutmath.mpi.groups import Groups
 from layoutmath.mpi.startup import Settings, start
 from layoutmath.mpi.steps import STAGING_BYTES
@@ -61,7 +61,7 @@ class Communicator:
 
     def __del__(self) -> None:
         if hasattr(self, "_engine"):  # the cache refers back to the engine; without it, all is freed at once
-            self._engine.cache = {}
+            self._engine.forget()
 
     def __repr__(self) -> str:
         return f"<Communicator: rank {self.rank} of {self.size}>"
@@ -218,8 +218,8 @@ class Communicator:
         [array([1, 2]), array([0.5])]
         """
         if async_op:
-            return self._run(True, reduction, "all_reduce", x, op, out, buckets, self._bucket_mb, None)
-        return reduction(self._engine, "all_reduce", x, op, out, buckets, self._bucket_mb, None)
+            return self._run(True, all_reduce, x, op, out, buckets, self._bucket_mb)
+        return all_reduce(self._engine, x, op, out, buckets, self._bucket_mb)
 
     def reduce(
         self,

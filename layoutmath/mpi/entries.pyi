@@ -4,6 +4,7 @@ import numpy as np
 
 from layoutmath.mpi.exchange import Engine, Exchange
 
+def all_reduce(engine: Engine, x: Any, op: str, out: Any, buckets: Any, bucket_mb: dict[str, float]) -> Any: ...
 def reduction(
     engine: Engine, name: str, x: Any, op: str, out: Any, buckets: Any, bucket_mb: dict[str, float], target: Any
 ) -> Any: ...

@@ -10,15 +10,30 @@ from layoutmath.mpi.exchange cimport Engine, Exchange
 
 from functools import partial
 
+from layoutmath.core.checks import as_ints
 from layoutmath.mpi import reductions
-from layoutmath.mpi.arguments import names, read_axis, read_integers, read_rank
+from layoutmath.mpi.arguments import names, read_axis, read_rank
 from layoutmath.mpi.buckets import read_rule
 from layoutmath.mpi.calls import Call
 
 cnp.import_array()
 
 
-def reduction(Engine engine, str name, x, op, out, buckets, dict bucket_mb, target):
+def all_reduce(Engine engine, x, op, out, buckets, dict bucket_mb):
+    """`reduction`, with a short cut for an ndarray like one of the last call's, as in a training loop."""
+    cdef Exchange exchange
+    cdef list arrays
+    if buckets is None and cnp.PyArray_CheckExact(x) and (out is None or cnp.PyArray_CheckExact(out)):
+        engine.begin("all_reduce")
+        exchange = engine.last_all_reduce
+        if exchange is not None and op is engine.last_op and exchange.fits(<cnp.ndarray>x, 0):
+            arrays = [x, out]
+            exchange.execute(arrays)
+            return arrays[1] if out is None else out
+    return reduction(engine, "all_reduce", x, op, out, buckets, bucket_mb, None)
+
+
+cpdef reduction(Engine engine, str name, x, op, out, buckets, dict bucket_mb, target):
     """`all_reduce`, `reduce` to the root `target`, or `reduce_scatter` by the `(axis, counts, displs)` in `target`."""
     cdef Exchange exchange = None
     cdef list values = None, arrays = None
@@ -40,6 +55,8 @@ def reduction(Engine engine, str name, x, op, out, buckets, dict bucket_mb, targ
             for array, entry in zip(arrays, names(form, "x")):
                 reduction_of(array.dtype, op_code(op, "op"), entry)
             exchange = engine.remember(key, reductions.build(engine, Call(name), form, arrays, op, rule, target))
+        if form is None and target is None:
+            engine.last_all_reduce, engine.last_op = exchange, op
         arrays += match(form, out if has_result else None, "out")
     except Exception as error:
         engine.refuse(name, error)
@@ -54,8 +71,8 @@ def reduction(Engine engine, str name, x, op, out, buckets, dict bucket_mb, targ
 cdef tuple read_shares(axis, counts, displs):
     return (
         read_axis(axis),
-        None if counts is None else read_integers(counts, "counts"),
-        None if displs is None else read_integers(displs, "displs"),
+        None if counts is None else as_ints(counts, "counts"),
+        None if displs is None else as_ints(displs, "displs"),
     )
 
 

@@ -13,7 +13,8 @@ cdef class Engine:
     cdef readonly int rank, size
     cdef readonly int64_t message_bytes
     cdef readonly Transport transport
-    cdef public dict cache
+    cdef readonly dict cache
+    cdef object last_all_reduce, last_op  # the exchange of the latest all_reduce of one array, and its op
     cdef object connect, explain
     cdef cnp.ndarray workspace
     cdef str unusable
@@ -44,6 +45,7 @@ cdef class Exchange:
 
     cdef int execute(self, list arrays) except -1
     cdef list bind(self, list arrays)
+    cdef bint fits(self, cnp.ndarray array, Py_ssize_t index) noexcept
     cdef cnp.ndarray accept(self, object value, Py_ssize_t index)
     cdef bint may_overlap(self, list arrays) noexcept
     cdef list pull_apart(self, list arrays)

@@ -89,6 +89,9 @@ cdef class Engine:
         self.cache[key] = value
         return value
 
+    def forget(self):
+        self.cache, self.last_all_reduce = {}, None
+
     def submit(self, function, *arguments):
         """Start `function(*arguments)` in the background, and return its handle."""
         self.ever_async = True
@@ -105,13 +108,17 @@ cdef class Engine:
         self.worker.drain()
         self.unusable = "this communicator has been freed"
         self.transport = self.workspace = None
-        self.cache.clear()
+        self.forget()
 
     cdef bint run(self, Program program, uint64_t digest, str name, list arrays) except -1:
         cdef bint agreed
         cdef char* workspace
+        cdef Py_ssize_t index
         self.begin(name)  # again: reading the arguments may have let another thread in
         self.busy = True
+        for index in range(len(arrays)):
+            if arrays[index] is not None:
+                program.views[index] = view_of(<cnp.ndarray>arrays[index])
         try:
             if self.workspace.shape[0] < program.workspace_bytes():
                 self.workspace = np.empty(program.workspace_bytes(), np.uint8)
@@ -125,6 +132,8 @@ cdef class Engine:
                 abandoned.append((self, self.transport, self.workspace, arrays))
             if isinstance(error, TimeoutError) and not error.args:
                 awaited = name_ranks(program.awaited(self.transport))
+                if len(self.routes.nodes) > 1:
+                    awaited += ", or for a rank further on"
                 error.args = (f"{name} on rank {self.rank} has waited {self.transport.timeout:g} s for {awaited}",)
             raise
         finally:
@@ -196,7 +205,7 @@ cdef class Exchange:
         return 0
 
     cdef list bind(self, list arrays):
-        """Check and allocate the arrays, and show them to the program. Returns what `separate` does, if it ran."""
+        """Check and allocate the arrays. Returns what `separate` does, if it ran."""
         cdef Py_ssize_t index, first_output = len(self.inputs)
         cdef bint any_given = False
         cdef Buffer* buffer
@@ -213,25 +222,25 @@ cdef class Exchange:
                 any_given |= index >= first_output
         if any_given and self.may_overlap(arrays):
             ties = self.pull_apart(arrays)
-        for index in range(len(arrays)):
-            if self.buffers[index].ndim >= 0:
-                self.program.views[index] = view_of(<cnp.ndarray>arrays[index])
         return ties
+
+    cdef bint fits(self, cnp.ndarray array, Py_ssize_t index) noexcept:
+        """Whether an array is plainly right for a buffer. If not, it may still be."""
+        cdef cnp.dtype dtype = <cnp.dtype>self.dtypes[index]
+        return (
+            (array.descr is dtype or array.descr.type_num == dtype.type_num and both_simple(array.descr, dtype))
+            and has_shape(array, &self.buffers[index])
+            and cnp.PyArray_IS_C_CONTIGUOUS(array)
+        )
 
     cdef cnp.ndarray accept(self, object value, Py_ssize_t index):
         cdef bint writing = index >= len(self.inputs)
         cdef const Buffer* buffer = &self.buffers[index]
         cdef cnp.dtype dtype = <cnp.dtype>self.dtypes[index]
         cdef cnp.ndarray array
-        if cnp.PyArray_CheckExact(value):
-            array = <cnp.ndarray>value
-            if (
-                (array.descr is dtype or array.descr.type_num == dtype.type_num and both_simple(array.descr, dtype))
-                and has_shape(array, buffer)
-                and cnp.PyArray_IS_C_CONTIGUOUS(array)
-                and (not writing or cnp.PyArray_ISWRITEABLE(array))
-            ):
-                return array
+        if cnp.PyArray_CheckExact(value) and self.fits(<cnp.ndarray>value, index):
+            if not writing or cnp.PyArray_ISWRITEABLE(<cnp.ndarray>value):
+                return <cnp.ndarray>value
 
         spec = self.outputs[index - len(self.inputs)] if writing else self.inputs[index]
         if value is None:

@@ -6,9 +6,10 @@ from typing import TYPE_CHECKING, Any
 
 from mpi4py import MPI
 
+from layoutmath.core.checks import as_ints
 from layoutmath.core.mesh import Mesh
 from layoutmath.errors import LayoutError
-from layoutmath.mpi.arguments import read_axis_names, read_integers
+from layoutmath.mpi.arguments import read_axis_names
 from layoutmath.mpi.calls import Call
 from layoutmath.mpi.exchange import Engine
 from layoutmath.mpi.resharding import check_ranks
@@ -31,14 +32,14 @@ class Groups:
                 raise TypeError(f"name must be a string, not {type(name).__name__}")
             if name == "world" or name in self._named:
                 raise LayoutError(f"there is a group named {name!r:.80} already; free it, or choose another name")
-            ranks = read_integers(ranks, "ranks")
+            ranks = as_ints(ranks, "ranks")
             if not ranks:
                 raise LayoutError("ranks is empty, but a group needs a rank")
             check_ranks(self._engine, ranks, "ranks")
             rank, count = Counter(ranks).most_common(1)[0]
             if count > 1:
                 raise LayoutError(f"ranks has rank {rank} {count} times, but may have each only once")
-        self._engine.agree(Call("create_group", (("name", repr(name)), ("ranks", list(ranks)))))
+        self._engine.agree(Call("create_group", (("name", repr(name)), ("ranks", ranks))))
         with self._engine.checking("create_group"):  # the ranks outside the group must hear of a failure too
             group = self._make(ranks) if self._engine.rank in ranks else None
         self._engine.agree(Call("create_group"))

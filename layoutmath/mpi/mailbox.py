@@ -15,9 +15,10 @@ from mpi4py import MPI
 from numpy.typing import NDArray
 
 from layoutmath.core.arrays import as_output
+from layoutmath.core.checks import as_int
 from layoutmath.errors import LayoutError
 from layoutmath.mpi import headers
-from layoutmath.mpi.arguments import match, read_integer, read_rank
+from layoutmath.mpi.arguments import match, read_rank
 from layoutmath.mpi.background import Handle, require_threads, wait_until
 from layoutmath.mpi.transport import FIRST_FREE_TAG
 
@@ -118,7 +119,7 @@ class Mailbox:
         """The rank, and MPI's tag for headers. Data has the next."""
         if self._freed:
             raise LayoutError("this communicator has been freed")
-        if read_integer(tag, "tag") > self._last_tag:
+        if as_int(tag, "tag") > self._last_tag:
             raise LayoutError(f"tag is {tag}, but must be at most {self._last_tag} with this MPI")
         return read_rank(rank, name, self._size), FIRST_FREE_TAG + 2 * int(tag)
 

@@ -5,9 +5,10 @@ from collections.abc import Iterator, Mapping, Sequence
 from itertools import accumulate
 from typing import Any
 
+from layoutmath.core.checks import as_ints
 from layoutmath.errors import LayoutError
 from layoutmath.mpi import algorithms, buckets, headers
-from layoutmath.mpi.arguments import describe, flatten, match, names, read_axis, read_integers, read_rank
+from layoutmath.mpi.arguments import describe, flatten, match, names, read_axis, read_rank
 from layoutmath.mpi.calls import Call
 from layoutmath.mpi.exchange import Engine, Exchange
 from layoutmath.mpi.steps import Span, Spec, Step, Vector, slab, whole
@@ -157,7 +158,7 @@ def _read_scattered(x: Any, size: int, axis: Any, counts: Any) -> tuple[bytes, l
     if flatten(x, "x")[0] is not None:
         raise TypeError(f"x must be an array, or a list with an entry for each rank, not {type(x).__name__}")
     text, arrays = headers.read(x, "x")
-    shares = f"[{read_axis(axis)},{'null' if counts is None else list(map(int, read_integers(counts, 'counts')))}]"
+    shares = f"[{read_axis(axis)},{'null' if counts is None else list(map(int, as_ints(counts, 'counts')))}]"
     return shares.encode() + b"\n" + text, arrays
 
 

@@ -8,10 +8,11 @@ import numpy as np
 from numpy.typing import NDArray
 
 from layoutmath.core.arrays import as_array, as_output, like
+from layoutmath.core.checks import as_int
 from layoutmath.core.reduce import is_finite, squared_norm
 from layoutmath.errors import LayoutError
 from layoutmath.mpi import moves, reductions
-from layoutmath.mpi.arguments import names, read_integer, read_rank
+from layoutmath.mpi.arguments import names, read_rank
 from layoutmath.mpi.calls import Call, array_fields
 from layoutmath.mpi.communicator import Communicator
 from layoutmath.mpi.entries import check_reduction
@@ -19,6 +20,11 @@ from layoutmath.mpi.exchange import Engine, Exchange
 from layoutmath.mpi.steps import Spec
 
 KINDS = ("weight", "statistic", "constant")
+_AVERAGE_GRADIENTS = {
+    (finite, norms): Call("average_gradients", (("check_finite", finite), ("norms", norms)))
+    for finite in (False, True)
+    for norms in (False, True)
+}
 
 
 class Gradients(NamedTuple):
@@ -128,7 +134,7 @@ class Parameters:
                 raise LayoutError(
                     f"{name!r} has dtype {averaged.dtype}, which cannot be averaged; add it with kind='constant'"
                 ) from None
-        copies = self._comm.size if copies is None else read_integer(copies, "copies", 1)
+        copies = self._comm.size if copies is None else as_int(copies, "copies", 1)
         self._change()[name] = _Entry(array, plain, kind, gradient, copies)
 
     def remove(self, name: str) -> None:
@@ -183,7 +189,9 @@ class Parameters:
                 form, arrays = (dict, tuple(entries)), [entry.array for entry in entries.values()]
                 specs = [Spec(n, a.shape, a.dtype) for n, a in zip(names(form, "parameters"), arrays, strict=True)]
                 rule = self._comm._bucket_mb["broadcast"]
-                described = Call("broadcast", (*call.fields, *array_fields(form, arrays, "parameters"), ("buckets", rule)))
+                described = Call(
+                    "broadcast", (*call.fields, *array_fields(form, arrays, "parameters"), ("buckets", rule))
+                )
                 sides = (specs, []) if engine.rank == root else ([], specs)
                 exchange = moves.build_broadcast(engine, described, *sides, root, rule)
                 self._prepared[call] = _Prepared(exchange, entries, arrays, {})
@@ -193,7 +201,9 @@ class Parameters:
     def _prepare_average(self, engine: Engine, call: Call, kind: str, label: str) -> _Prepared:
         entries = {name: entry for name, entry in sorted(self._entries.items()) if entry.kind == kind}
         gradients = {name: entry.gradient for name, entry in entries.items()}
-        models = [entry.array if entry.gradient is None else as_array(entry.gradient, label) for entry in entries.values()]
+        models = [
+            entry.array if entry.gradient is None else as_array(entry.gradient, label) for entry in entries.values()
+        ]
         rule = self._comm._bucket_mb["all_reduce"]
         exchange = reductions.build(engine, call, (dict, tuple(entries)), models, "mean", rule, labels=(label, label))
         complete = kind != "weight" or all(gradient is not None for gradient in gradients.values())
@@ -210,9 +220,9 @@ class Parameters:
         with engine.checking("average_gradients"):
             if missing not in ("error", "zero"):
                 raise LayoutError(f"missing is {missing!r:.80}, but must be 'error' or 'zero'")
-            if not isinstance(norms, bool | Communicator):
+            if not isinstance(norms, (bool, Communicator)):
                 raise TypeError(f"norms must be True, False or a Communicator, not {type(norms).__name__}")
-            call = Call("average_gradients", (("check_finite", bool(check_finite)), ("norms", norms is not False)))
+            call = _AVERAGE_GRADIENTS[bool(check_finite), norms is not False]
             prepared = self._prepared.get(call) or self._prepare_average(engine, call, "weight", "gradients")
             if given is None and prepared.arrays:
                 gradients, arrays = prepared.gradients.copy(), prepared.arrays

@@ -8,12 +8,13 @@ from typing import Any, NamedTuple
 import numpy as np
 
 from layoutmath.core.arrays import as_array, as_dtype
+from layoutmath.core.checks import as_ints
 from layoutmath.core.layout import Layout
 from layoutmath.core.plan import Plan, plan
 from layoutmath.core.transfers import Transfer
 from layoutmath.errors import LayoutError
 from layoutmath.mpi import algorithms
-from layoutmath.mpi.arguments import read_axis_names, read_integers
+from layoutmath.mpi.arguments import read_axis_names
 from layoutmath.mpi.calls import Call
 from layoutmath.mpi.entries import Reshard, check_reduction
 from layoutmath.mpi.exchange import Engine, Exchange
@@ -147,8 +148,8 @@ def _look_up(
     check_layout(engine, dst, "dst")
     torch = sys.modules.get("torch")
     tensors = torch is not None and isinstance(dtype, torch.dtype)
-    shape, dtype = read_integers(shape, "shape"), as_dtype(dtype, "dtype")
-    axes = None if axes is None else read_integers(axes, "axes", -64)
+    shape, dtype = as_ints(shape, "shape"), as_dtype(dtype, "dtype")
+    axes = None if axes is None else as_ints(axes, "axes", -64)
     if op is not None:
         check_reduction(dtype, op, "reduce", "local")
         over = src.copy_axes if over is None else read_axis_names(over, "over")

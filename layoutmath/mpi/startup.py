@@ -7,10 +7,10 @@ from typing import Any, NamedTuple
 import numpy as np
 from mpi4py import MPI
 
+from layoutmath.core.checks import as_int
 from layoutmath.errors import LayoutError
 from layoutmath.mpi import agreement, background, buckets, window
 from layoutmath.mpi.algorithms import Topology
-from layoutmath.mpi.arguments import read_integer
 from layoutmath.mpi.calls import Call
 from layoutmath.mpi.exchange import Engine
 from layoutmath.mpi.mailbox import LARGEST_MESSAGE, Mailbox
@@ -88,5 +88,5 @@ def _check(given: Settings) -> Settings:
     elif not isinstance(shared_memory, bool | np.bool_):
         raise TypeError(f"shared_memory must be True, False or None, not {shared_memory!r:.80}")
     if message_bytes is not None:  # a multiple of 64 never splits an element of a reduction
-        message_bytes = min(read_integer(message_bytes, "message_bytes", 64), LARGEST_MESSAGE) // 64 * 64
+        message_bytes = min(as_int(message_bytes, "message_bytes", 64), LARGEST_MESSAGE) // 64 * 64
     return Settings(timeout, bool(shared_memory), buckets.read_sizes(bucket_mb), message_bytes)

@@ -9,6 +9,7 @@ from layoutmath.core.copy cimport (
     array_cursor,
     box_cursor,
     contiguous_start,
+    copy_bytes,
     copy_views,
     pack,
     skip,
@@ -24,7 +25,7 @@ cdef void transfer(Tape* tape, char* buffer, int64_t n) noexcept nogil:
         moved = min(n, tape.left)
         if tape.flat:
             if tape.flat != buffer:  # as it is when a broadcast's root names its input as `out`
-                memcpy(tape.flat if writing else buffer, buffer if writing else tape.flat, moved)
+                copy_bytes(tape.flat if writing else buffer, buffer if writing else tape.flat, moved)
             tape.flat += moved
         elif tape.carried or moved < tape.itemsize:
             moved = transfer_split(tape, buffer, moved)

@@ -30,7 +30,8 @@ cdef struct Link:  # one end of a stream
 
 @cython.final
 cdef class Transport:
-    cdef object comm, timeout
+    cdef public object timeout
+    cdef object comm
     cdef int rank
     cdef readonly dict requests
     cdef object window, isend, irecv

@@ -11,6 +11,7 @@ def region_bytes(ranks: int) -> int: ...
 
 @final
 class Transport:
+    timeout: float | None
     def __new__(
         cls, comm: MPI.Intracomm, topology: Topology, window: mmap | None, timeout: float | None
     ) -> Transport: ...

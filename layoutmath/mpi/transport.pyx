@@ -42,8 +42,8 @@ cdef enum:
     VERDICT = 2
     SIGNALS = 4
 
-    SLOTS = 8  # in a ring
-    LARGEST_SLOT = 64 << 10
+    SLOTS = 4  # in a ring
+    LARGEST_SLOT = 128 << 10
     SMALLEST_SLOT = 1 << 10
     LARGEST_REGION = 4 << 20
     PAGE = 16 << 10  # regions start on a page of any common size

@@ -1,0 +1,141 @@
+"""The steps of thousands of simulated ranks: they fit together, and cost what docs/collectives.md says."""
+
+import random
+from collections import defaultdict
+from itertools import accumulate
+from math import ceil, log2
+
+import numpy as np
+import pytest
+
+from layoutmath.mpi import algorithms, buckets
+from layoutmath.mpi.steps import Fold, Receive, Send, Span, Step, Vector, count_bytes, in_waves
+
+NAMES = ("all_reduce", "reduce", "reduce_scatter", "broadcast", "all_gather")
+
+
+def simulator(name, topology, length):
+    """A function from a rank to its steps, for `length` float32 elements in all."""
+    size, data, fold = topology.size, Vector([Span(0, 0, length, 4)]), Fold(np.dtype(np.float32), "sum", topology.size)
+    shares = [length * rank // size for rank in range(size + 1)]
+    blocks = [data.cut(*shares[rank : rank + 2]) for rank in range(size)]
+    bounds = {"reduce": [0] * size + [length], "reduce_scatter": shares}.get(name)
+    if name == "broadcast":
+        return lambda rank: list(algorithms.broadcast(topology, rank, size - 1, data))
+    if name == "all_gather":
+        return lambda rank: list(algorithms.all_gather(topology, rank, blocks[rank], blocks))
+    results = [Vector(data.cut(*bounds[rank : rank + 2])) if bounds else data for rank in range(size)]
+    return lambda rank: list(algorithms.reduction(topology, rank, data, results[rank], bounds, fold, shared=False))
+
+
+def streams(rank, step):
+    """The step's (sender, receiver, bytes), as sent and as received."""
+    sent = [(rank, send.peer, count_bytes(send.spans)) for send in step.sends]
+    received = [(peer, rank, count_bytes(got.spans)) for got in step.receives for peer in got.peers if peer != rank]
+    return [s for s in sent if s[2]], [s for s in received if s[2]]
+
+
+def run_to_the_end(programs):
+    """Play all ranks' steps without any buffering: a stream ends only when both ends are in the step that has it."""
+    queues = [[streams(rank, step) for step in reversed(steps)] for rank, steps in enumerate(programs)]
+    open_ends, left, ready = defaultdict(int), [0] * len(programs), list(range(len(programs)))
+    while ready:
+        rank = ready.pop()
+        while not left[rank] and queues[rank]:
+            sent, received = queues[rank].pop()
+            left[rank] = len(sent) + len(received)
+            for stream in sent + received:
+                open_ends[stream] += 1
+                if open_ends[stream] == 2:
+                    del open_ends[stream]
+                    for end in stream[:2]:
+                        left[end] -= 1
+                        ready += [end] * (not left[end])
+    assert not open_ends
+
+
+def costs(rank, steps, topology):
+    """The streams and the bytes that a rank sends, within its node and to others."""
+    sent = [stream for step in steps for stream in streams(rank, step)[0]]
+    near = [length for _, peer, length in sent if topology.node_of[peer] == topology.node_of[rank]]
+    far = [length for _, peer, length in sent if topology.node_of[peer] != topology.node_of[rank]]
+    return len(near), sum(near), len(far), sum(far)
+
+
+@pytest.mark.parametrize("name", NAMES)
+def test_steps_fit_together_on_any_nodes(name):
+    rng = random.Random(0)
+    for _ in range(25):
+        nodes = rng.randint(1, 14)
+        topology = algorithms.Topology([rng.randrange(nodes) for _ in range(rng.randint(1, 40))])
+        steps_of = simulator(name, topology, rng.choice((0, 1, 7, 5000, 100_003, 700_001)))
+        run_to_the_end([steps_of(rank) for rank in range(topology.size)])
+
+
+@pytest.mark.parametrize("name", NAMES)
+@pytest.mark.parametrize(("n", "m"), [(1, 8), (3, 2), (24, 4), (100, 1), (512, 8), (4096, 1)])
+@pytest.mark.parametrize("length", [1, 1 << 18])
+def test_costs_per_rank(name, n, m, length):
+    """One block of `length` elements, on `n` nodes of `m` ranks. Of large jobs, both ends and a sample."""
+    p, depth = n * m, ceil(log2(n))
+    length = -(-length // p) * p if name == "all_gather" else length
+    nbytes = 4 * length
+    topology = algorithms.Topology([rank // m for rank in range(p)])
+    steps_of = simulator(name, topology, length)
+    for rank in {*range(min(p, 10)), *range(max(p - 10, 0), p), *random.Random(0).sample(range(p), min(p, 12))}:
+        near, near_bytes, far, far_bytes = costs(rank, steps_of(rank), topology)
+        lane = nbytes if length == 1 else nbytes / m
+        small = 2 * depth * algorithms.SMALL if length > 1 else depth * nbytes
+        if name == "broadcast":
+            assert near <= 2 * ceil(log2(m)) and far <= 2 * depth
+            assert max(near_bytes, far_bytes) <= 2 * nbytes + (
+                0 if nbytes >= p * algorithms.SMALL else (depth + 3) * nbytes
+            )
+        elif name == "all_gather":
+            assert near <= m - 1 and far <= depth
+            assert near_bytes <= nbytes and far_bytes <= lane
+        else:
+            # The last step of reduce_scatter reaches each rank that has a share in what this one finished.
+            receivers = 1 if name == "reduce" else 2 + p * max(algorithms.SMALL, lane / 2 ** int(log2(n))) / nbytes
+            deliveries = depth + 1 if name == "all_reduce" else min(receivers, length)
+            assert near + far <= 2 * (m - 1) + depth + deliveries
+            assert near_bytes <= (2 if length > 1 else m) * nbytes and far_bytes <= 3 * lane + small
+
+
+@pytest.mark.parametrize("name", ["all_reduce", "broadcast"])
+def test_4096_ranks_fit_together_without_a_message_per_pair(name):
+    topology = algorithms.Topology([rank // 4 for rank in range(4096)])
+    steps_of = simulator(name, topology, 1)
+    programs = [steps_of(rank) for rank in range(4096)]
+    run_to_the_end(programs)
+    assert sum(len(streams(rank, step)[0]) for rank, steps in enumerate(programs) for step in steps) <= 2 * 4096
+
+
+@pytest.mark.parametrize("fan_in", [1, 3])
+def test_waves_stay_under_the_cap_and_never_deadlock(fan_in):
+    rng, size = random.Random(fan_in), 24
+    for _ in range(10):
+        steps = [Step([], [], fan_in) for _ in range(size)]
+        for rank, step in enumerate(steps):
+            peers = rng.sample([peer for peer in range(size) if peer != rank], 18)
+            for start in range(0, 18, fan_in):
+                spans = [Span(0, 0, rng.randint(1, 100), 1)]
+                step.receives.append(Receive(peers[start : start + fan_in], spans))
+                for peer in step.receives[-1].peers:
+                    steps[peer].sends.append(Send(rank, spans))
+        programs = [list(in_waves(step, rank, size, lambda _, n: n, 400)) for rank, step in enumerate(steps)]
+        run_to_the_end(programs)
+        for rank, waves in enumerate(programs):
+            used = [sum(stream[2] for side in streams(rank, wave) for stream in side) for wave in waves]
+            assert max(used) <= 400
+            assert sum(used) == sum(stream[2] for side in streams(rank, steps[rank]) for stream in side)
+
+
+@pytest.mark.parametrize(
+    ("rule", "lengths"), [(64.0, [5]), (3.0, [2, 1, 2]), (0.0, [1] * 5), ((1, 4), [1, 3, 1]), ((), [5])]
+)
+def test_buckets(rule, lengths):
+    filled = buckets.fill(rule, [size << 20 for size in (1, 2, 9, 0, 3)])
+    assert [(bucket.start, len(bucket)) for bucket in filled] == list(
+        zip([0, *accumulate(lengths)], lengths, strict=False)
+    )

@@ -1,0 +1,86 @@
+"""Named groups, and groups along the axes of a mesh."""
+
+import numpy as np
+import pytest
+
+import layoutmath as lm
+from tests.mpi.clusters import Cluster, make, one_node
+
+FOUR = Cluster((0, 1, 0, 1))
+
+
+def members(group, comm):
+    return None if group is None else group.all_gather(np.array([comm.rank]), axis=0).tolist()
+
+
+def named(_):
+    comm = make(FOUR)
+    group = comm.create_group("pair", [3, 1])
+    assert members(group, comm) == ([3, 1] if comm.rank % 2 else None)
+    assert comm.group("pair") is group
+    assert comm.group("world") is comm
+    assert comm.groups == {"world": (0, 1, 2, 3), "pair": (3, 1)}
+    for expected, call in [
+        ("a group named 'pair' already", lambda: comm.create_group("pair", [0])),
+        ("a group named 'world' already", lambda: comm.create_group("world", [0])),
+        ("rank 1 2 times", lambda: comm.create_group("new", [1, 1])),
+        ("ranks has rank 4", lambda: comm.create_group("new", [4])),
+        ("ranks is empty", lambda: comm.create_group("new", [])),
+        (r"no group named 'new'; the groups are \['world', 'pair'\]", lambda: comm.group("new")),
+        ("no group named 'new'", lambda: comm.free_group("new")),
+        ("the communicator itself", lambda: comm.free_group("world")),
+    ]:
+        with pytest.raises(lm.LayoutError, match=expected):
+            call()
+    comm.free_group("pair")
+    assert list(comm.groups) == ["world"]
+    comm.free()
+    for freed in filter(None, (group, comm)):
+        with pytest.raises(lm.LayoutError, match="has been freed"):
+            freed.barrier()
+        with pytest.raises(lm.LayoutError, match="has been freed"):
+            freed.recv(0)
+
+
+def test_named_groups(ranks):
+    FOUR.run(ranks, named)
+
+
+def along_axes(_):
+    comm, mesh = make(FOUR), lm.Mesh({"dp": 2, "tp": 2}, ranks=[2, 0, 1, 3])
+    found = [members(comm.along(mesh, axes), comm) for axes in ("tp", "dp", ["dp", "tp"])]
+    assert comm.along(mesh, "tp") is comm.along(lm.Mesh({"a": 2, "b": 2}, ranks=[2, 0, 1, 3]), ["b"])
+    comm.along(mesh, "tp").free()
+    assert members(comm.along(mesh, "tp"), comm) == found[0]
+    with pytest.raises(lm.LayoutError, match="'pp'"):
+        comm.along(mesh, "pp")
+
+    # A pipeline stage makes its groups while the others are elsewhere.
+    stage = lm.Mesh({"tp": 2}, ranks=[2, 3])
+    return found, None if comm.rank == 0 else members(comm.along(stage, "tp"), comm)
+
+
+def test_groups_along_a_mesh(ranks):
+    assert FOUR.run(ranks, along_axes) == [
+        ([[2, 0], [0, 3], [2, 0, 1, 3]], None),
+        ([[1, 3], [2, 1], [2, 0, 1, 3]], None),
+        ([[2, 0], [2, 1], [2, 0, 1, 3]], [2, 3]),
+        ([[1, 3], [0, 3], [2, 0, 1, 3]], [2, 3]),
+    ]
+
+
+def many_groups(comm):
+    """MPICH has room for 2,046 communicators."""
+    from mpi4py import MPI
+
+    from layoutmath.mpi import Communicator
+
+    for index in range(2100):
+        comm.along(lm.Mesh({f"axis{index}": 1}), f"axis{index}")
+        comm.create_group("passing", [0]).barrier()
+        comm.free_group("passing")
+        Communicator(MPI.COMM_SELF).all_reduce(np.ones(1))
+
+
+def test_communicators_are_cached_or_given_back(ranks):
+    one_node(1).run(ranks, many_groups)
