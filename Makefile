@@ -6,7 +6,7 @@ export PYTHONPATH := $(CURDIR)
 export PATH := $(BIN):$(PATH)
 export PIP_DISABLE_PIP_VERSION_CHECK := 1
 
-.PHONY: build demo test test-openmpi test-peers test-aarch64 lint bench clean
+.PHONY: build demo test test-slow test-openmpi test-peers test-aarch64 lint bench clean
 .PHONY: test-long sanitize coverage
 .SECONDARY:
 
@@ -24,6 +24,11 @@ test: build $(ENVS)/main/test.installed
 
 test-openmpi: build $(ENVS)/openmpi/openmpi.installed
 	$(ENVS)/openmpi/bin/python -m pytest -q tests/mpi
+
+# The soak, transfers above 2 GiB (which need 8 GB of memory), 16 ranks, and every mix of nodes, on both MPIs.
+test-slow: build $(ENVS)/main/test.installed $(ENVS)/openmpi/openmpi.installed
+	$(BIN)/python -m pytest -q -m slow --ignore=tests/peers
+	$(ENVS)/openmpi/bin/python -m pytest -q -m slow tests/mpi
 
 test-peers: build $(ENVS)/peers/peers.installed $(ENVS)/mindspore/mindspore.installed
 	$(ENVS)/peers/bin/python -m pytest -q tests/peers --ignore=tests/peers/mindspore
