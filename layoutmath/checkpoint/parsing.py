@@ -66,7 +66,10 @@ def integer_option(value: object, name: str, least: int = 0, most: int = 1 << 62
 
 def integers(values: object, what: str, least: int = 0) -> tuple[int, ...]:
     items = values if isinstance(values, tuple) else expect(values, list, what)
-    return tuple(integer(item, f"each of {what}", least) for item in items)
+    for item in items:
+        if type(item) is not int or not least <= item <= 1 << 62:  # a checkpoint has millions of these
+            integer(item, f"each of {what}", least)
+    return tuple(items)
 
 
 def as_shape(values: object, what: str = "the shape") -> tuple[int, ...]:

@@ -66,7 +66,6 @@ def _check_tiling(tensors: dict[str, Stored], position: int, size: int) -> None:
 
 def _apply_mindspore_notes(path: Path, tensors: dict[str, Stored], metadata: dict[str, str]) -> None:
     crc = metadata.pop("crc_num", None)
-    checksum = None
     if crc is not None:
         if not (crc.isascii() and crc.isdigit() and len(crc) <= 10):
             raise LayoutError(f"crc_num is {crc!r:.40}, which is no CRC-32")
@@ -74,11 +73,11 @@ def _apply_mindspore_notes(path: Path, tensors: dict[str, Stored], metadata: dic
         for name in sorted(tensors):
             parts += [name.encode(), *tensors[name].extents]
         checksum = Checksum(path, "the file", int(crc), tuple(parts))
-    for name, stored in tensors.items():
-        if metadata.get(name) == dtypes.QINT4X2.ckpt and stored.dtype.name == "int8":
+        tensors.update({name: stored._replace(checksum=checksum) for name, stored in tensors.items()})
+    for name in tensors.keys() & metadata.keys():
+        if metadata[name] == dtypes.QINT4X2.ckpt and tensors[name].dtype.name == "int8":
             del metadata[name]
-            stored = stored._replace(dtype=dtypes.QINT4X2)
-        tensors[name] = stored._replace(checksum=checksum)
+            tensors[name] = tensors[name]._replace(dtype=dtypes.QINT4X2)
 
 
 def frame(entries: Entries, metadata: Mapping[str, str]) -> Frame:

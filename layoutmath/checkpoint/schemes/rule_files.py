@@ -101,8 +101,8 @@ def _integers(value: object, names: Names, what: str) -> tuple[int, ...]:
 def parse(data: bytes, label: str, sizes: Mapping[str, int], config: Names) -> Rules:
     keys = ("version", "uneven", "advice", "moments", "mesh", "values", "pipeline", "rule", "default")
     top = _table(_toml(data), "the file", *keys)
-    if top.get("version", VERSION) != VERSION:
-        raise LayoutError(f"its version is {top['version']!r:.40}, but this layoutmath reads version {VERSION}")
+    if integer(top.get("version", VERSION), "version") != VERSION:
+        raise LayoutError(f"its version is {top['version']}, but this layoutmath reads version {VERSION}")
     axes = {axis: evaluate(size, config, axis) for axis, size in expect(top.get("mesh", {}), dict, "[mesh]").items()}
     if unknown := sizes.keys() - axes.keys():
         raise LayoutError(f"its mesh has no axis {listing(sorted(unknown))}; it has {listing(axes) or 'none'}")
