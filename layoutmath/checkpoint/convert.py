@@ -127,7 +127,9 @@ def reshard(
         source_ranks = moves.choose_sources(todo)
         form = format or ("ckpt" if checkpoint.format == "ckpt" else "safetensors")
         options = Options(form, overwrite, mode, copies, rank, parse_size(max_file_size, "max_file_size"))
-        writer = Writer(Path(output), checkpoint, scheme, placements, slots, folders.model_files(model_folder), options)
+        model_files = folders.model_files(model_folder)
+        inputs = [Path(source), checkpoint.path, *checkpoint._files, *model_files, *schemes.files_of(src, dst)]
+        writer = Writer(Path(output), checkpoint, scheme, placements, slots, model_files, options, inputs)
         check_assumptions(stream, checkpoint, list(placements)[team.rank :: team.size])
 
     if dry_run:

@@ -13,7 +13,9 @@ from layoutmath.errors import LayoutError
 MANIFEST, RANK_MANIFEST = "layoutmath.json", "layoutmath.rank.json"
 DCP_METADATA = ".metadata"
 UNIFIED_INDEX, UNIFIED_EXTRAS = "param_name_map.json", "hyper_param.safetensors"
+INDEX_ENDING = ".safetensors.index.json"
 
+_SMALL_FILES = (MANIFEST, RANK_MANIFEST, DCP_METADATA, UNIFIED_INDEX, ".DS_Store")
 _RANK_FOLDER = re.compile(r"rank_([0-9]{1,9})", re.IGNORECASE)
 _RANK_WORD = re.compile(r"rank[_-]?[0-9]+")
 _PART = re.compile(r"(_part[0-9]+|-[0-9]+-of-([0-9]{1,9}))$")
@@ -57,6 +59,22 @@ def rank_folders(folder: Path) -> dict[int, Path]:
 def holds_checkpoint(folder: Path) -> bool:
     marks = (MANIFEST, RANK_MANIFEST, DCP_METADATA)
     return any((folder / mark).is_file() for mark in marks) or bool(weight_files(folder) or rank_folders(folder))
+
+
+def strays(folder: Path) -> list[Path]:
+    """What would be lost with `folder`, beside a checkpoint. That includes links, which others may be reached by."""
+    own = {*weight_files(folder), *model_files(folder), *files(folder, INDEX_ENDING, ".distcp")}
+    if not any((folder / mark).is_file() for mark in (MANIFEST, RANK_MANIFEST)):
+        own -= set(files(folder, ".py"))  # ours has copies, but elsewhere they may be the only ones
+    ranks = set(rank_folders(folder).values())
+    found = []
+    for path in sorted(folder.iterdir()):
+        known = path in own or (path.is_file() and (path.name in _SMALL_FILES or path.name.startswith("._")))
+        if path in ranks and not path.is_symlink():
+            found += strays(path)
+        elif path.is_symlink() or not known:
+            found.append(path)
+    return found
 
 
 def _numbers(name: str) -> tuple[int, ...]:

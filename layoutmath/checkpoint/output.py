@@ -13,6 +13,7 @@ from pathlib import Path
 from typing import BinaryIO
 
 from layoutmath.checkpoint import folders
+from layoutmath.checkpoint.parsing import listing
 from layoutmath.errors import LayoutError
 
 _PARTIAL = ".layoutmath-partial-"
@@ -69,18 +70,37 @@ def write_whole(path: Path, data: bytes, *, overwrite: bool) -> None:
     sync(path.parent)
 
 
+def _is_inside(path: Path, folder: Path) -> bool:
+    """By what the names lead to, since links, mounts and file systems that ignore case give a folder many names."""
+    places = (path, *path.parents)
+    return folder.exists() and any(place.exists() and place.samefile(folder) for place in places)
+
+
 def check_destination(path: Path, sources: Iterable[Path], overwrite: bool) -> None:
-    """`path` is resolved. `sources` are the folder that is read, and its files, which may be links to elsewhere."""
+    """`path` is resolved. `sources` are the folders and files that are read, which may be links to elsewhere."""
     for source in sources:
-        real = source.resolve()
-        if real.is_relative_to(path) or path.is_relative_to(real) or Path(os.path.abspath(source)).is_relative_to(path):
+        if _is_inside(source.resolve(), path) or (source.is_dir() and _is_inside(path, source)):
             raise LayoutError(
                 f"the output {path} overlaps the source {source}, which is never written to; choose another"
             )
+    if not (nearest := next(parent for parent in (*path.parents, path) if parent.exists())).is_dir():
+        raise LayoutError(f"the output {path} cannot be made, since {nearest} is no folder")
+    _check_replaceable(path, overwrite)
+    if os.path.ismount(path) or (path.exists() and path.samefile(os.curdir)):
+        what = "a mount point" if os.path.ismount(path) else "the current folder"
+        raise LayoutError(f"the output {path} is {what}, which a rename cannot replace; name a new folder inside it")
+
+
+def _check_replaceable(path: Path, overwrite: bool) -> None:
     if not path.exists() or (path.is_dir() and not os.listdir(path)):
         return
     if not path.is_dir() or not folders.holds_checkpoint(path):
         raise LayoutError(f"{path} exists and is no checkpoint folder, so it is never replaced; choose another output")
+    if others := [str(stray.relative_to(path)) for stray in folders.strays(path)]:
+        raise LayoutError(
+            f"{path} has more than a checkpoint's own files, so it is never replaced;"
+            f" move {listing(others, 3)} away, or choose another output"
+        )
     if not overwrite:
         raise LayoutError(f"{path} exists; replace it with --overwrite, or choose another output")
 
@@ -104,6 +124,8 @@ class Staging:
         (self.path / _IN_USE).unlink()
         for folder, _, _ in os.walk(self.path):
             sync(Path(folder))
+        if overwrite:
+            _check_replaceable(self.destination, overwrite)  # again, since it may have changed during the run
         if not (overwrite and self.destination.exists()):
             self.path.rename(self.destination)  # fails if anything but an empty folder has appeared there since
         elif not _exchange(self.path, self.destination):

@@ -17,7 +17,6 @@ from layoutmath.errors import LayoutError
 PathLike = str | os.PathLike[str]
 Wanted = Callable[[str], bool]
 
-_INDEX_ENDING = ".safetensors.index.json"
 _OWN_METADATA = ("format", "remove_redundancy")  # these describe a file, and not the model in it
 
 
@@ -148,8 +147,8 @@ def _files_of_manifest(folder: Path, manifest: Manifest) -> dict[int, list[Path]
 def _index(path: Path) -> Path | None:
     if path.is_file():
         return path if path.suffix.lower() == ".json" else None
-    found = folders.files(path, _INDEX_ENDING, folders.UNIFIED_INDEX)
-    standard = [file for file in found if file.name.lower() == "model" + _INDEX_ENDING]
+    found = folders.files(path, folders.INDEX_ENDING, folders.UNIFIED_INDEX)
+    standard = [file for file in found if file.name.lower() == "model" + folders.INDEX_ENDING]
     if len(standard or found) > 1:
         raise LayoutError(f"{path} has several indexes, {listing(file.name for file in found)}; name one")
     return next(iter(standard or found), None)

@@ -1,5 +1,6 @@
 """Lay out the output's files before any is written, fill them in any order, and publish them with their manifest."""
 
+import os
 import shutil
 import warnings
 from collections.abc import Iterator, Mapping, Sequence
@@ -64,7 +65,10 @@ class Options(NamedTuple):
 
 
 class Writer:
-    """`source` gives the tensors' dtypes and shapes, and the values. With `options.rank`, one folder is made."""
+    """`source` gives the tensors' dtypes and shapes, and the values. With `options.rank`, one folder is made.
+
+    `inputs` are the folders and files that the output must stay clear of.
+    """
 
     def __init__(
         self,
@@ -75,6 +79,7 @@ class Writer:
         slots: Sequence[Slot],
         model_files: Sequence[Path],
         options: Options,
+        inputs: Sequence[Path] = (),
     ) -> None:
         if options.format not in FORMATS:
             raise LayoutError(f"format is {options.format!r}, but must be {' or '.join(map(repr, FORMATS))}")
@@ -82,8 +87,8 @@ class Writer:
             raise LayoutError(f"mode is {options.mode:o} in octal, but the owner needs all rights, as in 700 or 755")
         self.scheme, self.slots, self.model_files, self.options = scheme, slots, model_files, options
         self.own_folder = "" if options.rank is None else f"rank_{options.rank}"
-        self.destination = (path / self.own_folder).resolve()
-        self.inputs = [source.path, *source._files, *model_files] if source._files else []  # a job has no files
+        self.destination = Path(os.path.realpath(path / self.own_folder))
+        self.inputs = inputs
         output.check_destination(self.destination, self.inputs, options.overwrite)
         self.records = {
             name: manifest.Record(source.tensors[name]._dtype, source.tensors[name].shape, own)

@@ -38,7 +38,7 @@ def add_arguments(parser: argparse.ArgumentParser) -> None:
     add("--rank", metavar="N", type=int, help="write only DST/rank_N/; SRC may lack the ranks that it does not need")
     add("--no-copies", dest="copies", action="store_false", help="write a shard that several ranks hold only once")
     add("--max-file-size", metavar="SIZE", default=MAX_FILE_SIZE, help="for whole tensors (default: %(default)s)")
-    add("--overwrite", action="store_true", help="replace DST if it is a checkpoint")
+    add("--overwrite", action="store_true", help="replace DST if it holds a checkpoint and nothing else")
     add("--mode", type=octal, default=0o700, help="the permissions of new folders, in octal (default: 700)")
     add("--no-checksums", dest="checksums", action="store_false", help="do not check the checksums of SRC")
     add_resources(parser)

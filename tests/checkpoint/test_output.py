@@ -13,7 +13,7 @@ import pytest
 import layoutmath
 from layoutmath import checkpoint
 from layoutmath.checkpoint import output
-from tests.checkpoint.files import arange, assert_same, everything_in, put, read, refused, tp, write
+from tests.checkpoint.files import arange, assert_same, everything_in, item, put, read, refused, tp, write
 
 OLD, NEW = {"w": arange(100)}, {"w": arange(100, start=1)}
 
@@ -72,6 +72,67 @@ def test_what_is_no_checkpoint_is_never_replaced(name):
     put("notes/thesis.tex", "years of work")
     with refused("is no checkpoint folder"):
         checkpoint.reshard("source", name, overwrite=True)
+
+
+@pytest.mark.parametrize("name", ["thesis.tex", ".git/HEAD", "rank_0/train.log", "checkpoint-5/a.ckpt", "train.py"])
+def test_a_folder_with_more_than_a_checkpoint_is_never_replaced(name):
+    write("project/adapter.safetensors", OLD)
+    put("project/config.json", "{}")
+    put(f"project/{name}", "years of work")
+    with refused("more than a checkpoint", name.removesuffix("/HEAD").removesuffix("/a.ckpt")):
+        checkpoint.reshard("source", "project", overwrite=True)
+
+
+@pytest.mark.parametrize("options", [{}, {"dst": {"w": tp(2, "tp")}}, {"dst": {"w": tp(2, "tp")}, "rank": 1}])
+def test_our_own_output_is_replaced_with_all_its_files(options):
+    write("source/model.safetensors", {**NEW, "v": arange(100)})
+    for name in ("config.json", "modeling.py", "tokenizer.json"):
+        put(f"source/{name}", "{}")
+    checkpoint.reshard("source", "new", max_file_size=400, **options)
+    before = everything_in()
+    checkpoint.reshard("source", "new", max_file_size=400, overwrite=True, **options)
+    assert everything_in() == before
+
+
+def test_an_output_that_a_chain_of_links_passes_through_is_not_replaced():
+    os.mkdir("links")
+    os.symlink("../source/model.safetensors", "old/model.safetensors.ckpt")
+    os.symlink("../old/model.safetensors.ckpt", "links/model.safetensors")
+    with refused("more than a checkpoint", "model.safetensors.ckpt"):
+        checkpoint.reshard("links", "old", overwrite=True)
+
+
+@pytest.mark.filterwarnings("ignore:.*2 steps")
+def test_an_older_step_is_part_of_the_source():
+    for step in (1, 2):
+        write(f"run/step-{step}/model.safetensors", OLD)
+    with refused("overlaps the source run"):
+        checkpoint.reshard("run", "run/step-1", overwrite=True)
+
+
+def test_a_strategy_inside_the_output_is_not_replaced():
+    checkpoint.Strategy({"w": item([2], [0])}).write("old/tp2.ckpt")
+    with refused("overlaps the source old/tp2.ckpt"):
+        checkpoint.reshard("source", "old", dst="old/tp2.ckpt", overwrite=True)
+
+
+def test_outputs_that_a_rename_cannot_make_are_refused_first(monkeypatch):
+    with refused("cannot be made", "model.ckpt is no folder"):
+        checkpoint.reshard("source", "old/model.ckpt/new", dry_run=True)
+    os.mkdir("empty")
+    monkeypatch.chdir("empty")
+    with refused("the current folder", "inside it"):
+        checkpoint.reshard("../source", ".", dry_run=True)
+    monkeypatch.chdir("..")
+    monkeypatch.setattr(os.path, "ismount", lambda path: Path(path).name == "empty")
+    with refused("a mount point", "inside it"):
+        checkpoint.reshard("source", "empty", dry_run=True)
+
+
+def test_what_is_put_into_the_old_output_meanwhile_is_kept():
+    with refused("more than a checkpoint", "theirs"):
+        checkpoint.reshard("source", "old", overwrite=True, progress=lambda *_: put("old/theirs", "kept"))
+    assert_same(read("old"), OLD)
 
 
 def test_an_output_that_appears_meanwhile_is_kept():

@@ -6,6 +6,7 @@ from collections.abc import Mapping
 from pathlib import Path
 from typing import Any, TypeAlias, TypeGuard
 
+from layoutmath.checkpoint import folders
 from layoutmath.checkpoint.schemes.base import Scheme, Table
 from layoutmath.checkpoint.schemes.strategy import Strategy, StrategyScheme
 from layoutmath.core.layout import Layout
@@ -17,6 +18,12 @@ _SIZES = re.compile(r"(?:(.+):)?( *[A-Za-z_]\w* *= *\d{1,9} *(?:, *[A-Za-z_]\w* 
 
 def is_table(spec: Spec) -> TypeGuard[Mapping[str, Layout | None]]:
     return isinstance(spec, Mapping) and all(layout is None or isinstance(layout, Layout) for layout in spec.values())
+
+
+def files_of(*specs: Spec) -> list[Path]:
+    """The strategy files and rule files that these name."""
+    paths = [Path(spec) for spec in specs if isinstance(spec, str | os.PathLike)]
+    return [file for path in paths for file in (folders.files(path, "") if path.is_dir() else [path]) if file.is_file()]
 
 
 def resolve(spec: Spec, model: Path | None, ranks: int = 1) -> Scheme:
