@@ -175,5 +175,5 @@ def extra_memory(name, shared_memory):
 @pytest.mark.parametrize(("name", "limit"), [("reshard", 16), ("all_reduce", 64)])
 def test_extra_memory(report, name, limit, shared_memory):
     extra = max(run_function(2, extra_memory, name, shared_memory))
-    work = f"extra memory of a {name} of 256 MB a rank, {'with' if shared_memory else 'without'} the window"
+    work = f"extra memory of {name} on 256 MB a rank, {'with' if shared_memory else 'without'} the window"
     report(f"{work}, on {mpi_name()}", extra, limit * MB, beside=f"{limit} MiB", at_most=1, unit="bytes")

@@ -11,6 +11,7 @@ from layoutmath.mpi.steps import Spec, Step
 from layoutmath.mpi.transport import Transport
 
 _T = TypeVar("_T")
+STAGING_BYTES: int
 
 @final
 class Engine:

@@ -4,6 +4,9 @@ from typing import final
 from layoutmath.mpi.algorithms import Topology
 from layoutmath.mpi.steps import Step
 
+IN_FLIGHT: int
+SCRATCH: int
+
 @final
 class Program:
     def __new__(

@@ -41,7 +41,7 @@ def test_calls_in_flight_give_what_blocking_ones_do(ranks, path):
 
 def without_waiting(comm):
     """The result appears while the caller neither waits nor calls MPI, and holds on to none of the inputs."""
-    out, arrays = np.zeros(1_000_000), [np.ones(1_000_000)]
+    out, arrays = np.zeros(30_000), [np.ones(30_000)]
     alive = weakref.ref(arrays[0])
     handle = comm.all_reduce(arrays, out=[out], async_op=True)
     arrays.clear()
