@@ -2,9 +2,11 @@
 
 The table has the quickest schedule first, and those over --memory last. So that schedules with different chunks
 compare fairly, each cost is that of a stage's whole share of the model for one micro-batch, and its chunks divide it.
-Give one number, or one for each stage with commas between.
+Give one number, or one for each stage with commas between. Times and memory are plain numbers in units of your choice.
+Without --activation, memory is counted in micro-batches.
 
   layoutmath schedule --stages 4 --micro-batches 8
+  layoutmath schedule --stages 8 --micro-batches 32 --activation 6 --parameters 30 --memory 80
   layoutmath schedule 1f1b zbv --stages 4 --micro-batches 8 --forward 10,10,10,14 --latency 1 --picture step.png
   layoutmath schedule --stages 16 --micro-batches 64 --model model.json --memory 40000
   layoutmath schedule mine.csv --trace mine.json
@@ -42,8 +44,17 @@ class Entry(NamedTuple):
     balance: pipeline.Balance | None
 
 
+def number(text: str) -> float:
+    try:
+        return float(text)
+    except ValueError:
+        raise argparse.ArgumentTypeError(
+            f"{text!r:.40} is not a plain number; leave out the unit, and use one for all times and one for all memory"
+        ) from None
+
+
 def numbers(text: str) -> list[float]:
-    return [float(word) for word in text.split(",")]
+    return [number(word) for word in text.split(",")]
 
 
 def add_arguments(parser: argparse.ArgumentParser) -> None:
@@ -58,8 +69,8 @@ def add_arguments(parser: argparse.ArgumentParser) -> None:
     for name, meaning in COSTS.items():
         costs.add_argument(f"--{name}", type=numbers, metavar="X", help=meaning)
     costs.add_argument("--model", type=Path, metavar="FILE", help="instead of those, layers to balance, as JSON")
-    costs.add_argument("--memory", type=float, metavar="X", help="the limit for each stage, in the costs' unit")
-    costs.add_argument("--latency", type=float, default=0.0, metavar="X", help="the time of a transfer (default: 0)")
+    costs.add_argument("--memory", type=number, metavar="X", help="the limit for each stage, in the unit of the others")
+    costs.add_argument("--latency", type=number, default=0.0, metavar="X", help="the time of a transfer (default: 0)")
     costs.add_argument("--blocking", action="store_true", help="a transfer holds up both of its stages")
     output = parser.add_argument_group("output")
     output.add_argument("--json", action="store_true", help="print JSON instead of the table")
@@ -78,7 +89,7 @@ def run(arguments: argparse.Namespace) -> int:
     entries.sort(key=lambda entry: (entry.shortfall, entry.simulation.end_time, max(entry.simulation.peak_memory)))
     best = entries[0]
 
-    print(json.dumps([as_json(entry) for entry in entries]) if arguments.json else as_text(entries))
+    print(json.dumps([as_json(entry) for entry in entries]) if arguments.json else as_text(entries), flush=True)
     if arguments.picture:
         from layoutmath.cli.pictures import draw_timelines
 
@@ -86,7 +97,10 @@ def run(arguments: argparse.Namespace) -> int:
     if arguments.trace:
         pipeline.write_trace(best.simulation, arguments.trace)
     if best.shortfall:
-        raise LayoutError(f"no schedule fits in --memory {limit:g}; under the nearest, {lack(best)}")
+        raise LayoutError(
+            f"no schedule in the table fits in --memory {limit:g}; under the nearest, {lack(best)}. Fewer activations"
+            " are held with --chunks 1 --slices N, or with recompute, which --model chooses for each layer"
+        )
     if arguments.csv:
         pipeline.write_csv(best.simulation.schedule, arguments.csv)
     return 0
@@ -123,6 +137,8 @@ def simulated(schedules: list[pipeline.Schedule], arguments: argparse.Namespace,
             if len(values) not in (1, schedules[0].stages):
                 raise LayoutError(f"--{name} has {len(values)} numbers, but there are {schedules[0].stages} stages")
             shares[name] = read_costs(values if len(values) > 1 else values[0], f"--{name}")
+    if "weight" in shares and np.any(shares["weight"] > shares.get("backward", 2 * shares["forward"])):
+        raise LayoutError("--weight exceeds --backward, of which it is a part; that is twice --forward unless given")
     entries = []
     for schedule in schedules:
         chunks = np.tile(np.bincount(schedule.placement), (schedule.chunks, 1))

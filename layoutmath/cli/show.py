@@ -1,12 +1,14 @@
 """Show which ranks hold each part of a tensor or, with two layouts, what moves between them.
 
 A layout is written as Python prints it, or in short as MESH:DIMS. In DIMS, _ leaves a dim whole, + joins one cut to
-the next, and options are those of Layout and Cut. A second layout may leave out "MESH:" to use the first one's mesh.
+the next, and options are those of Layout and Cut. A second layout may leave out "MESH:" to use the first one's mesh,
+but has its own options.
 
   layoutmath show 8x6 dp=2,tp=2:tp,_
   layoutmath show 10x6 dp=2,tp=2:tp+dp,uneven=ceil
   layoutmath show 12x12 'r=2,c=2:r(cyclic=2),c(cyclic=3)' --picture cyclic.png
   layoutmath show 8x6 tp=4:tp _,tp,uneven=balanced
+  layoutmath show 7x9x5 p=2,q=2:p,q,_,uneven=balanced p,_,q,uneven=balanced
   layoutmath show 12 tp=2:tp 'tp=3,ranks=range(2,5):tp'
   layoutmath show 8x6 "Layout(Mesh({'tp': 4}), ('tp',))"
 """
@@ -25,7 +27,10 @@ from layoutmath.cli.text import printable
 
 def integers(text: str) -> tuple[int, ...]:
     words = re.split(r"\s*[xX,]\s*", text.strip("()[], "))
-    return () if words == [""] else tuple(map(int, words))
+    try:
+        return () if words == [""] else tuple(map(int, words))
+    except ValueError:
+        raise argparse.ArgumentTypeError(f"{text!r:.40} must be whole numbers, as in 8x6 or 1,0") from None
 
 
 def add_arguments(parser: argparse.ArgumentParser) -> None:

@@ -25,6 +25,18 @@ def test_the_table(capsys):
     ]
 
 
+def test_the_way_out_of_too_little_memory_works(capsys):
+    assert main(["schedule", *SIZES, "--memory", "1.5"]) == 1
+    assert "--chunks 1 --slices N" in capsys.readouterr().err
+    assert main(["schedule", *SIZES, "--memory", "1.5", "--chunks", "1", "--slices", "2"]) == 0
+
+
+@pytest.mark.parametrize("words", [["--memory", "80G"], ["--forward", "1,2ms"], ["--latency", "5us"]])
+def test_a_unit_is_refused_with_the_way_out(capsys, words):
+    assert main(["schedule", *SIZES, *words]) == 2
+    assert "leave out the unit" in capsys.readouterr().err
+
+
 def test_chunks_divide_each_stages_costs(capsys):
     costs = ["--forward", "2,4", "--weight", "1", "--recompute", "1,0", "--parameters", "6", "--latency", "0.5"]
     assert main(["schedule", *SIZES, *costs, "--slices", "2", "--blocking", "--json"]) == 0
@@ -76,7 +88,12 @@ def test_a_model_is_balanced(capsys):
         (["zbv", "gpipe", *SIZES, "--chunks", "3"], None, "the nearest that these schedules can serve is 2"),
         ([*SIZES, "--forward", "1,2,3"], None, "--forward has 3 numbers, but there are 2 stages"),
         ([*SIZES, "--backward", "1,nan"], None, "--backward[1] is nan"),
-        ([*SIZES, "--memory", "1"], None, "no schedule fits in --memory 1; under the nearest, stage 0 lacks 1"),
+        (
+            [*SIZES, "--memory", "1"],
+            None,
+            "no schedule in the table fits in --memory 1; under the nearest, stage 0 lacks 1",
+        ),
+        (["zbv", *SIZES, "--weight", "1,3"], None, "--weight exceeds --backward"),
         ([*SIZES, "--forward", "1"], {"layers": []}, "both give costs"),
         (SIZES, {"version": 2}, "model.json: its version is 2"),
         (SIZES, {"layers": [{"foward": 1}]}, "layers[0]: it has the unknown key 'foward'"),
