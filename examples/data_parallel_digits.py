@@ -4,7 +4,8 @@
 
 Every rank has the whole model and a different share of each batch, but Adam's state for only its own range of the
 weights. A step is a reduce-scatter of the gradient, an update of that range, and an all-gather of the weights. Any
-number of ranks reaches the same weights, within float32 rounding.
+number of ranks reaches the same weights, within float32 rounding. Without a sharded optimizer, a step would
+need only `parameters.average_gradients()`.
 """
 
 import sys
@@ -13,7 +14,7 @@ from math import prod
 import numpy as np
 
 import layoutmath as lm
-from layoutmath.mpi import Communicator
+from layoutmath.mpi import Communicator, Parameters
 
 PIXELS, HIDDEN, CLASSES = 64, 31, 10
 SHAPES = {"w1": (PIXELS, HIDDEN), "b1": (HIDDEN,), "w2": (HIDDEN, CLASSES), "b2": (CLASSES,)}
@@ -85,14 +86,16 @@ def my_share(comm, rows):
     return rows[start:stop]
 
 
-def main(path=None):
-    comm = Communicator()  # from here on, an uncaught exception on one rank ends the whole job
+def main(comm, path=None):
     images, labels = comm.broadcast(read_digits() if comm.rank == 0 else None)
 
     flat_weights = np.random.default_rng(comm.rank).normal(0, 0.1, SIZE).astype(np.float32)
     flat_gradient = np.zeros_like(flat_weights)
     weights, gradients = named_views(flat_weights), named_views(flat_gradient)
-    comm.broadcast(weights, out=weights)  # each rank drew its own; start from those of rank 0
+    parameters = Parameters(comm)
+    for name, weight in weights.items():
+        parameters.add(name, weight)
+    parameters.broadcast()  # each rank drew its own; start from those of rank 0
     optimizer = ShardedAdam(comm, flat_weights)
 
     for epoch in range(1, EPOCHS + 1):
@@ -114,4 +117,4 @@ def main(path=None):
 
 
 if __name__ == "__main__":
-    main(*sys.argv[1:])
+    main(Communicator(), *sys.argv[1:])  # once that exists, an uncaught exception on one rank ends the whole job
