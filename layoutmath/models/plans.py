@@ -17,6 +17,7 @@ from layoutmath.core.values import Box
 from layoutmath.errors import LayoutError
 from layoutmath.models.tables import Kind, Layouts, Shapes, Table, naming, read_table, some
 
+STAGING_BYTES = 16 << 20  # the default of every `prepare_model`
 LEAST_STAGING = 4096  # bytes
 
 _GOLDEN_RATIO = (5**0.5 - 1) / 2

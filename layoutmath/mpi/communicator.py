@@ -7,13 +7,13 @@ from mpi4py import MPI
 
 from layoutmath.core.layout import Layout
 from layoutmath.core.mesh import Mesh
+from layoutmath.models.plans import STAGING_BYTES
 from layoutmath.models.tables import Layouts, Shapes
 from layoutmath.mpi import background, copies, model, moves, resharding
 from layoutmath.mpi.calls import Call
 from layoutmath.mpi.entries import Reshard, all_reduce, reduction
 from layoutmath.mpi.groups import Groups
 from layoutmath.mpi.startup import Settings, start
-from layoutmath.mpi.steps import STAGING_BYTES
 
 Buckets = float | Sequence[int] | None
 

@@ -8,6 +8,7 @@ from typing import Any, NamedTuple, final
 import numpy as np
 
 from layoutmath.core.arrays import like
+from layoutmath.core.overlaps import BrokenTieError
 from layoutmath.models.plans import ModelPlan, RankPart, Shard, pick, read_staging
 from layoutmath.models.tables import Kind, Table, naming, read_table
 from layoutmath.mpi import resharding
@@ -16,6 +17,8 @@ from layoutmath.mpi.exchange import Engine, Exchange
 
 BLOCK = 64 << 20  # bytes of new results that are allocated together
 SHARING = (256 << 10, BLOCK // 4)  # the least and the most bytes of a result that is part of a block
+
+_FINISHED = Call("the end of a model's move")
 
 
 @final
@@ -83,7 +86,11 @@ def run_by_name(
     with exchange.engine.checking(exchange.call.name):
         sources = by_position(shards, inputs, "shards")
         targets = _allocate(outputs, len(names)) if out is None else by_position(out, outputs, "out")
-    results = exchange.run(sources, targets)
+    try:
+        results = exchange.run(sources, targets)
+    except BrokenTieError as error:
+        exchange.engine.refuse(exchange.call.name, error)
+    exchange.engine.agree(_FINISHED)
     if out is not None:
         return out
     model = sources[inputs[0].tensor] if inputs else model

@@ -80,6 +80,19 @@ def test_views_of_one_array_fuse_tensors(ranks):
     one_node(3).run(ranks, check_fused)
 
 
+def check_tie(comm):
+    rows, columns = layouts(comm)
+    move = comm.prepare_model({"a": (3, 3), "b": (3, 3)}, "f8", rows, columns)
+    out = dict.fromkeys("ab", np.empty((3, 1))) if comm.rank == 1 else None
+    with pytest.raises(lm.LayoutError, match=r"on rank 1: .* their results differ"):
+        move({"a": np.ones((1, 3)), "b": np.zeros((1, 3))}, out=out)
+    assert move(dict.fromkeys("ab", np.ones((1, 3))), out=out)["b"].all()
+
+
+def test_tied_outputs_whose_results_differ_are_every_ranks_error(ranks):
+    one_node(3).run(ranks, check_tie)
+
+
 def check_fault(comm, fault):
     rows, columns = layouts(comm)
     arguments = {"shapes": {"a": (3, 3), "b": (3, 3)}, "dtypes": "f8", "src": rows, "dst": columns}

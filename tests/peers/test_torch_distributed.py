@@ -3,6 +3,7 @@
 import os
 import random
 import socket
+import warnings
 from datetime import timedelta
 from types import SimpleNamespace
 
@@ -12,13 +13,13 @@ import torch
 import torch.distributed as dist
 from hypothesis import given, settings
 from torch.distributed.tensor import DeviceMesh, DTensor, Partial, Replicate, Shard, distribute_tensor, init_device_mesh
+from torch.distributed.tensor.placement_types import _StridedShard
 
 import layoutmath as lm
-from layoutmath.interop.torch import describe, prepare_model, redistribute, reshard, single
+from layoutmath.interop.torch import describe, prepare_model, redistribute, reshard, single, to_layout
 from layoutmath.interop.torch.messages import Schedule
 from layoutmath.models import plan_model
 from tests.models.cases import assert_same, random_model
-from tests.mpi.launch import Ranks
 from tests.strategies import expected_shard, generated, marked, random_reshard
 
 WORLD = 4
@@ -40,14 +41,13 @@ def joined():
 
 
 @pytest.fixture(scope="module")
-def run(tmp_path_factory):
+def run(ranks, tmp_path_factory):
     def call(function, *arguments):
         if not all(ranks.call(joined)):  # as after a failure, which starts new ranks
             ranks.call(join, str(tmp_path_factory.mktemp("gloo") / "store"))
         return ranks.call(function, *arguments)
 
-    with Ranks(WORLD) as ranks:
-        yield call
+    return call
 
 
 def scattered(array):
@@ -147,7 +147,7 @@ def on_rank_dtensors():
     rank, whole = dist.get_rank(), torch.arange(35.0).reshape(7, 5)
     grid, first, others = init_device_mesh("cpu", (2, 2)), DeviceMesh("cpu", [0]), DeviceMesh("cpu", [1, 2, 3])
     x = distribute_tensor(whole, grid, [Shard(0), Shard(0)])
-    for mesh, placements in [(others, [Shard(1)]), (first, [Replicate()]), (grid, [Shard(1), Shard(0)])]:
+    for mesh, placements in [(others, [Shard(-1)]), (first, [Replicate()]), (grid, [Shard(1), Shard(0)])]:
         x = redistribute(x, mesh, placements)
         assert torch.equal(x.to_local(), distribute_tensor(whole, mesh, placements, src_data_rank=None).to_local())
     assert torch.equal(x.full_tensor(), whole)
@@ -163,13 +163,80 @@ def on_rank_dtensors():
     server = {"w": distribute_tensor(torch.zeros(7, 5), others, [Shard(1)], src_data_rank=None)}
     trainer |= {"step": torch.tensor(7)} if rank == 0 else {}
     server |= {"step": torch.tensor(0)} if rank else {}
-    prepare_model(*describe(trainer), describe(server)[2])(trainer, out=server)
+    with torch.device("meta"):  # as while a model is being built
+        prepare_model(*describe(trainer), describe(server)[2])(trainer, out=server)
     if rank:
         assert torch.equal(server["w"].full_tensor(), whole) and server["step"] == 7
 
 
 def test_dtensors_move_between_meshes(run):
     run(on_rank_dtensors)
+
+
+def on_rank_misfit():
+    """Only the last two ranks have shards that their label does not give them."""
+    from layoutmath.mpi import Communicator
+
+    grid, comm = init_device_mesh("cpu", (2, 2)), Communicator()
+    label = [_StridedShard(0, split_factor=2), Shard(0)]
+    x = DTensor.from_local(torch.ones([2, 2, 2, 0][comm.rank]), grid, label, shape=torch.Size([6]), stride=(1,))
+    with warnings.catch_warnings(record=True) as warned:
+        warnings.simplefilter("always")
+        layout = to_layout(x)
+    with pytest.raises(lm.LayoutError, match="but must be float32 of shape"):
+        comm.reshard(x.to_local(), (6,), layout, COPIES)
+    for call, *arguments in [(reshard, x, (6,), layout, COPIES), (describe, {"x": x}), (redistribute, x, grid, label)]:
+        with pytest.raises(lm.LayoutError, match=r"on rank 2: .*strided='literal'"):
+            call(*arguments)
+    comm.free()
+    return len(warned)
+
+
+def test_shards_that_do_not_fit_their_label_are_every_ranks_error(run):
+    assert run(on_rank_misfit) == [0, 0, 1, 1]
+
+
+def on_rank_named_meaning():
+    whole, grid, copies = torch.arange(16.0), init_device_mesh("cpu", (2, 2)), [Replicate()] * 2
+    x = distribute_tensor(whole, grid, [_StridedShard(0, split_factor=2)] * 2, src_data_rank=None)
+    with pytest.raises(lm.LayoutError, match="pass strided="):
+        redistribute(x, grid, copies)
+    assert torch.equal(redistribute(x, grid, copies, strided="literal").to_local(), whole)
+    assert torch.equal(prepare_model(*describe({"x": x}, strided="literal"), COPIES)({"x": x})["x"], whole)
+
+
+def test_every_call_can_be_told_the_meaning_of_a_label(run):
+    run(on_rank_named_meaning)
+
+
+def on_rank_descending():
+    whole, line, backwards = torch.arange(4.0), DeviceMesh("cpu", [0, 1, 2, 3]), DeviceMesh("cpu", [3, 2, 1, 0])
+    sent, cut = (distribute_tensor(whole, backwards, [Shard(0)], src_data_rank=root) for root in (0, None))
+    assert not torch.equal(sent.to_local(), cut.to_local())  # one label, and two orders
+    x = distribute_tensor(whole, line, [Shard(0)])
+    for call, *arguments in [(describe, {"x": sent}), (redistribute, x, backwards, [Shard(0)])]:
+        with pytest.raises(lm.LayoutError, match="do not ascend"):
+            call(*arguments)
+    assert torch.equal(redistribute(x, backwards, [Replicate()]).to_local(), whole)
+
+
+def test_a_mesh_on_which_torch_has_two_orders_is_refused(run):
+    run(on_rank_descending)
+
+
+def on_rank_own_layouts():
+    whole, line = torch.arange(16.0).reshape(4, 4), DeviceMesh("cpu", [0, 1, 2, 3])
+    x = distribute_tensor(whole, line, [Shard(0)])
+    with torch.inference_mode():
+        served = torch.empty(4, 4)
+    assert torch.equal(reshard(x, (4, 4), ROWS, COPIES, out=served), whole)
+    assert torch.equal(reshard(whole, (4, 4), COPIES, COPIES, reduce="sum", out=served), WORLD * whole)
+    with pytest.raises(lm.LayoutError, match="lacks its shard"):
+        reshard(x, (4, 4), lm.Layout(lm.Mesh({"tp": 4}, ranks=[0, 1, 3, 2]), ("tp",)), COPIES)
+
+
+def test_a_dtensor_serves_any_layout_with_the_same_shards(run):
+    run(on_rank_own_layouts)
 
 
 def on_rank_subgroup():
@@ -195,8 +262,8 @@ def on_rank_aliases():
     assert torch.equal(fused, torch.cat([expected, -expected], 1))
     tied = dict.fromkeys("ab", torch.empty(8, 2))
     assert torch.equal(move({"a": local, "b": local}, out=tied)["b"], expected)
-    with pytest.raises(lm.LayoutError, match="are one tensor, but their results differ"):
-        move({"a": local, "b": local + 1}, out=tied)
+    with pytest.raises(lm.LayoutError, match=r"on rank 2: .* their results differ"):
+        move({"a": local, "b": local + 1}, out=tied if rank == 2 else None)
     with pytest.raises(lm.LayoutError, match="overlap in memory"):
         move({"a": local, "b": local}, out={"a": fused[:, :2], "b": fused[:, 1:3]})
     lazy = torch.complex(local, local).conj()
@@ -283,7 +350,8 @@ def test_data_stays_on_its_device(monkeypatch):
         {shard.tensor: torch.empty(shard.shape, dtype=torch.bfloat16, device="meta") for shard in plan._shards(1, side)}
         for side in (False, True)
     )
-    Schedule(plan, SimpleNamespace(rank=1, ranks=range(WORLD), handle=None), 1 << 20).run(sources, targets, "meta")
+    schedule = Schedule(plan, SimpleNamespace(rank=1, ranks=range(WORLD), handle=None), 1 << 20)
+    schedule.run(sources, targets, torch.empty(schedule.staging, dtype=torch.uint8, device="meta"))
     assert [buffer.device.type for buffer in posted] == ["meta"] * 6
 
 

@@ -5,7 +5,7 @@ import torch
 
 import layoutmath as lm
 from layoutmath import checkpoint
-from tests.mpi.launch import Ranks
+from tests.mpi.clusters import one_node
 
 DTYPES = ["float32", "bfloat16", "float8_e4m3fn", "int64"]
 MESH = lm.Mesh({"tp": 2})
@@ -47,12 +47,6 @@ def check_call(function, *arguments, expected, **options):
     check(out, expected)
 
 
-@pytest.fixture(scope="module")
-def ranks():
-    with Ranks(2) as launched:
-        yield launched
-
-
 @pytest.mark.parametrize("dtype", DTYPES)
 def test_in_memory(dtype):
     x = sample(dtype)
@@ -62,10 +56,8 @@ def test_in_memory(dtype):
     check(lm.plan(x.shape, ROWS, COLUMNS).apply(shards), dict(enumerate(x.chunk(2, 1))))
 
 
-def between_ranks(dtype):
-    from layoutmath.mpi import Communicator
-
-    comm, x = Communicator(), sample(dtype)
+def between_ranks(comm, dtype):
+    x = sample(dtype)
     rank, first = comm.rank, comm.rank == 0
     rows, columns, shapes = x.chunk(2)[rank], x.chunk(2, 1)[rank], {"w": x.shape}
     check_call(comm.reshard, rows, x.shape, ROWS, COLUMNS, expected=columns)
@@ -93,26 +85,48 @@ def between_ranks(dtype):
         check_call(comm.reduce_scatter, x, expected=twice.chunk(2)[rank])
         check_call(comm.reshard, x, x.shape, COPIES, ROWS, reduce="sum", expected=twice.chunk(2)[rank])
         check(comm.all_reduce(x, async_op=True).wait(), twice)
-    comm.free()
 
 
 @pytest.mark.parametrize("dtype", DTYPES)
 def test_between_ranks(ranks, dtype):
-    ranks.call(between_ranks, dtype)
+    one_node(2).run(ranks, between_ranks, dtype)
 
 
-def through_files(dtype, folder):
-    from layoutmath.mpi import Communicator
+def registered(comm, dtype):
+    from layoutmath.mpi import Parameters
 
-    comm, x = Communicator(), sample(dtype)
+    model = torch.nn.Sequential(torch.nn.Linear(2, 3), torch.nn.BatchNorm1d(3)).to(getattr(torch, dtype))
+    parameters, linear, norm = Parameters(comm), *model
+    for name, weight in model.named_parameters():
+        parameters.add(name, torch.nn.init.constant_(weight, comm.rank + 1))
+    parameters.add("mean", norm.running_mean.fill_(2 * comm.rank), kind="statistic")
+    parameters.add("count", norm.num_batches_tracked.fill_(comm.rank + 7), kind="constant")
+    parameters.average_statistics()
+    parameters.broadcast()
+    assert linear.weight.eq(1).all() and norm.running_mean.eq(1).all() and norm.num_batches_tracked == 7
+
+    (linear.weight.sum() * (1 + 2 * comm.rank) + (4 * linear.bias.sum() if comm.rank else 0)).backward()
+    gradients = {name: weight.grad for name, weight in model.named_parameters()}
+    averaged = parameters.average_gradients(gradients, missing="zero", check_finite=True, norms=True)
+    assert averaged.arrays["0.weight"] is linear.weight.grad and averaged.global_norm == 6
+    check(linear.weight.grad, torch.full_like(linear.weight, 2))
+    check(averaged.arrays["0.bias"], torch.full_like(linear.bias, 2))
+
+
+@pytest.mark.parametrize("dtype", ["float32", "bfloat16"])
+def test_a_modules_parameters(ranks, dtype):
+    one_node(2).run(ranks, registered, dtype)
+
+
+def through_files(comm, dtype, folder):
+    x = sample(dtype)
     checkpoint.save(folder, {"w": x.chunk(2)[comm.rank]}, {"w": ROWS}, comm=comm)
     columns = x.chunk(2, 1)[comm.rank]
     out = {"w": torch.ones_like(columns)}
     assert checkpoint.load(folder, {"w": COLUMNS}, out=out, comm=comm)["w"] is out["w"]
     check(out, {"w": columns})
-    comm.free()
 
 
 @pytest.mark.parametrize("dtype", DTYPES)
 def test_through_files(ranks, dtype, tmp_path):
-    ranks.call(through_files, dtype, tmp_path / "saved")
+    one_node(2).run(ranks, through_files, dtype, tmp_path / "saved")

@@ -54,7 +54,7 @@ def placed(draw):
     dims = st.integers(0, len(shape) - 1)
     choices = st.builds(Shard, dims) | st.builds(_StridedShard, dims, split_factor=st.integers(1, 4))
     placements = [draw(choices | st.just(Replicate())) for _ in sizes]
-    ranks = np.array(draw(st.permutations(range(prod(sizes))))).reshape(sizes)
+    ranks = np.reshape(draw(st.just(range(prod(sizes))) | st.permutations(range(prod(sizes)))), sizes)
     return shape, ranks, placements, draw(st.integers(0, ranks.size - 1))
 
 
@@ -66,8 +66,13 @@ def test_placements_give_the_shards_of_distribute_tensor(case):
         mesh = DeviceMesh("cpu", ranks)
         x = distributed(marked(shape), mesh, placements)
         strided = "literal" if any(isinstance(placement, _StridedShard) for placement in placements) else None
-        assert_holds(x, to_layout(x, strided=strided), marked(shape), rank)
-        assert to_layout(mesh, placements, strided=strided) == to_layout(x, strided=strided)
+        layout = to_layout(mesh, placements, strided=strided)
+        assert_holds(x, layout, marked(shape), rank)
+        if all(p == Replicate() or (np.sort(ranks, axis) == ranks).all() for axis, p in enumerate(placements)):
+            assert to_layout(x, strided=strided) == layout
+        else:
+            with pytest.raises(lm.LayoutError, match="do not ascend"):
+                to_layout(x, strided=strided)
 
 
 def fully_sharded(whole, sizes, placement):
@@ -94,8 +99,27 @@ def test_row_six_of_seven_is_where_its_maker_put_it():
         assert to_layout(weight).slices((7, 1), 5)[0] == slice(6, 7)
         same_label = distributed(whole, weight.device_mesh, weight.placements)
         assert to_layout(same_label, strided="literal").runs((7, 1), 4)[0] == [(6, 7)]
-        with pytest.raises(lm.LayoutError, match=r"rank 5 has a shard of shape \(0, 1\).*strided='literal'"):
-            to_layout(same_label)
+        with pytest.warns(UserWarning, match=r"rank 5 has a shard of shape \(0, 1\).*strided='literal'"):
+            assert to_layout(same_label) == to_layout(weight)
+
+
+@pytest.mark.filterwarnings("ignore:rank 0 has a shard")
+@pytest.mark.parametrize("sizes", [(3, 2), (2, 3), (4, 4), (5, 3), (2, 3, 2), (3, 2, 2)], ids=str)
+def test_a_wrong_meaning_shows_in_some_shape_or_is_refused(sizes):
+    ranks = range(prod(sizes))
+    with as_rank(0, len(ranks)):
+        mesh = init_device_mesh("cpu", sizes)
+        placements = [_StridedShard(0, split_factor=prod(sizes[1:])), *[Shard(0)] * len(sizes[1:])]
+        meanings = [to_layout(mesh, placements, strided=strided) for strided in ("fsdp", "literal")]
+        for length in range(1, 3 * len(ranks)):
+            runs = [[layout.runs((length,), rank) for rank in ranks] for layout in meanings]
+            shapes = [[layout.local_shape((length,), rank) for rank in ranks] for layout in meanings]
+            x = distributed(marked((length,)), mesh, placements)
+            if runs[0] != runs[1] and shapes[0] == shapes[1]:
+                with pytest.raises(lm.LayoutError, match="pass strided='fsdp'"):
+                    to_layout(x)
+            else:
+                assert to_layout(x) == meanings[0]
 
 
 @pytest.mark.parametrize("rank", range(4))
@@ -117,7 +141,8 @@ def test_a_flattened_view(rank):
 def test_an_explicit_shard_order(mesh):
     x = distributed(marked((8,)), mesh, [Shard(0), Shard(0)])
     x._spec = DTensorSpec(mesh, x.placements, x._spec.tensor_meta, shard_order=(ShardOrderEntry(0, (1, 0)),))
-    assert to_layout(x) == lm.Layout(MESH, (("tp", "dp"),), uneven="ceil")
+    for strided in (None, "fsdp", "literal"):
+        assert to_layout(x, strided=strided) == lm.Layout(MESH, (("tp", "dp"),), uneven="ceil")
 
 
 def test_a_slice_of_a_mesh_has_the_ranks_of_this_process():
@@ -200,6 +225,7 @@ def test_what_torch_can_say(mesh, dims, shape, placements):
         (lm.Layout(MESH, (lm.Cut(("dp", "tp")),), uneven="ceil"), (6,), "rank 1 has"),
         (lm.Layout(MESH, ((lm.Cut("dp", parts=2), "tp"),), uneven="ceil"), None, "as an order of cuts"),
         (lm.Layout(MESH, ((lm.Cut("tp", parts=2), "dp"),)), None, "both an order of cuts and parts"),
+        (lm.Layout(lm.Mesh({"tp": 2}, ranks=[1, 0]), ("tp",)), None, "do not ascend along 'tp'"),
         (lm.Layout(MESH, flat="dp"), (4,), "no flat cut"),
         (lm.Layout.from_boxes((2,), {0: [(0, 2)]}), None, "no table of boxes"),
         (lm.Layout(lm.Mesh({"dp": 2, "tp": 2}, ranks=[0, 2, 1, 3])), None, "leave mesh= out"),

@@ -11,6 +11,7 @@ from layoutmath.core.tensor_maps import tensor_strategy
 from layoutmath.errors import LayoutError
 from layoutmath.interop.mindspore.intake import read_item, read_stages
 from layoutmath.models import strategy_items
+from layoutmath.models.keepers import copy_groups
 from layoutmath.models.strategy_items import Ints, Item
 from layoutmath.models.tables import naming
 
@@ -46,13 +47,7 @@ def _groups(item: Item, stage: int) -> tuple[Ints, ...]:
     shape = [ranks if dim == 0 else ways for dim, ways in enumerate(tensor_strategy(item.dev_matrix, item.tensor_map))]
     entries = [entry if isinstance(entry, tuple) else (entry,) for entry in item.tensor_map]
     mapped = [f"axis{axis}" for axis in sorted(sum(entries, ())) if axis != -1]
-
-    groups: list[Ints] = []
-    seen: set[int] = set()
-    for rank in layout.mesh.ranks:
-        if rank not in seen:
-            groups.append(layout.copies(shape, rank))
-            seen.update(groups[-1])
+    groups = copy_groups(shape, layout)
     return tuple(sorted(groups, key=lambda group: [layout.mesh.coordinates(group[0])[axis] for axis in mapped]))
 
 

@@ -57,18 +57,20 @@ class Group:
         try:
             yield
         except Exception as error:
-            self._is_unanimous(_REFUSAL)
+            self._vote(_REFUSAL, False)
             raise self._explain({"call": call, "error": str(error), "type": type(error).__name__}) from error
 
-    def agree(self, call: str, digest: int, arguments: Callable[[], Mapping[str, str]]) -> None:
-        """Return if every rank gives this digest. Else raise, with how their `arguments` differ."""
-        if not self._is_unanimous(digest ^ crc32(call.encode())):
+    def agree(self, call: str, digest: int, arguments: Callable[[], Mapping[str, str]], flag: bool = False) -> bool:
+        """Whether any rank sets `flag`, if all give this digest. Else raise, with how their `arguments` differ."""
+        unanimous, flagged = self._vote(digest ^ crc32(call.encode()), flag)
+        if not unanimous:
             raise self._explain({"call": call, "arguments": arguments()})
+        return flagged
 
     def gather(self, value: Any) -> list[Any]:
         """Every rank's value, in the order of `ranks`. It travels as JSON, never as a pickle."""
         text = torch.frombuffer(bytearray(json.dumps(value).encode()), dtype=torch.uint8)
-        lengths = [int(length) for length in self._all_gather(torch.tensor([len(text)]))]
+        lengths = [int(length) for length in self._all_gather(torch.tensor([len(text)], device="cpu"))]
         texts = self._all_gather(torch.nn.functional.pad(text, (0, max(lengths) - len(text))))
         return [json.loads(text[:length].numpy().tobytes()) for text, length in zip(texts, lengths, strict=True)]
 
@@ -77,10 +79,12 @@ class Group:
         dist.all_gather(parts, tensor.to(self._voting_device), group=self.handle)
         return [part.cpu() for part in parts]
 
-    def _is_unanimous(self, digest: int) -> bool:
-        bounds = torch.tensor([digest, -digest], dtype=torch.int64, device=self._voting_device)
-        dist.all_reduce(bounds, dist.ReduceOp.MAX, group=self.handle)
-        return bool(bounds.tolist() == [digest, -digest])
+    def _vote(self, digest: int, flag: bool) -> tuple[bool, bool]:
+        """Whether all ranks give this digest, and whether any sets `flag`."""
+        ballot = torch.tensor([digest, -digest, flag], dtype=torch.int64, device=self._voting_device)
+        dist.all_reduce(ballot, dist.ReduceOp.MAX, group=self.handle)
+        *bounds, flagged = ballot.tolist()
+        return bounds == [digest, -digest], bool(flagged)
 
     def _explain(self, own: dict[str, Any]) -> Exception:
         """The same exception on every rank: the first refusal, or else how the first odd rank differs from most."""

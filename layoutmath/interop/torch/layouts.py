@@ -1,15 +1,21 @@
 """Placements as cuts, and back.
 
 `_StridedShard(dim, split_factor=f)` has two meanings. Literally, it cuts `f` sections separately: `Cut(parts=f)`.
-To FSDP2 it says that later mesh dims, whose sizes multiply to `f`, cut first. The two differ on uneven lengths.
+To FSDP2 it says that later mesh dims, whose sizes multiply to `f`, cut first. The two differ on uneven lengths. With
+two cuts of a dim, some rank's shape then differs too, by which a move finds out. With more, none need.
+
+A `DeviceMesh` whose ranks do not ascend has two meanings as well: torch's helpers go by a rank's place in the mesh, and
+its collectives by that in a process group, which is sorted. Nothing tells those apart.
 """
 
+import warnings
 import weakref
 from collections.abc import Sequence
 from functools import lru_cache
 from math import prod
 from typing import Any, Literal, TypeAlias
 
+import numpy as np
 import torch
 from torch.distributed.device_mesh import DeviceMesh
 from torch.distributed.tensor import DTensor
@@ -25,6 +31,7 @@ Strided: TypeAlias = Literal["fsdp", "literal"] | None
 _Sharding: TypeAlias = tuple[int, int, int]  # a mesh dim, the tensor dim that it cuts, and its split factor
 
 _OPS = {"sum": "sum", "avg": "mean", "max": "max", "min": "min", "product": "prod"}
+_DEPEND = "depend on who made it; pass strided='fsdp' for a tensor from fully_shard, else strided='literal'"
 
 # By id and not by value, because equal slices of one DeviceMesh have different ranks in different processes.
 _meshes: dict[int, Mesh] = {}
@@ -34,7 +41,8 @@ def to_layout(x: Any, placements: Sequence[Any] | None = None, *, strided: Strid
     """The layout of a DTensor, or of a `DeviceMesh` with `placements`. Unnamed mesh dims become "dim0", "dim1", ...
 
     strided: what a `_StridedShard` means. By default it is "fsdp", the order of cuts that `fully_shard` really uses,
-        wherever torch itself reads it so. Pass "literal" for a tensor made by `distribute_tensor`.
+        wherever torch itself reads it so. Pass "literal" for a tensor made by `distribute_tensor`. A rank whose shard
+        has the other meaning's shape warns, and any call that moves the shards then raises on all ranks.
 
     >>> import torch.distributed as dist
     >>> from torch.distributed.tensor import Shard, init_device_mesh
@@ -66,10 +74,13 @@ def to_terms(
     (Layout(Mesh({'dp': 1})), {'reduce': 'mean', 'over': ('dp',)})
     >>> dist.destroy_process_group()
     """
-    if strided not in (None, "fsdp", "literal"):
-        raise LayoutError(f"strided is {strided!r:.80}, but must be 'fsdp', 'literal' or None")
     if isinstance(x, DTensor) and placements is None:
-        return _read_dtensor(x, strided)
+        layout, reduction = read_dtensor(x, strided)
+        # To raise on these ranks alone would leave the others waiting in their next collective.
+        if _StridedShard in map(type, x.placements) and (fault := misfit(x, layout)):
+            warnings.warn(fault, stacklevel=2)
+        return layout, reduction
+    _check_strided(strided)
     if not isinstance(x, DeviceMesh) or not isinstance(placements, list | tuple):
         given = type(x).__name__ + ("" if placements is None else f" and {type(placements).__name__}")
         raise TypeError(f"pass a DTensor, or a DeviceMesh and a list of placements, not {given}")
@@ -78,26 +89,76 @@ def to_terms(
     return _layout_of(mesh, shardings, strided), reduction
 
 
-def _read_dtensor(x: Any, strided: Strided) -> tuple[Layout, dict[str, Any]]:
+def _check_strided(strided: Any) -> None:
+    if strided not in (None, "fsdp", "literal"):
+        raise LayoutError(f"strided is {strided!r:.80}, but must be 'fsdp', 'literal' or None")
+
+
+def read_dtensor(x: Any, strided: Strided) -> tuple[Layout, dict[str, Any]]:
+    """`to_terms` from the label alone, which is the same on all ranks."""
+    _check_strided(strided)
     spec = x._spec
     mesh = _read_mesh(spec.mesh)
     shardings, reduction = _read_placements(mesh, spec.placements)
-    if len(shardings) < 2:
-        return _layout_of(mesh, shardings, strided), reduction
-    if strided is None and not getattr(spec, "use_strided_shard_as_shard_order", True):
+    _check_ascending(mesh, shardings)
+    if len(shardings) > 1 and not getattr(spec, "use_strided_shard_as_shard_order", True):
         strided = "literal"  # as after a view, or with an explicit order
         order = [axis for entry in spec.shard_order or () for axis in entry.mesh_dims]
         if sorted(order) == [axis for axis, _, _ in shardings]:
             shardings = tuple(sorted(shardings, key=lambda sharding: order.index(sharding[0])))
-    layout = _layout_of(mesh, shardings, strided)
-    if any(factor > 1 for _, _, factor in shardings) and (rank := spec.mesh.get_rank()) in mesh:
-        expected, found = layout.local_shape(spec.shape, rank), tuple(x._local_tensor.shape)
-        if found != expected:
+    if strided is None and len(shardings) > 2:
+        _check_told_apart(mesh, shardings, spec.shape)
+    return _layout_of(mesh, shardings, strided), reduction
+
+
+def read_target(device_mesh: Any, placements: Any, ndim: int, strided: Strided) -> tuple[Layout, list[Any]]:
+    """The layout for a new DTensor of `ndim` dims, and its placements with dims counted from 0."""
+    if not isinstance(device_mesh, DeviceMesh) or not isinstance(placements, list | tuple):
+        given = f"{type(device_mesh).__name__} and {type(placements).__name__}"
+        raise TypeError(f"mesh and placements must be a DeviceMesh and a list of placements, not {given}")
+    placements = [Shard(p.dim + ndim) if type(p) is Shard and -ndim <= p.dim < 0 else p for p in placements]
+    mesh = _read_mesh(device_mesh)
+    shardings, reduction = _read_placements(mesh, placements)
+    if reduction:
+        raise LayoutError(f"placements is {placements}, but a result cannot be Partial; use Replicate()")
+    _check_ascending(mesh, shardings)
+    return _layout_of(mesh, shardings, strided), placements
+
+
+def misfit(x: Any, layout: Layout) -> str | None:
+    """What is wrong, if this rank's shard of a DTensor has another shape than `layout` gives it."""
+    rank, found = x.device_mesh.get_rank(), tuple(x._local_tensor.shape)
+    if rank not in layout.mesh or found == (expected := layout.local_shape(x.shape, rank)):
+        return None
+    way_out = (
+        "On uneven sizes pass strided='literal' for a tensor from distribute_tensor, and 'fsdp' for fully_shard's"
+        if _StridedShard in map(type, x.placements)
+        else "Give DTensor.from_local the whole tensor's shape=, and shards as torch.chunk cuts them"
+    )
+    return f"rank {rank} has a shard of shape {found}, but {x.placements} gives it {expected}. {way_out}"
+
+
+@lru_cache(maxsize=256)
+def _check_ascending(mesh: Mesh, shardings: tuple[_Sharding, ...]) -> None:
+    ranks = np.reshape(mesh.ranks, tuple(mesh.axes.values()))
+    for axis, _, _ in shardings:
+        if (np.diff(ranks, axis=axis) < 0).any():
             raise LayoutError(
-                f"rank {rank} has a shard of shape {found}, but {spec.placements} gives it {expected}. On uneven sizes"
-                " pass strided='literal' for a tensor from distribute_tensor, and strided='fsdp' for fully_shard's"
+                f"the ranks of {mesh!r:.120} do not ascend along {list(mesh.axes)[axis]!r}, so it is not defined where"
+                " a DTensor's shards lie: torch's checkpoints go by the mesh's order, but its collectives by the ranks'"
+                " numbers. Sort the mesh, or move plain tensors with a Layout in the order that you mean"
             )
-    return layout, reduction
+
+
+@lru_cache(maxsize=256)
+def _check_told_apart(mesh: Mesh, shardings: tuple[_Sharding, ...], shape: tuple[int, ...]) -> None:
+    """Refuse a shape for which the two meanings give every rank the same shape, but not the same elements."""
+    fsdp, literal = (_layout_of(mesh, shardings, strided) for strided in (None, "literal"))
+    if fsdp == literal or max(map(len, fsdp.dims)) < 3:
+        return
+    alike = all(fsdp.local_shape(shape, rank) == literal.local_shape(shape, rank) for rank in mesh.ranks)
+    if alike and any(fsdp.runs(shape, rank) != literal.runs(shape, rank) for rank in mesh.ranks):
+        raise LayoutError(f"for shape {tuple(shape)}, the elements of a _StridedShard {_DEPEND}")
 
 
 def _read_mesh(device_mesh: Any) -> Mesh:
@@ -152,7 +213,7 @@ def _layout_of(mesh: Mesh, shardings: tuple[_Sharding, ...], strided: Strided) -
     if strided is None and (unclear := [dim for dim in reordered if any(parts > 1 for _, parts in dims[dim])]):
         raise LayoutError(
             f"dim {unclear[0]} has a _StridedShard that may give an order of cuts and one that cannot, so its elements"
-            " depend on who made it; pass strided='fsdp' for a tensor from fully_shard, else strided='literal'"
+            f" {_DEPEND}"
         )
     cuts = [
         [Cut(names[axis], uneven="ceil", parts=parts if parts != 1 else None) for axis, parts in dim] for dim in dims
@@ -183,6 +244,7 @@ def from_layout(
     """
     dims = plain_cuts(layout, shape, "DTensor", _is_exact)
     shardings = _shardings_of(layout.mesh, dims)
+    _check_ascending(layout.mesh, shardings)
     try:
         nearest = _layout_of(layout.mesh, shardings, None)
     except LayoutError:
@@ -197,7 +259,7 @@ def from_layout(
     for axis, dim, factor in shardings:
         placements[axis] = Shard(dim) if factor == 1 else _StridedShard(dim, split_factor=factor)
     if mesh is None:
-        ranks = torch.tensor(layout.mesh.ranks).reshape(sizes)
+        ranks = torch.tensor(layout.mesh.ranks, device="cpu").reshape(sizes)
         mesh = DeviceMesh(device_type, ranks, mesh_dim_names=tuple(layout.mesh.axes) or None)
     elif not isinstance(mesh, DeviceMesh):
         raise TypeError(f"mesh must be a DeviceMesh, not {type(mesh).__name__}")

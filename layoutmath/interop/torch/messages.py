@@ -79,10 +79,9 @@ class Schedule:
         self.waves = list(_waves(turns, staging))
         self.staging = max((sum(_aligned(message.nbytes) for message in wave) for wave in self.waves), default=0)
 
-    def run(self, sources: dict[int, Any], targets: dict[int, Any], device: Any) -> None:
+    def run(self, sources: dict[int, Any], targets: dict[int, Any], staging: Any) -> None:
         """Move the data between checked shards, given by tensor. No target may overlap a source."""
         sources, targets = ({tensor: as_integers(x) for tensor, x in side.items()} for side in (sources, targets))
-        staging = torch.empty(self.staging, dtype=torch.uint8, device=device)
         count = max(len(self.waves), 1)
         for number in range(count):
             requests, staged = self._open(self.waves[number], sources, targets, staging) if self.waves else ([], [])
@@ -119,6 +118,11 @@ class Schedule:
 
 def as_integers(tensor: Any) -> Any:
     return tensor.view(_INTEGERS[tensor.element_size()])
+
+
+def same_bits(first: Any, second: Any) -> bool:
+    views = [torch.view_as_real(x) if x.element_size() > 8 else x for x in (first, second)]
+    return bool(torch.equal(*map(as_integers, views)))
 
 
 def _aligned(nbytes: int) -> int:

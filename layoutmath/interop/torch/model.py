@@ -11,13 +11,11 @@ from layoutmath.core.layout import Layout
 from layoutmath.core.mesh import Mesh
 from layoutmath.errors import LayoutError
 from layoutmath.interop.torch.agreement import Group
-from layoutmath.interop.torch.layouts import to_layout
-from layoutmath.interop.torch.messages import Schedule, as_integers
-from layoutmath.interop.torch.shards import accept, is_elsewhere, separate, torch_dtype
-from layoutmath.models.plans import ModelPlan, RankPart, Shard, pick, plan_model, read_staging
+from layoutmath.interop.torch.layouts import Strided, misfit, read_dtensor
+from layoutmath.interop.torch.messages import Schedule, as_integers, same_bits
+from layoutmath.interop.torch.shards import accept, is_elsewhere, local_shard, separate, torch_dtype
+from layoutmath.models.plans import STAGING_BYTES, ModelPlan, RankPart, Shard, pick, plan_model, read_staging
 from layoutmath.models.tables import Layouts, Shapes, naming, some
-
-STAGING_BYTES = 16 << 20
 
 
 @final
@@ -66,27 +64,31 @@ class ModelReshard(RankPart):
                 targets = self._accept(out, self._outputs, "out")
                 names = {shard.tensor: f"out[{shard.name!r}]" for shard in self._outputs}
                 ties = separate(sources, targets, names)
-        self._agree(self._call)
+            staging = torch.empty(self._schedule.staging, dtype=torch.uint8, device=self._device)
+        any_ties = self._agree(self._call, bool(ties))
         for tensor in self._padded:
             as_integers(targets[tensor]).zero_()
-        self._schedule.run(sources, targets, self._device)
-        for first, second in ties:
-            if not torch.equal(as_integers(targets[first]), as_integers(targets[second])):
-                raise LayoutError(f"{names[first]} and {names[second]} are one tensor, but their results differ")
+        self._schedule.run(sources, targets, staging)
+        if any_ties:
+            with self._group.checking(self._call):
+                for tie in ties:
+                    if not same_bits(targets[tie.first], targets[tie.second]):
+                        raise tie.broken()
+            self._agree(self._call)
         return {shard.name: targets[shard.tensor] for shard in self._outputs} if out is None else out
 
-    def _agree(self, call: str) -> None:
-        self._group.agree(call, self._digest, lambda: self.plan._table.describe() | self._options)
+    def _agree(self, call: str, flag: bool = False) -> bool:
+        return self._group.agree(call, self._digest, lambda: self.plan._table.describe() | self._options, flag)
 
     def _accept(self, values: Any, shards: list[Shard], argument: str) -> dict[int, Any]:
         if isinstance(values, Mapping) and len(values) > len(shards):
-            values = {name: value for name, value in values.items() if not is_elsewhere(value, self._group.rank)}
-        table, writing = self.plan._table, argument == "out"
-        accepted = {}
-        for shard, value in zip(shards, pick(values, shards, table.names, argument), strict=True):
-            layout = table.kinds[table.kind_of[shard.tensor]].layouts[writing]
-            name = f"{argument}[{shard.name!r}]"
-            accepted[shard.tensor] = accept(value, shard, layout, self._device, name, writing=writing)
+            values = {name: value for name, value in values.items() if not is_elsewhere(value)}
+        writing, accepted = argument == "out", {}
+        for shard, value in zip(shards, pick(values, shards, self.plan.names, argument), strict=True):
+            plan, name = self.plan[shard.name], f"{argument}[{shard.name!r}]"
+            layout, shape = (plan.dst, plan.dst_shape) if writing else (plan.src, plan.shape)
+            local = local_shard(value, layout, shape, self._group.rank, name)
+            accepted[shard.tensor] = accept(local, shard, self._device, name, writing=writing)
         return accepted
 
 
@@ -124,13 +126,13 @@ def prepare_model(
 
 
 def describe(
-    tensors: Mapping[str, Any], *, group: Any = None
+    tensors: Mapping[str, Any], *, strided: Strided = None, group: Any = None
 ) -> tuple[dict[str, tuple[int, ...]], dict[str, Any], dict[str, Layout]]:
     """The shapes, dtypes and layouts of all that the ranks of `group` pass, such as their state dicts, on every rank.
 
     A rank may pass any of the names, or none. A plain tensor counts as whole, with a copy on each rank that passes
     it. A name that means different tensors on two ranks is refused, as when pipeline stages each count their layers
-    from 0.
+    from 0. `strided` is as for `to_layout`.
 
     >>> import torch, torch.distributed as dist
     >>> from layoutmath.interop.torch import describe
@@ -141,7 +143,7 @@ def describe(
     """
     ranks = Group(group)
     with ranks.checking("describe"):
-        own = _listing(tensors)
+        own = _listing(tensors, strided)
     ranks.agree("describe", 0, dict)
     found: dict[str, dict[Any, list[int]]] = {}  # for each name, the ranks by what they mean by it
     for rank, (layouts, entries) in zip(ranks.ranks, ranks.gather(own), strict=True):
@@ -164,7 +166,7 @@ def describe(
     return shapes, dtypes, layouts
 
 
-def _listing(tensors: Mapping[str, Any]) -> tuple[list[Any], dict[str, Any]]:
+def _listing(tensors: Mapping[str, Any], strided: Strided) -> tuple[list[Any], dict[str, Any]]:
     """In plain values: the distinct layouts, and for each name its shape, its dtype and which layout it has."""
     if not isinstance(tensors, Mapping):
         raise TypeError(f"tensors must map names to tensors, not {type(tensors).__name__}")
@@ -174,6 +176,15 @@ def _listing(tensors: Mapping[str, Any]) -> tuple[list[Any], dict[str, Any]]:
         if not isinstance(name, str) or not isinstance(x, torch.Tensor):
             raise TypeError(f"tensors must map names to tensors, but has {name!r:.80}: {type(x).__name__}")
         with naming(name):
-            layout = to_layout(x) if isinstance(x, DTensor) else None
+            layout = _layout_of_copies(x, strided) if isinstance(x, DTensor) else None
         entries[name] = tuple(x.shape), str(x.dtype).removeprefix("torch."), layouts.setdefault(layout, len(layouts))
     return [layout and layout.to_dict() for layout in layouts], entries
+
+
+def _layout_of_copies(x: Any, strided: Strided) -> Layout:
+    layout, reduction = read_dtensor(x, strided)
+    if reduction:
+        raise LayoutError("it is Partial, and a model's move does not reduce; redistribute() it first")
+    if fault := misfit(x, layout):
+        raise LayoutError(fault)
+    return layout

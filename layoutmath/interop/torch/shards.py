@@ -1,6 +1,6 @@
 """Accept users' tensors as a rank's shards: of the right kind, and with no output on the memory of another tensor."""
 
-from collections.abc import Iterator
+from collections.abc import Sequence
 from types import SimpleNamespace
 from typing import Any
 
@@ -12,11 +12,10 @@ from torch.distributed.tensor import DTensor
 
 from layoutmath.core.arrays import as_output
 from layoutmath.core.layout import Layout
+from layoutmath.core.overlaps import Tie, find_overlaps
 from layoutmath.errors import LayoutError
-from layoutmath.interop.torch.layouts import to_layout
+from layoutmath.interop.torch.layouts import misfit, read_dtensor
 from layoutmath.models.plans import Shard
-
-_EFFORT: Any = 10_000  # steps of NumPy's search for a shared address, after which it assumes one
 
 
 def torch_dtype(dtype: np.dtype[Any]) -> Any:
@@ -26,17 +25,31 @@ def torch_dtype(dtype: np.dtype[Any]) -> Any:
     return found
 
 
-def is_elsewhere(value: Any, rank: int) -> bool:
+def is_elsewhere(value: Any) -> bool:
     """Whether this is the empty DTensor that torch gives the ranks outside its mesh."""
-    return isinstance(value, DTensor) and rank not in to_layout(value).mesh
+    return isinstance(value, DTensor) and value.device_mesh.get_coordinate() is None
 
 
-def accept(value: Any, shard: Shard, layout: Layout, device: Any, name: str, *, writing: bool = False) -> Any:
+def local_shard(value: Any, layout: Layout, shape: Sequence[int], rank: int, name: str) -> Any:
+    """The local tensor of a DTensor, if that is what `layout` gives this rank. Anything else is returned as it is."""
+    if not isinstance(value, DTensor):
+        return value
+    if value.shape != tuple(shape):
+        raise LayoutError(f"{name} is a DTensor of shape {tuple(value.shape)}, but the shape is {tuple(shape)}")
+    for strided in ("fsdp", "literal"):  # by passing `layout`, the caller has chosen
+        own, reduction = read_dtensor(value, strided)
+        if reduction:
+            raise LayoutError(f"{name} is Partial; use redistribute(), or pass its to_local() with reduce=")
+        comparable = layout.flat is None and rank in own.mesh
+        if own == layout or (comparable and own.runs(shape, rank) == layout.runs(shape, rank)):
+            if fault := misfit(value, own):
+                raise LayoutError(f"{name}: {fault}")
+            return value._local_tensor
+    raise LayoutError(f"{name} is a DTensor in {value.placements} on {own.mesh}, so it lacks its shard of {layout}")
+
+
+def accept(value: Any, shard: Shard, device: Any, name: str, *, writing: bool = False) -> Any:
     """`value` as a plain tensor on the same memory, outside autograd."""
-    if isinstance(value, DTensor):
-        if to_layout(value) != layout:
-            raise LayoutError(f"{name} is a DTensor in {to_layout(value)}, not in {layout}; if alike, use to_local()")
-        value = value._local_tensor
     if not isinstance(value, torch.Tensor):
         raise TypeError(f"{name} must be a torch tensor, not {type(value).__name__}")
     if value.layout is not torch.strided or value.is_nested:
@@ -62,37 +75,25 @@ def accept(value: Any, shard: Shard, layout: Layout, device: Any, name: str, *, 
     return value
 
 
-def separate(sources: dict[int, Any], targets: dict[int, Any], names: dict[int, str]) -> list[tuple[int, int]]:
-    """Replace each source that a target overlaps by a copy.
-
-    Two targets may be one tensor, as tied weights are. The second is then replaced too, and the pair is returned, for
-    their results to be compared. Targets that overlap in any other way are refused.
-    """
-    entries = [(side, tensor, x) for side in (sources, targets) for tensor, x in side.items() if x.numel()]
-    ties = {}
-    for first, second in _meeting([x for _, _, x in entries]):
-        (side_a, tensor_a, a), (side_b, tensor_b, b) = entries[first], entries[second]
-        if side_b is sources or not np.may_share_memory(_footprint(a), _footprint(b), max_work=_EFFORT):
-            continue
-        if side_a is sources:
-            sources[tensor_a] = a.clone() if sources[tensor_a] is a else sources[tensor_a]
-        elif (a.data_ptr(), a.shape, a.stride(), a.dtype) != (b.data_ptr(), b.shape, b.stride(), b.dtype):
-            raise LayoutError(f"{names[tensor_a]} and {names[tensor_b]} overlap in memory; give each its own")
-        elif tensor_b not in ties:
-            ties[tensor_b], targets[tensor_b] = tensor_a, torch.empty_like(b)
-    return [(first, second) for second, first in ties.items()]
+def separate(sources: dict[int, Any], targets: dict[int, Any], names: dict[int, str]) -> list[Tie]:
+    """Replace each source that a target overlaps by a copy, and the second target of each tie by a new tensor."""
+    read, written = ([key for key, x in side.items() if x.numel()] for side in (sources, targets))
+    keys, tensors = read + written, [*map(sources.__getitem__, read), *map(targets.__getitem__, written)]
+    overlapped, ties = find_overlaps(
+        list(map(_extent, tensors)), len(read), lambda i: _footprint(tensors[i]), lambda i: names[keys[i]]
+    )
+    for index in overlapped:
+        sources[keys[index]] = tensors[index].clone()
+    for first, second, both in ties:
+        if tensors[first].dtype != tensors[second].dtype:
+            raise LayoutError(f"{both} overlap in memory; give each its own")
+        targets[keys[second]] = torch.empty_like(tensors[second])
+    return [Tie(keys[first], keys[second], both) for first, second, both in ties]
 
 
-def _meeting(tensors: list[Any]) -> Iterator[tuple[int, int]]:
-    """The pairs of indices, lower first, of tensors whose address ranges meet."""
-    starts = [x.data_ptr() for x in tensors]
-    reaching: list[tuple[int, int]] = []
-    for index in sorted(range(len(tensors)), key=starts.__getitem__):
-        x = tensors[index]
-        reaching = [(other, stop) for other, stop in reaching if stop > starts[index]]
-        yield from ((min(other, index), max(other, index)) for other, _ in reaching)
-        last = sum((length - 1) * stride for length, stride in zip(x.shape, x.stride(), strict=True))
-        reaching.append((index, starts[index] + (last + 1) * x.element_size()))
+def _extent(tensor: Any) -> tuple[int, int]:
+    last = sum((length - 1) * stride for length, stride in zip(tensor.shape, tensor.stride(), strict=True))
+    return tensor.data_ptr(), tensor.data_ptr() + (last + 1) * tensor.element_size()
 
 
 def _footprint(tensor: Any) -> NDArray[Any]:

@@ -12,10 +12,11 @@ from layoutmath.core.layout import Layout
 from layoutmath.core.plan import Plan, plan
 from layoutmath.errors import LayoutError
 from layoutmath.interop.torch.agreement import Group
-from layoutmath.interop.torch.layouts import to_layout, to_terms
-from layoutmath.interop.torch.model import STAGING_BYTES, ModelReshard
-from layoutmath.interop.torch.shards import accept, torch_dtype
-from layoutmath.models.plans import Shard, plan_model
+from layoutmath.interop.torch.layouts import Strided, misfit, read_dtensor, read_target
+from layoutmath.interop.torch.messages import as_integers
+from layoutmath.interop.torch.model import ModelReshard
+from layoutmath.interop.torch.shards import accept, is_elsewhere, local_shard, torch_dtype
+from layoutmath.models.plans import STAGING_BYTES, Shard, plan_model
 
 _COMBINE = {"sum": torch.add, "mean": torch.add, "prod": torch.mul, "max": torch.maximum, "min": torch.minimum}
 
@@ -80,14 +81,15 @@ def reshard(
         result /= sum(len(move.plan.names) for move in moves)
     if out is None:
         return result.to(dtype)
-    target.copy_(result)
+    as_integers(target).copy_(as_integers(result.to(dtype)))  # which torch also allows for an inference tensor
     return out
 
 
-def redistribute(x: Any, mesh: Any, placements: Sequence[Any], *, group: Any = None) -> Any:
+def redistribute(x: Any, mesh: Any, placements: Sequence[Any], *, strided: Strided = None, group: Any = None) -> Any:
     """A DTensor in other placements, on the same `DeviceMesh` or on any other. `Partial` terms are reduced.
 
     All ranks of `group` call it, also those outside both meshes. The result is not tracked by autograd.
+    `strided` is as for `to_layout`, on both sides.
 
     >>> import torch, torch.distributed as dist
     >>> from torch.distributed.tensor import Shard, distribute_tensor, init_device_mesh
@@ -102,7 +104,10 @@ def redistribute(x: Any, mesh: Any, placements: Sequence[Any], *, group: Any = N
     with ranks.checking("redistribute"):
         if not isinstance(x, DTensor):
             raise TypeError(f"x must be a DTensor, not {type(x).__name__}")
-        (src, reduction), dst = to_terms(x), to_layout(mesh, placements)
+        src, reduction = read_dtensor(x, strided)
+        if fault := misfit(x, src):
+            raise LayoutError(fault)
+        dst, placements = read_target(mesh, placements, x.ndim, strided)
         local = x._local_tensor if ranks.rank in src.mesh else None
     local = reshard(local, x.shape, src, dst, dtype=x.dtype, group=group, device=x.device, **reduction)
     local = torch.empty(0, dtype=x.dtype, device=x.device) if local is None else local
@@ -112,11 +117,11 @@ def redistribute(x: Any, mesh: Any, placements: Sequence[Any], *, group: Any = N
 
 def _accept(value: Any, name: str, layout: Layout, shape: Sequence[int], dtype: Any, ranks: Group, device: Any) -> Any:
     if ranks.rank not in layout.mesh:
-        if value is not None:
+        if value is not None and not is_elsewhere(value):
             raise LayoutError(f"{name} must be None on a rank that is outside the mesh of {layout}")
         return None
     shard = Shard(0, name, layout.local_shape(shape, ranks.rank), as_dtype(dtype, "dtype"))
-    return accept(value, shard, layout, device, name, writing=name == "out")
+    return accept(local_shard(value, layout, shape, ranks.rank, name), shard, device, name, writing=name == "out")
 
 
 def _moves(
