@@ -56,7 +56,7 @@ sanitize: $(ENVS)/main/run.installed $(ENVS)/main/test.installed
 	$(call build_copy,$(SANITIZERS))
 	cd build/$@ && LD_PRELOAD="$$($(CC) -print-file-name=libasan.so) libstdc++.so.6" PYTHONMALLOC=malloc \
 	    ASAN_OPTIONS=detect_leaks=0:allocator_may_return_null=1 UBSAN_OPTIONS=print_stacktrace=1 \
-	    $(BIN)/python -m pytest -q --timeout=0 --capture=sys $(TESTS)
+	    $(BIN)/python -m pytest -q --timeout=0 --capture=sys -W error::pytest.PytestUnraisableExceptionWarning $(TESTS)
 
 coverage: $(ENVS)/main/run.installed $(ENVS)/main/test.installed
 	$(call build_copy,-O0 -g0 --coverage)
