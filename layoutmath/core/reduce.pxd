@@ -39,7 +39,6 @@ cdef void reduce_terms(
 # another rank. Where the two item sizes are equal, `wide` may be `term` or `out` itself.
 cdef void begin(const Reduction* how, void* wide, const void* term, int64_t n) noexcept nogil  # wide = term
 cdef void accumulate(const Reduction* how, void* wide, const void* term, int64_t n) noexcept nogil  # wide op= term
-cdef void accumulate_wide(const Reduction* how, void* wide, const void* other, int64_t n) noexcept nogil
 cdef void finish(const Reduction* how, void* out, const void* wide, int64_t n, int64_t divisor) noexcept nogil
 
 # Whether no element is infinite or NaN; always true of integers. `type` is a type code.

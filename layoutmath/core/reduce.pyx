@@ -9,7 +9,6 @@ from cpython.mem cimport PyMem_Free, PyMem_Malloc
 from libc.stdint cimport int64_t
 
 from layoutmath.core.arrays cimport as_array, as_output, may_overlap
-from layoutmath.core.checks cimport read_int
 
 import numpy as np
 
@@ -115,10 +114,6 @@ cdef void accumulate(const Reduction* how, void* wide, const void* term, int64_t
     lm_reduce(how.type, how.op, lm_pass(wide, wide, &term, 1, n, False, 1))
 
 
-cdef void accumulate_wide(const Reduction* how, void* wide, const void* other, int64_t n) noexcept nogil:
-    lm_reduce(lm_wide_type(how.type), how.op, lm_pass(wide, wide, &other, 1, n, False, 1))
-
-
 cdef void finish(const Reduction* how, void* out, const void* wide, int64_t n, int64_t divisor) noexcept nogil:
     lm_reduce(how.type, how.op, lm_pass(out, wide, NULL, 0, n, True, divisor))
 
@@ -151,24 +146,17 @@ def reduce_arrays(terms, *, op="sum", out=None):
     return result
 
 
-def reduce_groups(terms, size, *, op="sum"):
-    """Reduce in two levels, through wide values: each `size` terms in a row, and then the groups' results."""
+def _reduce_in_stages(terms, *, op="sum"):
+    """For tests: `reduce_arrays` as ranks do it when the terms arrive one by one."""
     cdef list arrays = read_terms(terms)
     cdef cnp.ndarray first = arrays[0], term
     cdef Reduction how = reduction_of(first.dtype, op_code(op, "op"), "terms[0]")
-    cdef int64_t i, group = read_int(size, "size", 1), n = cnp.PyArray_SIZE(first)
-    cdef cnp.ndarray result = np.empty_like(first), scratch = np.empty(2 * n * how.wide_itemsize, np.uint8)
-    cdef char* total = cnp.PyArray_BYTES(scratch)
-    cdef char* wide
-    for i, term in enumerate(arrays):
-        wide = total if i < group else total + n * how.wide_itemsize
-        if i % group == 0:
-            begin(&how, wide, cnp.PyArray_DATA(term), n)
-        else:
-            accumulate(&how, wide, cnp.PyArray_DATA(term), n)
-        if i >= group and ((i + 1) % group == 0 or i + 1 == len(arrays)):
-            accumulate_wide(&how, total, wide, n)
-    finish(&how, cnp.PyArray_DATA(result), total, n, len(arrays))
+    cdef int64_t n = cnp.PyArray_SIZE(first)
+    cdef cnp.ndarray result = np.empty_like(first), wide = np.empty(n * how.wide_itemsize, np.uint8)
+    begin(&how, cnp.PyArray_DATA(wide), cnp.PyArray_DATA(first), n)
+    for term in arrays[1:]:
+        accumulate(&how, cnp.PyArray_DATA(wide), cnp.PyArray_DATA(term), n)
+    finish(&how, cnp.PyArray_DATA(result), cnp.PyArray_DATA(wide), n, len(arrays))
     return result
 
 

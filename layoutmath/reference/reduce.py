@@ -19,21 +19,14 @@ COMPLEX = ("complex64", "complex128")
 def reduce_arrays(terms: Iterable[Array], *, op: str = "sum") -> Array:
     """The terms combined from left to right."""
     terms = list(terms)
-    return reduce_groups(terms, max(len(terms), 1), op=op)
-
-
-def reduce_groups(terms: Iterable[Array], size: int, *, op: str = "sum") -> Array:
-    """Each `size` terms in a row combined from left to right, and then those results."""
-    terms = list(terms)
-    if size < 1 or len({(term.shape, term.dtype) for term in terms}) != 1:
-        raise LayoutError("a reduction needs groups of terms of one shape and dtype")
+    if len({(term.shape, term.dtype) for term in terms}) != 1:
+        raise LayoutError("a reduction needs terms of one shape and dtype")
     dtype = terms[0].dtype
     _check(dtype, op)
     combine = functools.partial(_combine, op)
     with np.errstate(all="ignore"):
         wide = [term.astype(np.float32 if dtype.name in HALVES else dtype).ravel() for term in terms]
-        groups = [functools.reduce(combine, wide[start : start + size]) for start in range(0, len(wide), size)]
-        total = functools.reduce(combine, groups)
+        total = functools.reduce(combine, wide)
         if dtype.name not in INTEGERS:
             parts = total.view(total.real.dtype)
             if op == "mean":

@@ -50,17 +50,15 @@ def outcome(function, *args, **options):
     dtype=st.sampled_from(DTYPES + REFUSED),
     op=st.sampled_from([*OPS, "avg", None]),
     count=st.integers(0, 9),
-    size=st.integers(0, 10),
     n=st.integers(0, 300),
     seed=st.integers(0, 2**32),
 )
-def test_results_and_refusals_equal_the_reference(dtype, op, count, size, n, seed):
+def test_results_and_refusals_equal_the_reference(dtype, op, count, n, seed):
     rng = np.random.default_rng(seed)
     terms = [random_array(rng, dtype, n) for _ in range(count)]
-    assert outcome(reduce.reduce_arrays, terms, op=op) == outcome(reference.reduce_arrays, terms, op=op)
-    if op is not None:
-        ours, theirs = (outcome(module.reduce_groups, terms, size, op=op) for module in (reduce, reference))
-        assert ours == theirs
+    expected = outcome(reference.reduce_arrays, terms, op=op)
+    assert outcome(reduce.reduce_arrays, terms, op=op) == expected
+    assert outcome(reduce._reduce_in_stages, terms, op=op) == expected
 
 
 @pytest.mark.parametrize("dtype", DTYPES, ids=str)
@@ -71,9 +69,7 @@ def test_every_op_at_every_kind_of_length(dtype):
             terms = [random_array(rng, dtype, n) for _ in range(1 + n % 5)]
             expected = outcome(reference.reduce_arrays, terms, op=op)
             assert outcome(reduce.reduce_arrays, terms, op=op) == expected
-            assert outcome(reduce.reduce_groups, terms, len(terms), op=op) == expected
-            assert outcome(reduce.reduce_groups, terms, 1, op=op) == expected
-            assert outcome(reduce.reduce_groups, terms, 2, op=op) == outcome(reference.reduce_groups, terms, 2, op=op)
+            assert outcome(reduce._reduce_in_stages, terms, op=op) == expected
             assert outcome(reduce.reduce_arrays, terms, op=op, out=terms[rng.integers(len(terms))]) == expected
 
 
