@@ -1,5 +1,7 @@
+import ctypes
 import itertools
 import math
+import mmap
 import os
 import subprocess
 import sys
@@ -14,6 +16,7 @@ from hypothesis import strategies as st
 import layoutmath as lm
 from layoutmath.core import copy
 from layoutmath.reference import copy as reference
+from tests.core.oracle import outcome
 
 PADDED_RECORD = np.dtype("u1,f8", align=True)
 DTYPES = ["u1", ">u2", "f4", "f8", "c16", "V0", "S3", "V70", ml_dtypes.bfloat16, ml_dtypes.float8_e5m2, PADDED_RECORD]
@@ -91,7 +94,7 @@ def test_results_and_refusals_equal_the_reference(case, chunk):
     src = src_view(src_memory)
     src.flags.writeable = False
 
-    def outcome(function, *args):
+    def effect(function, *args):
         memory = dst_memory.copy()
         try:
             wire = function(dst_view(memory), src, table, *args)
@@ -99,9 +102,9 @@ def test_results_and_refusals_equal_the_reference(case, chunk):
             wire = "refused"
         return memory.tobytes(), wire
 
-    memory, wire = outcome(reference.copy_table)
-    assert outcome(copy.copy_table) == (memory, "refused" if wire == "refused" else None)
-    assert outcome(copy._relay_table, chunk) == (memory, wire)
+    memory, wire = effect(reference.copy_table)
+    assert effect(copy.copy_table) == (memory, "refused" if wire == "refused" else None)
+    assert effect(copy._relay_table, chunk) == (memory, wire)
 
 
 def assert_copies_like_numpy(dst_view, dst_size, src, **options):
@@ -125,6 +128,30 @@ def test_every_run_length(dst_gap, src_gap):
                 return np.ndarray(shape, "u1", memory, offset, (step, 1))
 
             assert_copies_like_numpy(view, count * dst_step + 64, src)
+
+
+@pytest.fixture(scope="module")
+def fenced():
+    """A page of noise between two that cannot be touched."""
+    pages = np.frombuffer(mmap.mmap(-1, 3 * mmap.PAGESIZE), np.uint8).reshape(3, -1)
+    pages[1] = noise(mmap.PAGESIZE)
+    for fence in pages[::2]:
+        assert ctypes.CDLL(None).mprotect(ctypes.c_void_p(fence.ctypes.data), ctypes.c_size_t(fence.size), 0) == 0
+    return pages[1]
+
+
+@pytest.mark.usefixtures("variant")
+@pytest.mark.parametrize("run", [1, 2, 3, 4, 8, 16, 24, 32, 48, 65])
+def test_no_byte_outside_the_source_is_read(fenced, run):
+    """A vector load past either end changes no result, but crashes where a mapped file ends."""
+    for rows, columns, gap in itertools.product([1, 2, 16], [1, 2, 4, 8, 16, 17, 32], [1, 2, 3]):
+        size = ((rows * columns - 1) * gap + 1) * run
+        for offset in [0, fenced.size - size] if size <= fenced.size else []:
+            src = np.ndarray((rows, columns), f"V{run}", fenced, offset, (columns * gap * run, gap * run))
+            for view in (src, src.T, src[::-1, ::-1]):
+                dst = np.empty(view.shape, view.dtype)
+                copy.copy_table(dst, view, whole(view.shape))
+                assert dst.tobytes() == view.tobytes()
 
 
 @pytest.mark.parametrize("lead", [0, 1, 16, 31, 32])
@@ -230,6 +257,16 @@ def test_the_thread_setting(monkeypatch):
 def test_bad_tables_are_refused(table, message):
     with pytest.raises(lm.LayoutError, match=message):
         copy.copy_table(np.zeros(12), np.zeros(12), np.array(table))
+
+
+def test_every_short_loop_over_a_strided_array_is_refused_as_the_reference_does():
+    src = np.arange(24.0).reshape(3, 8)[:, :4]
+    for offset, count, stride in itertools.product(range(13), range(1, 6), range(7)):
+        table = np.array([[offset, 0, count, stride, 1]])
+        ours, theirs = np.zeros(5), np.zeros(5)
+        refused = outcome(reference.copy_table, theirs, src, table) is lm.LayoutError
+        assert outcome(copy.copy_table, ours, src, table) is (lm.LayoutError if refused else None), table
+        assert ours.tolist() == theirs.tolist()
 
 
 def test_bad_arrays_are_refused():

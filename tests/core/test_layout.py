@@ -199,3 +199,12 @@ def test_a_missing_or_wrong_shard_is_refused_even_if_it_is_only_a_copy(operation
     shards = {rank: shard for rank, shard in shards.items() if shard is not None}
     with pytest.raises(lm.LayoutError, match=message):
         layout.merge(shards, (4,)) if operation == "merge" else lm.plan((4,), layout, layout).apply(shards)
+
+
+@pytest.mark.parametrize(
+    "first", [{"uneven": "ceil"}, {"uneven": "balanced"}, {"uneven": "ceil", "parts": 2}, {"cyclic": 2}]
+)
+def test_a_second_cut_is_checked_against_every_piece_even_the_empty_ones(first):
+    mesh = Spec("Mesh", {"a": 4, "b": 1})
+    for n, length in itertools.product(range(10), range(4)):
+        check_layout((n,), Spec("Layout", mesh, ((Spec("Cut", "a", **first), Spec("Cut", "b", sizes=(length,))),)))

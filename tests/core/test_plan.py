@@ -95,6 +95,17 @@ def test_the_holders_of_a_shard_send_the_same_amount_within_one_piece(src, dst):
         assert max(map(sum, sizes)) - min(map(sum, sizes)) <= max(itertools.chain([0], *sizes))
 
 
+def test_transposing_on_the_way_does_not_change_who_sends():
+    rng = random.Random(0)
+    for _ in range(100):
+        src, dst = random_block_layout(rng), random_block_layout(rng)
+        turned = lm.Layout(src.mesh, (*src.dims, (), ())[1::-1])
+        plans = lm.plan((64, 64), src, dst), lm.plan((64, 64), turned, dst, axes=(1, 0))
+        for rank in dst.mesh.ranks:
+            straight, transposing = ([(t.src, t.size) for t in plan.receives(rank)] for plan in plans)
+            assert straight == transposing, (src, dst, rank)
+
+
 @pytest.mark.parametrize(
     ("src_axes", "dst_axes", "dst_dims"),
     [

@@ -74,6 +74,14 @@ def test_an_answer_too_large_to_hold_is_refused(ask):
         ask()
 
 
+@pytest.mark.slow
+def test_a_walk_through_pieces_that_other_holders_send_ends():
+    src = lm.Layout(lm.Mesh({"a": 2**40}))
+    dst = lm.Layout(src.mesh, flat=lm.Cut("a", uneven="repeat"))
+    with pytest.raises(lm.LayoutError, match="limit"):
+        lm.plan((2**40,), src, dst).sends(0)
+
+
 def magnified(value, factor):
     """The layout in which every element of a vector has become `factor` elements."""
     if isinstance(value, tuple):

@@ -7,12 +7,23 @@ from hypothesis import strategies as st
 
 from layoutmath import LayoutError, pipeline
 from layoutmath.reference import pipeline as reference
-from tests.pipeline.cases import build, by_piece, plain_orders, schedules, tables
+from tests.pipeline.cases import NAMES, build, by_piece, plain_orders, schedules, tables
 
 
 @pytest.mark.parametrize("blocking", [False, True])
 @given(schedules(), st.integers(0, 2**32), st.sampled_from([0, 0.25, 3]))
 def test_times_and_memory_equal_the_reference(blocking, schedule, seed, latency):
+    check_against_the_reference(blocking, schedule, seed, latency)
+
+
+@pytest.mark.parametrize("name", NAMES)
+def test_so_do_those_of_every_schedule_in_its_steady_state(name):
+    """Small sizes never get there, and only there does the second block of a fused pair wait longer than the first."""
+    for seed in range(6):
+        check_against_the_reference(False, build(name, 3, 8), seed, latency=seed % 3)
+
+
+def check_against_the_reference(blocking, schedule, seed, latency):
     """With `blocking`, the reference makes every transfer a true rendezvous, and would raise on a deadlock."""
     rng = np.random.default_rng(seed)
     costs = {name: tables(schedule, rng) for name in ("forward", "weight", "recompute", "activation", "parameters")}
