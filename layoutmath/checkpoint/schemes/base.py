@@ -16,7 +16,7 @@ class Scheme:
     ranks: int | None = None  # `None` for a plain folder, without one for each rank
     names: Collection[str] = ()  # those that it lists one by one
     for_mindspore = False
-    advice = ""  # added to the refusal of a shape
+    advice = ""  # why a shape cannot be cut, in the model's own terms
 
     def place(self, name: str, ndim: int) -> list[Placement]:
         """Where the tensor `name` is kept; nowhere, if it is to be left out."""
@@ -36,6 +36,9 @@ class Scheme:
     def check_complete(self, names: Collection[str]) -> None:
         """Refuse a checkpoint in this scheme whose tensors are known not to be all."""
 
+    def check_partial(self, ranks: Collection[int]) -> None:
+        """Refuse to go on with only these ranks, if they cannot show which tensors there are."""
+
     def absent(self, names: Container[str], wanted: Callable[[str], bool]) -> list[str]:
         """What it lists and `names` lacks, but for MindSpore's gradient accumulators, which are seldom saved."""
         return [name for name in self.names if name not in names and wanted(name) and not name.startswith("accu_grads")]
@@ -47,19 +50,19 @@ class Scheme:
         """As `place`, and the shape is one that the layouts can cut."""
         with blame(f"{self.label}: tensor {name!r} of shape {shape}"):
             placements = self.place(name, len(shape))
-            try:
-                for placement in placements:
-                    check_shape(placement, placement.transposed(shape))
-            except LayoutError as error:
-                raise LayoutError(f"{error} ({self.advice})" if self.advice else str(error)) from None
+            for placement in placements:
+                check_shape(placement, placement.transposed(shape), self.advice)
         return placements
 
 
-def check_shape(placement: Placement, shape: Shape) -> None:
+def check_shape(placement: Placement, shape: Shape, advice: str = "") -> None:
     declared = placement.declared or shape
     if len(declared) != len(shape) or any(want not in (-1, have) for want, have in zip(declared, shape, strict=True)):
         raise LayoutError(f"its shape should be {declared}, not {shape}")
-    placement.layout.local_shape(shape, placement.layout.mesh.ranks[0])
+    try:
+        placement.layout.local_shape(shape, placement.layout.mesh.ranks[0])
+    except LayoutError as error:
+        raise LayoutError(advice or str(error)) from None
 
 
 class Table(Scheme):

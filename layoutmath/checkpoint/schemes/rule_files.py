@@ -1,5 +1,6 @@
 """Read a TOML rule file. `docs/rule-files.md` describes the format."""
 
+import re
 import sys
 from collections import Counter
 from collections.abc import Mapping
@@ -137,11 +138,15 @@ def parse(data: bytes, label: str, sizes: Mapping[str, int], config: Names) -> R
     if any("*" not in text or "{" in text for text in own_moments):
         raise LayoutError('each of moments needs a * for the parameter, and no placeholder, as in "ema.*"')
     moments = [Pattern(text) for text in (*own_moments, *MOMENTS)]
-    advice = expect(top.get("advice", ""), str, "advice")
+    advice = _advice(expect(top.get("advice", ""), str, "advice"), names)
     ranks = mesh.size if axes else None
     return Rules(
         label=label, ranks=ranks, rules=rules, moments=moments, stages=stages, seats=seats, local=local, advice=advice
     )
+
+
+def _advice(text: str, names: Names) -> str:
+    return re.sub(r"\{([^{}]*)\}", lambda field: str(evaluate(field[1], names, "advice")), text)
 
 
 def _pipeline(value: object, mesh: Mesh, names: Names) -> tuple[list[Mesh], list[Seat], bool]:
@@ -158,6 +163,8 @@ def _pipeline(value: object, mesh: Mesh, names: Names) -> tuple[list[Mesh], list
             raise LayoutError(f"layers has {len(lengths)} counts, but the pipeline has {pieces} chunks in all")
     else:
         each, spare = divmod(evaluate(table.get("layers"), names, "layers"), pieces)
+        if each == 0 < spare:
+            raise LayoutError(f"{spare} layers cannot fill {pieces} pipeline stages or chunks; make {axis} smaller")
         lengths = [each + (piece < spare) for piece in range(pieces)]
     integer(sum(lengths), "the number of layers", 1, MAX_LAYERS)
     seats = []

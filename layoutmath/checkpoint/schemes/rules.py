@@ -155,6 +155,14 @@ class Rules(Scheme):
                         if seat.stage == stage and _local_number(rule, seat) == int(fields["layer"]):
                             yield reading.with_parameter(rule.match.fill({**fields, "layer": str(layer)}))
 
+    def check_partial(self, ranks: Collection[int]) -> None:
+        present = {self.stage_of[rank] for rank in ranks}
+        if absent := [mesh.ranks[0] for stage, mesh in enumerate(self.stages) if stage not in present]:
+            raise LayoutError(
+                f"{self.label}: rules do not list a stage's tensors, so one rank of each stage is needed to tell them;"
+                f" bring rank {listing(absent)}"
+            )
+
     def check_complete(self, names: Collection[str]) -> None:
         layers = {int(found[2]["layer"]) for name in names if (found := self._find(name)) and "layer" in found[2]}
         if absent := [layer for layer in range(len(self.seats)) if layer not in layers]:
