@@ -37,7 +37,9 @@ def assemble(
         warnings.warn(f"{path}: ignoring {listing(strays)} on ranks of stages that do not own it", stacklevel=2)
     if not partial:
         _check_coverage(checkpoint)
-    if not (partial and missing):
+    if partial and missing:
+        scheme.check_partial(ranks.keys())
+    else:
         scheme.check_complete(by_name)
     checkpoint._missing_names = scheme.absent(by_name, wanted)
     return checkpoint
@@ -100,7 +102,7 @@ def first_gap(tensor: Tensor, holding: Holding) -> int | None:
     """A rank whose shard has elements, and is in no file."""
     layout, shape = holding.placement.layout, holding.placement.transposed(tensor.shape)
     if len(holding.shards) < layout.mesh.size and 0 not in shape:
-        for group in every_group(layout, shape):
+        for group in every_group(shape, layout):
             if not any(rank in holding.shards for rank in group) and layout.pieces(shape, group[0]):
                 return group[0]
     return None

@@ -40,9 +40,9 @@ class Route(NamedTuple):
 def route(shape: Shape, src: Layout, dst: Layout, axes: Shape | None, rank: int | None) -> Route:
     """The plan for one rank, or for all. Tensors with the same shape and layouts share it."""
     moving = plan(shape, src, dst, axes=axes)
-    holders, targets = groups(src, shape), []
+    holders, targets = groups(shape, src), []
     sources: dict[int, Group] = {}
-    for ranks in every_group(dst, moving.dst_shape) if rank is None else [(rank,)] * (rank in dst.mesh):
+    for ranks in every_group(moving.dst_shape, dst) if rank is None else [(rank,)] * (rank in dst.mesh):
         transfers = moving.receives(ranks[0])
         sources |= {holders[transfer.src][0]: holders[transfer.src] for transfer in transfers}
         local = dst.local_shape(moving.dst_shape, ranks[0])
@@ -106,7 +106,7 @@ def choose_sources(moves: Sequence[Move]) -> list[int]:
 
 def _splits(placement: Placement, shape: Shape) -> bool:
     layout, shape = placement.layout, placement.transposed(shape)
-    return prod(shape) > 0 and len(groups(layout, shape)[layout.mesh.ranks[0]]) < layout.mesh.size
+    return prod(shape) > 0 and len(groups(shape, layout)[layout.mesh.ranks[0]]) < layout.mesh.size
 
 
 def placements(checkpoint: Checkpoint, scheme: Scheme) -> dict[str, list[Placement]]:

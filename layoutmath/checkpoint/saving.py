@@ -34,7 +34,7 @@ Array = NDArray[Any]
 def save(
     output: PathLike,
     shards: Mapping[str, Any],
-    src: Spec,
+    src: Spec = None,
     *,
     shapes: Mapping[str, Sequence[int]] | None = None,
     format: str = "safetensors",
@@ -56,7 +56,7 @@ def save(
     >>> import numpy as np, pathlib, tempfile
     >>> from layoutmath import checkpoint
     >>> with tempfile.TemporaryDirectory() as folder:
-    ...     checkpoint.save(pathlib.Path(folder, "saved"), {"w": np.arange(3), "step": 7}, {})
+    ...     checkpoint.save(pathlib.Path(folder, "saved"), {"w": np.arange(3), "step": 7})
     ...     checkpoint.load(pathlib.Path(folder, "saved"))
     {'w': array([0, 1, 2]), 'step': 7}
     """
@@ -157,7 +157,7 @@ def _slots(job: Checkpoint, scheme: Scheme) -> tuple[dict[str, list[Placement]],
             holdings = [max(holdings, key=lambda holding: bool(holding.shards))]
         placements[tensor.name] = [holding.placement for holding in holdings]
         for placement, shards in holdings:
-            for group in every_group(placement.layout, placement.transposed(tensor.shape)):
+            for group in every_group(placement.transposed(tensor.shape), placement.layout):
                 if ranks := tuple(filter(shards.__contains__, group)):
                     slots.append(Slot(tensor.name, placement, tensor._dtype, shards[ranks[0]].shape, ranks))
     return placements, without_copies(slots, scheme)

@@ -14,7 +14,6 @@ from numpy.typing import NDArray
 
 from layoutmath.checkpoint import boxes, checksums
 from layoutmath.checkpoint.checksums import Ledger, Piece, crc32
-from layoutmath.checkpoint.copies import keepers
 from layoutmath.checkpoint.moves import BAND, Step
 from layoutmath.checkpoint.parsing import integer, integer_option
 from layoutmath.checkpoint.stored import Checksum, Extent, Stored, locate
@@ -22,6 +21,7 @@ from layoutmath.checkpoint.team import Team
 from layoutmath.core.copy import copy_table, get_threads
 from layoutmath.core.values import Box
 from layoutmath.errors import LayoutError
+from layoutmath.models.keepers import keepers_among
 
 Bytes = NDArray[np.uint8]
 Task = TypeVar("Task")
@@ -248,7 +248,7 @@ class Stream:
                 readers.setdefault(key, []).append(rank)
                 if rank != team.rank and key in mine:
                     pieces[key] += map(tuple, found)
-        owners = keepers([(1, ranks) for ranks in readers.values()])
+        owners = keepers_among(((1, tuple(ranks)),) for ranks in readers.values())
 
         def check(worker: Worker, key: str) -> None:
             checksum = mine[key]
@@ -260,4 +260,4 @@ class Stream:
                 )
 
         with team.together():
-            self.run((key for key, owner in zip(readers, owners, strict=True) if owner == team.rank), check)
+            self.run((key for key, owner in zip(readers, owners, strict=True) if team.rank in owner), check)

@@ -6,12 +6,13 @@ import warnings
 from collections.abc import Iterator, Mapping, Sequence
 from contextlib import contextmanager
 from dataclasses import dataclass, field
+from itertools import chain, groupby
 from pathlib import Path
 from typing import Any, NamedTuple
 
 from layoutmath.checkpoint import checksums, folders, manifest, output
 from layoutmath.checkpoint.checksums import Ledger, crc32
-from layoutmath.checkpoint.copies import Group, keepers
+from layoutmath.checkpoint.copies import Group
 from layoutmath.checkpoint.dtypes import Dtype
 from layoutmath.checkpoint.formats import ckpt, index, safetensors
 from layoutmath.checkpoint.formats.frame import Frame
@@ -21,6 +22,7 @@ from layoutmath.checkpoint.stored import Checkpoint, Extent, Opaque, Placement, 
 from layoutmath.checkpoint.stream import Bytes, Worker
 from layoutmath.checkpoint.team import Team
 from layoutmath.errors import LayoutError
+from layoutmath.models.keepers import keepers_among
 
 FORMATS = ("safetensors", "ckpt")
 
@@ -41,7 +43,8 @@ class Slot(NamedTuple):
 
 def without_copies(slots: Sequence[Slot], scheme: Scheme) -> list[Slot]:
     """Each slot on one of its ranks. MindSpore, though, expects on every rank what its strategy does not list."""
-    chosen = keepers([(slot.nbytes, slot.ranks) for slot in slots])
+    tensors = groupby(slots, key=lambda slot: (slot.name, slot.placement))
+    chosen = chain(*keepers_among(tuple((slot.nbytes, slot.ranks) for slot in own) for _, own in tensors))
     return [
         slot if scheme.for_mindspore and slot.placement.assumed else slot._replace(ranks=(keeper,))
         for slot, keeper in zip(slots, chosen, strict=True)

@@ -1,7 +1,7 @@
 """Which ranks hold the same data, and which one of them answers for it."""
 
-from collections.abc import Sequence
-from itertools import groupby
+from collections.abc import Iterable, Sequence
+from functools import cache
 from math import prod
 from typing import Any, NamedTuple
 
@@ -10,6 +10,8 @@ from numpy.typing import NDArray
 
 from layoutmath.core.layout import Layout
 from layoutmath.models.tables import Kind, Layouts, Shapes, Table, naming, read_table
+
+Shards = tuple[tuple[int, tuple[int, ...]], ...]  # of one tensor: each shard's bytes, and the ranks that hold it
 
 
 def copy_groups(shape: Sequence[int], layout: Layout) -> list[tuple[int, ...]]:
@@ -47,43 +49,63 @@ def choose_keepers(shapes: Shapes, dtypes: Any, layouts: Layouts) -> dict[str, t
 
 
 class _Groups(NamedTuple):
-    """Equally large groups of copies of one tensor: their ranks (groups, copies), and the bytes of each one's shard."""
+    """Equally large groups of one tensor: their places in its list, their ranks (groups, copies), and their bytes."""
 
+    indexes: NDArray[np.intp]
     ranks: NDArray[np.int64]
     nbytes: NDArray[np.float64]
 
 
 def keepers_of(table: Table) -> dict[str, tuple[int, ...]]:
-    """Shards without copies are counted first. Then, from the largest down, each goes to its least loaded holder."""
-    if not table.names:
-        return {}
-    groups = []
+    kinds = []
     for name, kind in zip(table.examples, table.kinds, strict=True):
         with naming(name):
-            groups.append(_groups_of(kind))
+            kinds.append(_shards_of(kind))
+    ascending = cache(lambda ranks: tuple(sorted(ranks)))
+    return dict(zip(table.names, map(ascending, _share_out(kinds, table.kind_of)), strict=True))
+
+
+def keepers_among(tensors: Iterable[Shards]) -> list[tuple[int, ...]]:
+    """For each tensor, the keeper of each of its shards."""
+    kinds: dict[Shards, int] = {}
+    kind_of = [kinds.setdefault(shards, len(kinds)) for shards in tensors]
+    return _share_out(list(kinds), kind_of)
+
+
+def _share_out(kinds: Sequence[Shards], kind_of: Sequence[int]) -> list[tuple[int, ...]]:
+    """Shards without copies are counted first. Then, from the largest down, each goes to its least loaded holder."""
+    if not kinds:
+        return []
+    groups = [_by_size(shards) for shards in kinds]
     ranks = np.unique(np.concatenate([part.ranks.ravel() for parts in groups for part in parts]))
     places = [[np.searchsorted(ranks, part.ranks) for part in parts] for parts in groups]
     priority = [(parts[-1].ranks.shape[1] > 1, -max(float(part.nbytes.max()) for part in parts)) for parts in groups]
 
     load = np.zeros(len(ranks))
-    keepers: dict[str, tuple[int, ...]] = dict.fromkeys(table.names, ())
+    keepers: list[tuple[int, ...]] = [()] * len(kind_of)
     shared: dict[bytes, tuple[int, ...]] = {}  # many tensors have the same keepers, which are stored once
-    for name, number in sorted(zip(table.names, table.kind_of, strict=True), key=lambda pair: priority[pair[1]]):
-        chosen = []
+    for tensor, number in sorted(enumerate(kind_of), key=lambda pair: priority[pair[1]]):
+        kept = np.empty(len(kinds[number]), np.intp)
         for part, holders in zip(groups[number], places[number], strict=True):
-            chosen.append(holders[np.arange(len(holders)), load[holders].argmin(axis=1)])
-            load[chosen[-1]] += part.nbytes
-        kept = np.concatenate(chosen)
+            kept[part.indexes] = chosen = holders[np.arange(len(holders)), load[holders].argmin(axis=1)]
+            load[chosen] += part.nbytes
         key = kept.tobytes()
-        keepers[name] = shared.get(key) or shared.setdefault(key, tuple(np.sort(ranks[kept]).tolist()))
+        keepers[tensor] = shared.get(key) or shared.setdefault(key, tuple(ranks[kept].tolist()))
     return keepers
 
 
-def _groups_of(kind: Kind) -> list[_Groups]:
+def _shards_of(kind: Kind) -> Shards:
     (layout,) = kind.layouts
+    groups = copy_groups(kind.shape, layout)
+    return tuple((prod(layout.local_shape(kind.shape, group[0])) * kind.dtype.itemsize, group) for group in groups)
+
+
+def _by_size(shards: Shards) -> list[_Groups]:
+    indexes: dict[int, list[int]] = {}
+    for index, (_, group) in enumerate(shards):
+        indexes.setdefault(len(group), []).append(index)
     parts = []
-    for _, equally_large in groupby(sorted(copy_groups(kind.shape, layout), key=len), key=len):
-        groups = list(equally_large)
-        nbytes = [prod(layout.local_shape(kind.shape, group[0])) * kind.dtype.itemsize for group in groups]
-        parts.append(_Groups(np.array(groups, np.int64), np.array(nbytes, np.float64)))
+    for _, own in sorted(indexes.items()):
+        nbytes, groups = zip(*(shards[index] for index in own), strict=True)
+        parts.append(_Groups(np.array(own), np.array(groups, np.int64), np.array(nbytes, np.float64)))
     return parts
