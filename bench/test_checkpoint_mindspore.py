@@ -55,7 +55,7 @@ def test_the_source_ranks_of_one_target(tmp_path, versus):
         for cached in (strategy_items.to_layout, strategy._decode_item, moves.route, copies.groups):
             cached.cache_clear()
         # Rank 5 has piece 1 of 256 of the second quarter, which is piece 1 of 128 of the third eighth.
-        assert checkpoint.source_ranks(5, *files) == [10]
+        assert checkpoint.source_ranks(*files, 5) == [10]
 
     versus(
         "one target's source ranks, 300 optimizer-sharded parameters, [128, 8] to [256, 4]",

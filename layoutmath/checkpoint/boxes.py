@@ -79,6 +79,11 @@ def _packed(box: Box, stored: Stored) -> Box:
     return _box(src, dst, [*((loop[0], a, b) for loop, (a, b) in zip(outer, strides, strict=True)), (run, 1, 1)])
 
 
+def stays(box: Box) -> bool:
+    """Whether it puts every element where it was."""
+    return box.src_offset == box.dst_offset and all(src == dst for _, src, dst in _loops(box))
+
+
 def run_length(box: Box) -> int:
     """The size of a box that is one run on both sides, or else 0."""
     loops = _loops(box)

@@ -49,17 +49,21 @@ def verify(
     >>> from layoutmath import checkpoint
     >>> with tempfile.TemporaryDirectory() as name:
     ...     folder = pathlib.Path(name)
-    ...     checkpoint.save(folder / "a", {"w": np.array([1, 2, 3])}, {})
-    ...     checkpoint.save(folder / "b", {"w": np.array([1, 2, 4])}, {})
+    ...     checkpoint.save(folder / "a", {"w": np.array([1, 2, 3])})
+    ...     checkpoint.save(folder / "b", {"w": np.array([1, 2, 4])})
     ...     checkpoint.verify(folder / "a", folder / "b")  # doctest: +ELLIPSIS
     Traceback (most recent call last):
     layoutmath.errors.LayoutError: tensor 'w' differs at [2]: 3 in ...a/rank_0/model.safetensors, but 4 in ...
     """
+    if other is None and dst is not None:
+        raise LayoutError(
+            "--to (dst=) describes the other checkpoint, but there is none; describe this one with --from"
+        )
     stream = Stream(memory, threads)
     first = reading.read(source, src, model, reading.all_but(skip))
     both = [first]
     if other is not None:
-        both.append(reading.read(other, dst, model, reading.all_but(skip)))
+        both.append(reading.read(other, dst, model, reading.all_but(skip), option="--to"))
         _compare_contents(*both)
     pairs = [
         (tensor, holding)

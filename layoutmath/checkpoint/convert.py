@@ -37,7 +37,7 @@ class Report(NamedTuple):
     >>> from layoutmath import checkpoint
     >>> with tempfile.TemporaryDirectory() as name:
     ...     folder = pathlib.Path(name)
-    ...     checkpoint.save(folder / "a", {"w": np.zeros(1000)}, {})
+    ...     checkpoint.save(folder / "a", {"w": np.zeros(1000)})
     ...     checkpoint.reshard(folder / "a", folder / "b", dry_run=True)
     Report(tensors=1, files=1, bytes_read=8000, bytes_written=8104, source_ranks=(0,))
     """
@@ -94,7 +94,7 @@ def reshard(
     >>> rows = lm.Layout(lm.Mesh({"tp": 3}), ("tp",))
     >>> with tempfile.TemporaryDirectory() as name:
     ...     folder = pathlib.Path(name)
-    ...     checkpoint.save(folder / "whole", {"w": np.arange(6)}, {})
+    ...     checkpoint.save(folder / "whole", {"w": np.arange(6)})
     ...     report = checkpoint.reshard(folder / "whole", folder / "tp3", dst={"w": rows})
     ...     checkpoint.load(folder / "tp3" / "rank_1")
     {'w': array([2, 3])}
@@ -211,7 +211,7 @@ def _copy(
     stream.check_sums(team)
 
 
-def source_ranks(rank: int, src: Spec, dst: Spec) -> list[int]:
+def source_ranks(src: Spec, dst: Spec, rank: int) -> list[int]:
     """The least source ranks whose files the target `rank` needs, from two MindSpore strategies alone.
 
     `None` stands for whole tensors. For other layouts, and for a source that was saved without copies, the files
@@ -219,7 +219,7 @@ def source_ranks(rank: int, src: Spec, dst: Spec) -> list[int]:
 
     >>> from layoutmath import checkpoint
     >>> tp8, tp4 = ({"w": {"dev_matrix": [tp], "tensor_map": [0, -1]}} for tp in (8, 4))
-    >>> checkpoint.source_ranks(1, tp8, tp4)
+    >>> checkpoint.source_ranks(tp8, tp4, 1)
     [2, 3]
     """
     before, after = _strategy(src, "src"), _strategy(dst, "dst")

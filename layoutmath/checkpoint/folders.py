@@ -20,6 +20,7 @@ _RANK_FOLDER = re.compile(r"rank_([0-9]{1,9})", re.IGNORECASE)
 _RANK_WORD = re.compile(r"rank[_-]?[0-9]+")
 _PART = re.compile(r"(_part[0-9]+|-[0-9]+-of-([0-9]{1,9}))$")
 _NAMES_A_STEP = re.compile(r"-[0-9]+_[0-9]+(?![0-9])|(step|iter|epoch)[a-z_=-]*[0-9]")
+_MAY_BE_A_STEP = re.compile(r"(^|(checkpoint|ckpt|save|snapshot)[_=-]?)[0-9]")  # or else a rank's number
 _MODEL_FILES = (
     *("*config*.json", "tokenizer*", "vocab*", "merges.txt", "special_tokens_map.json", "added_tokens.json"),
     *("chat_template*", "*.model", "*.spm", "*.tiktoken"),
@@ -94,14 +95,34 @@ def newest_folder(folder: Path) -> Path:
     if not steps:
         stray = [path.name for path in files(folder, ".distcp", ".bin", ".pt", ".pth")]
         advice = f"; it has {listing(stray, 2)}, but no {DCP_METADATA}, and whole pickles are not read" if stray else ""
+        if (folder / "snapshots").is_dir():
+            advice = f"; of a hub cache, name one of the folders in {folder / 'snapshots'}"
         raise LayoutError(f"{folder} has no .safetensors or .ckpt files, rank_N folders or torch checkpoint{advice}")
     if len({re.sub(r"[0-9]+", "", path.name) for path in steps}) > 1:
         raise LayoutError(f"{folder} has several checkpoints, {listing(path.name for path in steps)}; name one")
-    chosen = max(
-        steps, key=lambda path: (sum(map(bool, map(weight_files, rank_folders(path).values()))), _numbers(path.name))
+    _check_steps(folder, [path.name for path in steps], strict=True)
+    ranks = {path: sum(map(bool, map(weight_files, rank_folders(path).values()))) for path in steps}
+    # A job may go on with fewer ranks. Ours appear whole, so only others' steps are judged by their rank folders.
+    short = [path for path in steps if rank_folders(path) and not (path / MANIFEST).is_file()]
+    short = [path for path in short if ranks[path] < max(ranks.values())]
+    newest = max(steps, key=lambda path: _numbers(path.name))
+    chosen = max(steps, key=lambda path: (path not in short, _numbers(path.name)))
+    because = f", since {newest.name} has only {ranks[newest]} of {max(ranks.values())} ranks" * (chosen != newest)
+    warnings.warn(
+        f"{folder} has {len(steps)} step{'s' * (len(steps) > 1)}; taking {chosen.name}{because}", stacklevel=2
     )
-    warnings.warn(f"{folder} has {len(steps)} steps; taking {chosen.name}", stacklevel=2)
     return chosen
+
+
+def _check_steps(folder: Path, names: Sequence[str], *, strict: bool) -> None:
+    """Refuse numbered names that may be parts of a model, such as `layer_1` and `layer_2`, and not steps of a job.
+
+    In a rank's folder, which is a job's, names that differ only in their numbers will do. Elsewhere it is `strict`.
+    """
+    alike = len({re.sub(r"[0-9]+", "", name) for name in names}) == 1
+    spelled = all(_NAMES_A_STEP.search(name.lower()) or _MAY_BE_A_STEP.search(name.lower()) for name in names)
+    if not (spelled or (alike and not strict)):
+        raise LayoutError(f"{folder} has {listing(names)}, which may not be steps of one model; name one, or keep one")
 
 
 def newest_files(folder: Path, found: Mapping[int, Sequence[Path]]) -> dict[int, list[Path]]:
@@ -121,6 +142,9 @@ def newest_files(folder: Path, found: Mapping[int, Sequence[Path]]) -> dict[int,
         part = _PART.search(paths[0].stem.lower())
         if part and part[2] and int(part[2]) != len(paths):
             raise LayoutError(f"{paths[0]} is one of {int(part[2])} files, but there are {len(paths)}")
+        numbers = {int(part[1]) for path in paths if (part := re.search(r"_part([0-9]{1,9})$", path.stem.lower()))}
+        if numbers and (absent := min(set(range(1, len(numbers) + 2)) - numbers)) < max(numbers):
+            raise LayoutError(f"{paths[0]} is one of parts up to {max(numbers)}, but part {absent} is missing")
     return chosen
 
 
@@ -138,6 +162,10 @@ def _newest(folder: Path, saves: dict[int, dict[str, list[Path]]]) -> dict[int, 
             names = listing(str(paths[0]) for paths in own.values())
             raise LayoutError(f"no number tells which of {names} is the newest; keep one, or name the file")
     if len(every) > 1:
+        for own in saves.values():
+            home = next(iter(own.values()))[0].parent
+            if len(own) > 1:
+                _check_steps(home, list(own), strict=home == folder and not _RANK_FOLDER.fullmatch(home.name))
         because = f", since rank {listing(late)} lacks {_spell(newest)}" if late else ""
         warnings.warn(f"{folder} has {len(every)} steps; taking {_spell(step)}{because}", stacklevel=2)
     return kept

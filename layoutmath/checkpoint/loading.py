@@ -54,7 +54,7 @@ def load(
     >>> from layoutmath import checkpoint
     >>> rows = lm.Layout(lm.Mesh({"tp": 3}), ("tp",))
     >>> with tempfile.TemporaryDirectory() as folder:
-    ...     checkpoint.save(pathlib.Path(folder, "saved"), {"w": np.arange(6), "step": 7}, {})
+    ...     checkpoint.save(pathlib.Path(folder, "saved"), {"w": np.arange(6), "step": 7})
     ...     checkpoint.load(pathlib.Path(folder, "saved"), {"w": rows, "step": None}, rank=1)
     {'w': array([2, 3]), 'step': 7}
     """

@@ -74,6 +74,7 @@ class Manifest(Scheme):
     def __init__(self, folder: Path, paths: Sequence[Path]) -> None:
         self.label = str(paths[0])
         self.advice = f"it is damaged, or was changed after {paths[0].name} was written (then delete that file)"
+        self.in_parts = len(paths) > 1
         self.records: dict[str, Record] = {}
         self.files: dict[Path, File] = {}
         self.values: dict[str, Any] = {}

@@ -1,12 +1,13 @@
 """Tell a checkpoint's format from its files, and read its table of contents."""
 
 import os
+import re
 import warnings
 from collections.abc import Callable, Collection, Mapping, Sequence
 from fnmatch import fnmatchcase
 from pathlib import Path
 
-from layoutmath.checkpoint import folders, schemes
+from layoutmath.checkpoint import consistency, folders, schemes
 from layoutmath.checkpoint.assemble import assemble
 from layoutmath.checkpoint.formats import ckpt, index, safetensors
 from layoutmath.checkpoint.manifest import Manifest
@@ -17,6 +18,7 @@ from layoutmath.errors import LayoutError
 PathLike = str | os.PathLike[str]
 Wanted = Callable[[str], bool]
 
+_HUB_NAME = re.compile(r"\w[\w.-]*/\w[\w.-]*", re.ASCII)
 _OWN_METADATA = ("format", "remove_redundancy")  # these describe a file, and not the model in it
 
 
@@ -30,7 +32,7 @@ def inspect(
     >>> import numpy as np, pathlib, tempfile
     >>> from layoutmath import checkpoint
     >>> with tempfile.TemporaryDirectory() as folder:
-    ...     checkpoint.save(pathlib.Path(folder, "saved"), {"w": np.zeros((4, 2))}, {})
+    ...     checkpoint.save(pathlib.Path(folder, "saved"), {"w": np.zeros((4, 2))})
     ...     print(checkpoint.inspect(pathlib.Path(folder, "saved")).tensors)
     {'w': Tensor(name='w', shape=(4, 2))}
     """
@@ -59,17 +61,25 @@ def _rank_manifests(folder: Path) -> list[Path]:
 
 
 def read(
-    source: PathLike, src: schemes.Spec, model: PathLike | None, wanted: Wanted, partial: bool = False
+    source: PathLike,
+    src: schemes.Spec,
+    model: PathLike | None,
+    wanted: Wanted,
+    *,
+    partial: bool = False,
+    option: str = "--from",
 ) -> Checkpoint:
-    """With `partial`, a checkpoint with a folder for each rank may lack some."""
+    """With `partial`, a checkpoint with a folder for each rank may lack some. `option` is the one that gives `src`."""
     path = Path(source)
     if not (path.is_dir() or path.is_file()):
-        raise LayoutError(f"{path}: there is no such checkpoint")
+        hub = f"; if it is on the Hugging Face hub, fetch it first: hf download {path} --local-dir {path.name}"
+        is_hub_name = _HUB_NAME.fullmatch(str(path)) and not path.parent.exists()
+        raise LayoutError(f"{path}: there is no such checkpoint{hub if is_hub_name else ''}")
     if path.is_file() and path.name in (folders.MANIFEST, folders.DCP_METADATA):
         path = path.parent
     if path.is_dir():
         path = folders.newest_folder(path)
-        if checkpoint := _read_torch(path, src, wanted):
+        if checkpoint := _read_torch(path, src, wanted, option):
             return checkpoint
 
     manifest = _manifest(path)
@@ -78,6 +88,9 @@ def read(
         files = _files_of_manifest(path, manifest)
     elif (found := _index(path)) is not None:
         listed = index.read(found)
+        whole = found.with_name("model.safetensors")
+        if path.is_dir() and whole.is_file() and whole not in listed.values():
+            raise LayoutError(f"{path} has both {whole.name} and {found.name}, so one may be stale; name one")
         extras = found.with_name(folders.UNIFIED_EXTRAS)
         files = {0: [*dict.fromkeys([*listed.values(), *[extras] * extras.is_file()])]}
     else:
@@ -88,14 +101,19 @@ def read(
     if src is None and manifest is None and set(files) != {0}:
         raise LayoutError(
             f"{path} has a folder for each rank, but nothing tells their layouts;"
-            " give the job's strategy or a rule file with --from"
+            f" give the job's strategy or a rule file with {option}"
         )
 
     ranks = {rank: _join(own, manifest, listed) for rank, own in files.items()}
     scheme = manifest if manifest and src is None else schemes.resolve(src, model_folder(path, model))
     checkpoint = assemble(path, _format(paths[0]), ranks, scheme, wanted, partial)
     if manifest is not None:
-        _check_against(manifest, checkpoint)
+        if scheme is not manifest:
+            consistency.check_layouts(manifest, checkpoint, option)
+            if checkpoint._missing_ranks:
+                checkpoint._missing_names += manifest.absent({*checkpoint.tensors, *scheme.names}, wanted)
+        if manifest.in_parts:
+            consistency.check_copies(checkpoint)
         checkpoint.values |= {name: value for name, value in manifest.values.items() if wanted(name)}
     elif not any(contents.tensors or contents.values for contents in ranks.values()):
         raise LayoutError(f"{paths[0]} holds nothing")
@@ -106,7 +124,7 @@ def read(
     return checkpoint
 
 
-def _read_torch(folder: Path, src: schemes.Spec, wanted: Wanted) -> Checkpoint | None:
+def _read_torch(folder: Path, src: schemes.Spec, wanted: Wanted, option: str) -> Checkpoint | None:
     has_metadata = (folder / folders.DCP_METADATA).is_file()
     shards = [path for path in folders.files(folder, ".safetensors") if path.name.lower().startswith("shard-")]
     if not (has_metadata or shards):
@@ -116,7 +134,7 @@ def _read_torch(folder: Path, src: schemes.Spec, wanted: Wanted) -> Checkpoint |
 
     shards = [path for path in shards if dcp.SHARD_FILE.fullmatch(path.name)]
     if src is not None and (shards or has_metadata):
-        raise LayoutError(f"{folder} is a torch checkpoint, which records its own layouts; leave out --from")
+        raise LayoutError(f"{folder} is a torch checkpoint, which records its own layouts; leave out {option}")
     if shards:
         return dcp.read_safetensors(shards, wanted)
     return dcp.read_distcp(folder / folders.DCP_METADATA, wanted) if has_metadata else None
@@ -194,13 +212,3 @@ def _join(paths: Sequence[Path], manifest: Manifest | None, listed: Mapping[str,
         if name not in joined.tensors:
             raise LayoutError(f"{path} lacks tensor {name!r}, which the index puts there")
     return joined
-
-
-def _check_against(manifest: Manifest, checkpoint: Checkpoint) -> None:
-    for name, tensor in checkpoint.tensors.items():
-        record = manifest.records.get(name)
-        if record is not None and (record.dtype, record.shape) != (tensor._dtype, tensor.shape):
-            raise LayoutError(
-                f"{manifest.label} has tensor {name!r} as {record.dtype.name} {record.shape}, but it reads as"
-                f" {tensor.dtype} {tensor.shape}; with a manifest, --from is not needed"
-            )

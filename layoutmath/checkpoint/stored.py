@@ -98,7 +98,7 @@ class Tensor:
     >>> import numpy as np, pathlib, tempfile
     >>> from layoutmath import checkpoint
     >>> with tempfile.TemporaryDirectory() as folder:
-    ...     checkpoint.save(pathlib.Path(folder, "saved"), {"w": np.zeros((4, 2), "float32")}, {})
+    ...     checkpoint.save(pathlib.Path(folder, "saved"), {"w": np.zeros((4, 2), "float32")})
     ...     tensor = checkpoint.inspect(pathlib.Path(folder, "saved")).tensors["w"]
     >>> tensor.shape, tensor.dtype, tensor.nbytes
     ((4, 2), 'float32', 32)
@@ -132,7 +132,7 @@ class Checkpoint:
     >>> import numpy as np, pathlib, tempfile
     >>> from layoutmath import checkpoint
     >>> with tempfile.TemporaryDirectory() as folder:
-    ...     checkpoint.save(pathlib.Path(folder, "saved"), {"w": np.zeros(4), "epoch": 3}, {})
+    ...     checkpoint.save(pathlib.Path(folder, "saved"), {"w": np.zeros(4), "epoch": 3})
     ...     found = checkpoint.inspect(pathlib.Path(folder, "saved"))
     >>> found.format, found.ranks, list(found.tensors), found.values
     ('safetensors', 1, ['w'], {'epoch': 3})

@@ -12,5 +12,5 @@ def add_arguments(parser: argparse.ArgumentParser) -> None:
 
 
 def run(arguments: argparse.Namespace) -> int:
-    print(*checkpoint.source_ranks(arguments.rank, arguments.src, arguments.dst))
+    print(*checkpoint.source_ranks(arguments.src, arguments.dst, arguments.rank))
     return 0

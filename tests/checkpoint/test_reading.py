@@ -9,6 +9,7 @@ from pathlib import Path
 import numpy as np
 import pytest
 
+import layoutmath as lm
 from layoutmath import checkpoint
 from tests.checkpoint.files import (
     BFLOAT16,
@@ -70,7 +71,7 @@ def test_the_newest_step_is_found_by_number(ending):
 def test_the_newest_step_folder_that_has_all_ranks():
     for step, ranks in ((900, 2), (1000, 2), (1100, 1)):
         write_ranks(f"run/checkpoint-{step}", [{"w": np.array([step])}] * ranks)
-    with pytest.warns(UserWarning, match="3 steps; taking checkpoint-1000"):
+    with pytest.warns(UserWarning, match="3 steps; taking checkpoint-1000, since checkpoint-1100 has only 1 of 2"):
         assert lists(checkpoint.load("run", src={"w": tp(2, "tp")})) == {"w": [1000, 1000]}
 
 
@@ -85,6 +86,12 @@ def test_the_newest_step_folder_that_has_all_ranks():
         (["rank_0/a.ckpt", "rank_1/a.ckpt", "rank_2/a.ckpt"], ["has rank 2", "for 2 ranks"]),
         (["model-00001-of-00002.safetensors"], ["one of 2 files, but there are 1"]),
         (["one1/a.ckpt", "other2/a.ckpt"], ["several checkpoints"]),
+        (["layer_1.safetensors", "layer_2.safetensors"], ["'layer_1', 'layer_2'", "may not be steps"]),
+        (["stage_0/a.ckpt", "stage_1/a.ckpt"], ["may not be steps"]),
+        (["unet/a.ckpt", "text_encoder_2/a.ckpt"], ["may not be steps"]),
+        (["rank_0/unet_fp16.ckpt", "rank_0/vae_fp32.ckpt"], ["may not be steps"]),
+        (["rank_0/net_part0.ckpt", "rank_0/net_part2.ckpt"], ["part 1 is missing"]),
+        (["snapshots/12fd/model.safetensors"], ["hub cache", "a/snapshots"]),
         (["pytorch_model.bin"], ["no .safetensors or .ckpt files", "pytorch_model.bin"]),
         (["rank_0/log.txt"], ["no weight files"]),
     ],
@@ -94,6 +101,53 @@ def test_folders_that_leave_a_doubt(names, words):
         write(f"a/{name}", {"w": arange(1)})
     with refused(*words):
         checkpoint.inspect("a", src={"w": tp(2, "tp")})
+
+
+@pytest.mark.parametrize("dst", [None, {"w": tp(2, "tp")}])
+def test_a_newer_step_may_have_fewer_ranks(dst):
+    checkpoint.reshard(write("old.ckpt", {"w": arange(4)}), "run/step-1", dst={"w": tp(4, "tp")})
+    checkpoint.reshard(write("new.ckpt", {"w": arange(4, start=1)}), "run/step-2", dst=dst)
+    with pytest.warns(UserWarning, match="taking step-2$"):
+        assert lists(checkpoint.load("run")) == {"w": [1, 2, 3, 4]}
+
+
+def test_a_hub_name_is_told_how_to_fetch_it():
+    with refused("no such checkpoint", "hf download openai-community/gpt2 --local-dir gpt2"):
+        checkpoint.inspect("openai-community/gpt2")
+
+
+def test_an_index_beside_a_whole_model_may_be_stale():
+    checkpoint.reshard(write("a.ckpt", STATE), "b", format="safetensors", max_file_size=24)
+    os.remove("b/layoutmath.json")
+    write("b/model.safetensors", {"w": arange(1)})
+    with refused("both model.safetensors and model.safetensors.index.json", "name one"):
+        checkpoint.inspect("b")
+    assert_same(checkpoint.load("b/model.safetensors.index.json"), STATE)
+
+
+@pytest.mark.parametrize("cut", [lm.Cut("tp", parts=2), lm.Cut("tp", cyclic=1)])
+def test_layouts_that_contradict_the_manifest_with_the_same_shapes(cut):
+    checkpoint.reshard(write("a.ckpt", {"w": arange(8)}), "b", dst={"w": tp(2, cut)})
+    with refused("tensor 'w' in another layout than --from says"):
+        checkpoint.load("b", src={"w": tp(2, "tp")})
+    assert_same(checkpoint.load("b", src={"w": lm.Layout(lm.Mesh({"dp": 1, "tp": 2}), (cut,))}), {"w": arange(8)})
+
+
+@pytest.mark.parametrize("src", [None, {"a": tp(2)}])
+def test_the_manifest_shows_what_only_an_absent_rank_has(src):
+    layouts = dict.fromkeys("ab", tp(2))
+    checkpoint.reshard(write("a.ckpt", dict.fromkeys("ab", arange(2))), "b", dst=layouts, copies=False)
+    shutil.rmtree("b/rank_1")
+    with refused("no file holds tensor 'b'", "rank 1 is missing"):
+        checkpoint.reshard("b", "c", src=src, dst=layouts, rank=0)
+
+
+def test_ranks_that_were_written_from_different_steps():
+    for rank in range(2):
+        source = write(f"{rank}.ckpt", {"w": arange(4, start=rank), "global_step": np.array([rank])})
+        checkpoint.reshard(source, "b", dst={"w": tp(2, "tp")}, rank=rank)
+    with refused("copies of tensor 'global_step'", "rank_0", "rank_1", "different sources"):
+        checkpoint.inspect("b")
 
 
 def test_the_parts_of_a_rank_are_joined():

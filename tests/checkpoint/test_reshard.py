@@ -14,11 +14,12 @@ from hypothesis import strategies as st
 import layoutmath as lm
 from layoutmath import checkpoint
 from layoutmath.checkpoint import boxes, moves, stream
-from layoutmath.checkpoint.copies import fewest, keepers
+from layoutmath.checkpoint.copies import fewest
 from layoutmath.checkpoint.formats import ckpt
 from layoutmath.checkpoint.schemes.base import Table
 from layoutmath.checkpoint.stored import Placement
 from layoutmath.core.values import Box
+from layoutmath.models.keepers import keepers_among
 from tests.checkpoint.files import (
     BFLOAT16,
     CODES,
@@ -284,7 +285,7 @@ def test_a_target_reads_only_the_ranks_that_hold_its_rows():
     write_ranks("a", [{"w": arange(2, start=2 * rank)} for rank in range(64)])
     assert checkpoint.inspect("a", src=strategies[0]).tensors["w"].shape == (128,)
     report = checkpoint.reshard("a", "b", src=strategies[0], dst=strategies[1], rank=0)
-    assert list(report.source_ranks) == checkpoint.source_ranks(0, *strategies) == list(range(32))
+    assert list(report.source_ranks) == checkpoint.source_ranks(*strategies, 0) == list(range(32))
 
 
 def test_equal_layouts_share_one_plan(monkeypatch):
@@ -309,7 +310,7 @@ def test_without_copies_the_ranks_keep_even_shares():
 
 def test_choices_among_copies():
     assert fewest([(0, 1, 2, 3), (1, 3), (3, 7), (4,)]) == {3, 4}
-    assert keepers([(5, (0, 1)), (4, (0,)), (1, (0, 1))]) == [1, 0, 0]
+    assert keepers_among([((5, (0, 1)),), ((4, (0,)),), ((1, (0, 1)), (1, (2,)))]) == [(1,), (0,), (0, 2)]
 
 
 def test_progress_counts_up_to_the_total():

@@ -313,8 +313,10 @@ def test_llama_is_cut_by_heads():
 
 def test_sizes_that_a_model_cannot_take():
     write("model/model.safetensors", llama())
-    with refused("the llama rules", "q_proj", "tp must divide the attention heads"):
+    with refused("the llama rules", "q_proj", "tp is 8, but must divide the 4 attention heads", "the 2 key/value"):
         checkpoint.reshard("model", "out", dst="tp=8")
+    with refused("layers cannot fill 40 pipeline stages"):
+        checkpoint.reshard("model", "out", dst="pp=40")
     with refused("no axis 'ep'", "'pp', 'dp', 'tp'"):
         checkpoint.reshard("model", "out", dst="ep=2")
     llama(num_key_value_heads=4)
@@ -328,6 +330,14 @@ def test_sizes_that_a_model_cannot_take():
         checkpoint.reshard("model", "out", dst="tp=2")
     checkpoint.reshard("model", "out", dst="llama:tp=2", model="elsewhere")
     assert os.path.exists("out/config.json")
+
+
+def test_one_rank_is_not_written_without_the_layers_of_an_absent_stage():
+    write("model/model.safetensors", llama())
+    checkpoint.reshard("model", "split", dst="pp=2")
+    write("host/rank_0/model.safetensors", read("split/rank_0"))
+    with refused("one rank of each stage", "bring rank 1"):
+        checkpoint.reshard("host", "out", src="pp=2", dst="tp=2", model="model", rank=0)
 
 
 def test_gpt2_gives_each_rank_its_heads_of_q_k_and_v():

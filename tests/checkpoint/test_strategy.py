@@ -324,7 +324,7 @@ def test_mindspores_checksums_are_checked(name, damaged):
 def test_the_least_source_ranks(src, dst, rank, needed):
     copied = src and {"norm": item(src["dev_matrix"], [-1])}
     target = dst and {"w": dst, "norm": item(dst["dev_matrix"], [-1])}
-    assert checkpoint.source_ranks(rank, src and {**copied, "w": src}, target) == needed
+    assert checkpoint.source_ranks(src and {**copied, "w": src}, target, rank) == needed
 
 
 def two_maps(rng):
@@ -339,7 +339,7 @@ def test_source_ranks_hold_the_target_and_none_is_spare(maps):
         needed = set(dst.elements(shape, rank))
         held = [
             set(src.elements(shape, source)) & needed
-            for source in checkpoint.source_ranks(rank, *({"w": item(*pair)} for pair in maps))
+            for source in checkpoint.source_ranks(*({"w": item(*pair)} for pair in maps), rank)
         ]
         assert all(held) and sum(map(len, held)) == len(needed) and set.union(*held) == needed
 
@@ -350,7 +350,7 @@ def test_one_rank_at_a_time_from_only_the_sources_that_it_needs():
     arrays = {"a": arange(4), "b": arange(4, start=4), "norm": arange(2)}
     checkpoint.reshard(write("w.ckpt", arrays), "all", dst=src)
     for rank in range(8):
-        (source,) = checkpoint.source_ranks(rank, src, dst)
+        (source,) = checkpoint.source_ranks(src, dst, rank)
         shutil.copytree(f"all/rank_{source}", f"host{rank}/rank_{source}")
         checkpoint.reshard(f"host{rank}", "out", src=src, dst=dst, rank=rank)
     assert_same(checkpoint.load("out"), arrays)

@@ -74,3 +74,11 @@ def test_alone_it_checks_every_checksum():
 def test_names_shapes_dtypes_and_values(other, words):
     with refused(*words):
         checkpoint.verify(write("a.ckpt", {"w": arange(2), "note": "a"}), write("b.ckpt", other))
+
+
+def test_each_side_is_described_by_its_own_option():
+    whole, split = write("a.ckpt", {"w": arange(4)}), write_split("b", {"w": arange(4)}, {"w": tp(2, "tp")})
+    with refused("nothing tells their layouts", "--to"):
+        checkpoint.verify(whole, split)
+    with refused("the other checkpoint, but there is none"):
+        checkpoint.verify(whole, dst={"w": tp(2, "tp")})
