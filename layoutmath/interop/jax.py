@@ -47,7 +47,8 @@ def to_terms(x: Any) -> tuple[Layout, dict[str, Any]]:
     if isinstance(sharding, SingleDeviceSharding):
         return Layout(Mesh({}, ranks=[device.id for device in sharding.device_set])), {}
     if not isinstance(sharding, NamedSharding):
-        raise TypeError(f"x must be a NamedSharding or an array that has one, not {type(sharding).__name__}")
+        given = type(x).__name__ + ("" if sharding is x else f" with the sharding {sharding!r:.80}")
+        raise TypeError(f"x must be a NamedSharding or an array that has one, not {given}")
     if isinstance(sharding.mesh, AbstractMesh):
         raise LayoutError("the sharding's mesh is abstract, so it has no devices to be ranks; use a jax.sharding.Mesh")
     if getattr(sharding, "_logical_device_ids", None) is not None:

@@ -74,7 +74,7 @@ def test_generated_models(run, model):
 
 
 def on_rank_large(staging):
-    rank, shapes = dist.get_rank(), {"wide": (4, 8, 1500), "tall": (1024, 1024), "empty": (0, 4)}
+    rank, shapes = dist.get_rank(), {"wide": (4, 8, 1500), "tall": (min(staging // 2500, 1024), 1024), "empty": (0, 4)}
     shapes |= {f"small{i}": (4, 4 * i) for i in range(1, 40)}
     wholes = {name: marked(shape, np.int32) for name, shape in shapes.items()}
     for src, dst in [(ROWS, COLUMNS), (COLUMNS, ROWS), (ROWS, COPIES)]:
@@ -134,8 +134,10 @@ def test_generated_reductions(run):
 
 
 def on_rank_rounding():
-    local = torch.full((1 << 23,), [256.0, 1.0, 1.0, 2.0][dist.get_rank()], dtype=torch.bfloat16)
-    total = reshard(local, local.shape, COPIES, lm.Layout(lm.Mesh({})), reduce="sum")
+    local = torch.full((4096,), [256.0, 1.0, 1.0, 2.0][dist.get_rank()], dtype=torch.bfloat16)
+    with pytest.MonkeyPatch.context() as patch:
+        patch.setattr(single, "STAGING_BYTES", local.nbytes)
+        total = reshard(local, local.shape, COPIES, lm.Layout(lm.Mesh({})), reduce="sum")
     return total if total is None else (total.dtype, total.unique().tolist())
 
 

@@ -97,6 +97,8 @@ def read_item(x: Any, opt_group_size: int | None = None) -> Item:
         fields = dict(x)
     elif hasattr(x, "opt_weight_shard_step"):
         fields = _message_fields(x)
+    elif hasattr(x, "to_dict"):
+        raise TypeError("this takes strategy items and layout tuples; for a Layout, use models.copy_groups")
     else:
         raise TypeError(
             "a MindSpore layout is a mindspore.parallel.Layout, a strategy item or a parameter's layout tuple,"
