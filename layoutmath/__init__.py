@@ -26,6 +26,8 @@ from layoutmath.core.transfers import Transfer, Transfers
 from layoutmath.core.values import Box, Piece
 from layoutmath.errors import LayoutError
 
+__version__ = "0.1.0"
+
 __all__ = [
     "Box",
     "Cut",
