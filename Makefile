@@ -7,7 +7,7 @@ export PATH := $(BIN):$(PATH)
 export PIP_DISABLE_PIP_VERSION_CHECK := 1
 
 .PHONY: build demo test test-slow test-openmpi test-peers test-aarch64 lint bench clean
-.PHONY: test-long sanitize coverage
+.PHONY: test-long sanitize coverage test-install test-network
 .SECONDARY:
 
 build: $(ENVS)/main/run.installed
@@ -33,6 +33,17 @@ test-slow: build $(ENVS)/main/test.installed $(ENVS)/openmpi/openmpi.installed
 test-peers: build $(ENVS)/peers/peers.installed $(ENVS)/mindspore/mindspore.installed
 	$(ENVS)/peers/bin/python -m pytest -q tests/peers --ignore=tests/peers/mindspore
 	$(ENVS)/mindspore/bin/python -m pytest -q tests/peers/mindspore
+
+# Build a wheel from the sdist for each of PYTHONS, and use it outside the checkout. FROM_SOURCE=1 also installs from the
+# sdist and from a git URL, which compiles twice more: make test-install PYTHONS="python3.10 python3.14" FROM_SOURCE=1
+test-install: export LAYOUTMATH_TEST_PYTHONS = $(PYTHONS)
+test-install: $(ENVS)/release/release.installed
+	$(ENVS)/release/bin/python -m pytest -q -rs $(if $(FROM_SOURCE),-m '') tests/release/test_build.py tests/release/test_install.py
+
+# Ranks in network namespaces of their own, with both MPIs. It needs Linux and root, and skips without them.
+test-network: build $(ENVS)/main/test.installed $(ENVS)/openmpi/openmpi.installed
+	$(BIN)/python -m pytest -q -rs tests/release/test_network.py
+	$(ENVS)/openmpi/bin/python -m pytest -q -rs tests/release/test_network.py
 
 # The next three take TESTS, pytest's arguments, to run a part of the suite: make sanitize TESTS=tests/core
 TESTS ?= --ignore=tests/peers
