@@ -70,7 +70,7 @@ sanitize: $(ENVS)/main/run.installed $(ENVS)/main/test.installed
 	    $(BIN)/python -m pytest -q --timeout=0 --capture=sys -W error::pytest.PytestUnraisableExceptionWarning $(TESTS)
 
 coverage: $(ENVS)/main/run.installed $(ENVS)/main/test.installed
-	$(call build_copy,-O0 -g0 --coverage)
+	$(call build_copy,-O0 -g0 --coverage -fprofile-update=atomic)
 	cd build/$@ && find . \( -name '*.gcda' -o -name '.coverage*' \) -delete
 	cd build/$@ && $(BIN)/coverage run -m pytest -q --timeout=0 $(TESTS)
 	cd build/$@ && $(BIN)/coverage combine --quiet && $(BIN)/python tests/line_coverage.py

@@ -71,6 +71,14 @@ def test_every_pair_of_cuts_can_be_planned(n):
         assert check_plan(Reshard((n,), src, dst, None)) is not None
 
 
+@pytest.mark.parametrize("ways", [2, 3])
+def test_copies_that_cut_across_scattered_axes(ways):
+    mesh = Spec("Mesh", {"a": 3, "b": 2, "c": 2})
+    partial = Spec("Layout", mesh, (Spec("Cut", ("c", "a"), ways=ways),))
+    for other in (Spec("Layout", mesh, ("b",)), Spec("Layout", mesh, (Spec("Cut", ("b", "a"), ways=5 - ways),))):
+        assert check_plan(Reshard((6,), partial, other, None)) and check_plan(Reshard((6,), other, partial, None))
+
+
 def block_layout(axes, dims, first_rank=0):
     size = lm.Mesh(axes).size
     return lm.Layout(lm.Mesh(axes, ranks=range(first_rank, first_rank + size)), dims)
@@ -157,6 +165,8 @@ def test_transfers_are_a_sequence():
     del plan
     assert (len(transfers), transfers[0].src, transfers[-1].src) == (4, 0, 3)
     assert [transfer.src for transfer in transfers[::-2]] == [3, 1]
+    with pytest.raises(TypeError, match="integer or a slice"):
+        transfers["src"]
     for index in (4, -5):
         with pytest.raises(IndexError):
             transfers[index]
