@@ -138,11 +138,15 @@ def misfit(x: Any, layout: Layout) -> str | None:
     return f"rank {rank} has a shard of shape {found}, but {x.placements} gives it {expected}. {way_out}"
 
 
-@lru_cache(maxsize=256)
-def _check_ascending(mesh: Mesh, shardings: tuple[_Sharding, ...]) -> None:
+@lru_cache(maxsize=64)
+def _unsorted_axes(mesh: Mesh) -> list[int]:
     ranks = np.reshape(mesh.ranks, tuple(mesh.axes.values()))
-    for axis, _, _ in shardings:
-        if (np.diff(ranks, axis=axis) < 0).any():
+    return [axis for axis in range(ranks.ndim) if (np.diff(ranks, axis=axis) < 0).any()]
+
+
+def _check_ascending(mesh: Mesh, shardings: tuple[_Sharding, ...]) -> None:
+    for axis in _unsorted_axes(mesh):
+        if any(axis == sharded for sharded, _, _ in shardings):
             raise LayoutError(
                 f"the ranks of {mesh!r:.120} do not ascend along {list(mesh.axes)[axis]!r}, so it is not defined where"
                 " a DTensor's shards lie: torch's checkpoints go by the mesh's order, but its collectives by the ranks'"
