@@ -15,12 +15,14 @@ from contextlib import suppress
 from functools import cache
 from typing import Any, NoReturn, final
 
+import numpy as np
 from mpi4py import MPI
 
 from layoutmath.errors import LayoutError
 
 GRACE = 10.0  # seconds that an exiting process gives the calls that nobody has waited for
 _unfinished: set["Handle"] = set()
+abandoned: list[Any] = []  # holds for ever what MPI may still read or write after a call was cut short
 
 
 @final
@@ -112,9 +114,19 @@ class Worker:
             self._changed.notify_all()
 
 
-def snapshot(argument: Any) -> Any:
-    """The caller may reuse a list or a dict as soon as the call is started, though not the arrays in it."""
-    return argument.copy() if type(argument) in (list, dict) else argument
+def snapshot(argument: Any, depth: int = 2) -> Any:
+    """The caller may reuse its lists and dicts as soon as the call is started, though not the arrays in them."""
+    if depth and isinstance(argument, dict):
+        return argument.copy()
+    if depth and (isinstance(argument, list) or type(argument) is tuple):  # `all_to_all` takes a list of lists
+        entries = [snapshot(entry, depth - 1) for entry in argument]
+        return entries if isinstance(argument, list) else tuple(entries)
+    return argument
+
+
+def snapshot_numbers(numbers: Any) -> Any:
+    """The same for counts or a shape, which are no data even if they come as an array."""
+    return numbers.copy() if isinstance(numbers, np.ndarray) else numbers
 
 
 def require_threads() -> None:
@@ -136,6 +148,15 @@ def wait_until(is_done: Callable[[], object], timeout: float | None, who: str, w
             time.sleep(1e-4)
         else:
             os.sched_yield()
+
+
+def wait_for(request: MPI.Request, timeout: float | None, who: str, what: str) -> None:
+    """Wait for a request, which keeps its buffers alive."""
+    try:
+        wait_until(request.Test, timeout, who, what)
+    except BaseException:
+        abandoned.append(request)
+        raise
 
 
 def abort(status: int) -> NoReturn:

@@ -57,7 +57,7 @@ class Communicator:
     ) -> None:
         self._engine, self._mailbox, settings = start(comm, Settings(timeout, shared_memory, bucket_mb, message_bytes))
         self._bucket_mb: dict[str, float] = settings.bucket_mb
-        self._groups = Groups(self._engine, lambda comm: Communicator(comm, **settings._asdict()))
+        self._groups = Groups(self._engine, settings.timeout, lambda comm: Communicator(comm, **settings._asdict()))
 
     def __del__(self) -> None:
         if hasattr(self, "_engine"):  # the cache refers back to the engine; without it, all is freed at once
@@ -118,6 +118,8 @@ class Communicator:
         >>> Communicator().reshard(np.ones((2, 1)), (2, 1), lm.Layout(mesh, ("tp",)), lm.Layout(mesh), axes=(1, 0))
         array([[1., 1.]])
         """
+        if async_op:
+            shape, axes = background.snapshot_numbers(shape), background.snapshot_numbers(axes)
         return self._run(async_op, resharding.reshard, local, out, shape, dtype, src, dst, reduce, over, axes)
 
     def prepare(
@@ -259,7 +261,9 @@ class Communicator:
         >>> Communicator().reduce_scatter(np.arange(5), counts=[2], displs=[3])
         array([3, 4])
         """
-        shares = axis, background.snapshot(counts), background.snapshot(displs)
+        shares = axis, counts, displs
+        if async_op:
+            shares = axis, background.snapshot_numbers(counts), background.snapshot_numbers(displs)
         return self._run(async_op, reduction, "reduce_scatter", x, op, out, buckets, self._bucket_mb, shares)
 
     # Moving
@@ -309,12 +313,14 @@ class Communicator:
     ) -> Any:
         """This rank's entry of the list `x` of `root`; or, if that is one array, its share along `axis`.
 
-        The shares are equal, or of the lengths in `counts`. Only the root's `x`, `axis` and `counts` are read.
+        The shares are equal, or of the lengths in `counts`. Only the root's `x` and `axis` are read, and the other
+        ranks need not pass `counts`.
 
         >>> import numpy as np
         >>> Communicator().scatter([np.array([1, 2])])
         array([1, 2])
         """
+        counts = background.snapshot_numbers(counts) if async_op else counts
         return self._run(async_op, moves.scatter, x, root, axis, counts, out)
 
     def all_to_all(self, x: Sequence[Any], *, out: Sequence[Any] | None = None, async_op: bool = False) -> Any:
@@ -409,8 +415,8 @@ class Communicator:
 
         >>> Communicator().free()
         """
-        self._mailbox.close()
         self._engine.close()
+        self._mailbox.close()
         self._groups.free_all()
         self._engine.comm.free()
 

@@ -21,7 +21,7 @@ from layoutmath.mpi.transport cimport REFUSAL
 import numpy as np
 
 from layoutmath.errors import LayoutError
-from layoutmath.mpi.background import Worker
+from layoutmath.mpi.background import Worker, abandoned
 from layoutmath.mpi.calls import name_ranks
 from layoutmath.mpi.overlaps import check_ties, separate
 from layoutmath.mpi.steps import STAGING_BYTES
@@ -30,9 +30,6 @@ cnp.import_array()
 
 cdef enum:
     CACHE_SIZE = 512  # exchanges
-
-# Memory that MPI may still read or write, after a call was cut short. It is never freed.
-cdef list abandoned = []
 
 
 @cython.final
@@ -106,6 +103,8 @@ cdef class Engine:
     def close(self):
         """Let go of the window and the buffers, once the calls in flight are done."""
         self.worker.drain()
+        if self.busy:
+            raise LayoutError("free: a collective is still waiting, on another thread or under this signal handler")
         self.unusable = "this communicator has been freed"
         self.transport = self.workspace = None
         self.forget()
@@ -154,6 +153,8 @@ cdef class Checking:
     def __exit__(self, kind, error, traceback):
         if isinstance(error, Exception):
             self.engine.refuse(self.name, error)
+        elif error is not None:
+            self.engine.cut_short(self.name, error)
 
 
 @cython.final

@@ -4,24 +4,27 @@ from collections import Counter
 from collections.abc import Callable, Sequence
 from typing import TYPE_CHECKING, Any
 
+import numpy as np
 from mpi4py import MPI
 
 from layoutmath.core.checks import as_ints
 from layoutmath.core.mesh import Mesh
 from layoutmath.errors import LayoutError
 from layoutmath.mpi.arguments import read_axis_names
-from layoutmath.mpi.calls import Call
+from layoutmath.mpi.background import abandoned, wait_for
+from layoutmath.mpi.calls import Call, digest_of
 from layoutmath.mpi.exchange import Engine
 from layoutmath.mpi.resharding import check_ranks
 from layoutmath.mpi.startup import out_of_communicators
+from layoutmath.mpi.transport import GROUP_TAG
 
 if TYPE_CHECKING:
     from layoutmath.mpi.communicator import Communicator
 
 
 class Groups:
-    def __init__(self, engine: Engine, wrap: Callable[[MPI.Intracomm], "Communicator"]) -> None:
-        self._engine, self._wrap = engine, wrap
+    def __init__(self, engine: Engine, timeout: float | None, wrap: Callable[[MPI.Intracomm], "Communicator"]) -> None:
+        self._engine, self._timeout, self._wrap = engine, timeout, wrap
         self._named: dict[str, tuple[tuple[int, ...], Communicator | None]] = {}
         self._by_axes: dict[tuple[Mesh, tuple[str, ...]], Communicator] = {}
         self._by_ranks: dict[tuple[int, ...], Communicator] = {}  # different meshes often give the same group
@@ -103,18 +106,38 @@ class Groups:
 
     def _add(self, mesh: Mesh, names: tuple[str, ...], ranks: tuple[int, ...]) -> "Communicator":
         if ranks not in self._by_ranks or not self._by_ranks[ranks]._engine.comm:
+            self._meet(ranks)
             self._by_ranks[ranks] = self._make(ranks)
         group = self._by_axes[mesh, names] = self._by_ranks[ranks]
         return group
 
+    def _meet(self, ranks: tuple[int, ...]) -> None:
+        """A vote among `ranks` alone, since MPI's wait for a group's members has no timeout and no check."""
+        engine = self._engine
+        if not engine.comm:
+            raise LayoutError("this communicator has been freed")
+        place, who = ranks.index(engine.rank), f"along on rank {engine.rank}"
+        ballot, heard = np.array([digest_of(str(ranks))], np.uint64), np.empty(1, np.uint64)
+        for bit in range((len(ranks) - 1).bit_length()):
+            before, after = (ranks[(place + shift) % len(ranks)] for shift in (-(1 << bit), 1 << bit))
+            sent = engine.comm.Isend(ballot, after, GROUP_TAG)
+            try:
+                wait_for(engine.comm.Irecv(heard, before, GROUP_TAG), self._timeout, who, f"rank {before}")
+                wait_for(sent, self._timeout, who, f"rank {after}")
+            except BaseException as error:
+                abandoned.append((sent, engine))
+                engine.cut_short("along", error)
+                raise
+            ballot *= ballot == heard
+        if not ballot[0]:
+            raise LayoutError("along: the members of this group differ on its ranks; pass the same mesh and axes")
+
     def _make(self, ranks: tuple[int, ...]) -> "Communicator":
         """Only `ranks` take part."""
-        if not self._engine.comm:
-            raise LayoutError("this communicator has been freed")
         everyone = self._engine.comm.Get_group()
         members = everyone.Incl(ranks)
         try:
-            comm = self._engine.comm.Create_group(members)
+            comm = self._engine.comm.Create_group(members, GROUP_TAG)  # Open MPI sends messages with this tag
         except MPI.Exception as failure:
             raise out_of_communicators(failure) from None
         finally:

@@ -129,7 +129,9 @@ def _share(
         exchange = engine.cache.get(key)
         if exchange is None:
             specs = [Spec("a header", (len(headers) * width,), _BYTE)], [Spec("a header", (count * width,), _BYTE)]
-            exchange = engine.remember(key, Exchange(engine, call, *specs, steps(engine, width, root)))
+            # A digest of its own, or a rank that is out of step could take headers for data.
+            sharing = Call(call.name, (*call.fields, ("the bytes in a header", width)))
+            exchange = engine.remember(key, Exchange(engine, sharing, *specs, steps(engine, width, root)))
         (table,) = exchange.run([_pack(tuple(headers), width)], [None])
         received, needed = _unpack(table.tobytes(), width)
         if needed <= width:

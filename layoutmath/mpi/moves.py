@@ -143,9 +143,17 @@ def scatter(engine: Engine, x: Any, root: Any, axis: Any, counts: Any, out: Any)
     with engine.checking("scatter"):
         key = (call, text)
         header, exchange = engine.cache.get(key) or engine.remember(key, _build_scatter(engine, call, text, root))
+        if counts is not None and engine.rank != root:
+            _check_counts(list(as_ints(counts, "counts")), text)
         targets = match(header.form, out, "out")
     results = exchange.run(arrays, targets)
     return header.dress(results) if out is None else out
+
+
+def _check_counts(counts: list[int], text: bytes) -> None:
+    _, given = json.loads(text.partition(b"\n")[0]) or (None, None)
+    if counts != given:
+        raise LayoutError(f"counts is {counts!r:.160}, but {given!r:.160} on the root; pass the root's, or none")
 
 
 def _read_scattered(x: Any, size: int, axis: Any, counts: Any) -> tuple[bytes, list[Any]]:

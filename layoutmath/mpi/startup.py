@@ -49,7 +49,7 @@ def start(comm: MPI.Intracomm | None, given: Settings) -> tuple[Engine, Mailbox,
         settings, error = Settings(), refusal
 
     who = f"Communicator() on rank {comm.rank}"
-    background.wait_until(comm.Ibarrier().Test, settings.timeout, who, "the other ranks to make it too")
+    background.wait_for(comm.Ibarrier(), settings.timeout, who, "the other ranks to make it too")
     try:
         own = _Duplicate(comm.Dup())
         node = window.first_rank_of_node(own)

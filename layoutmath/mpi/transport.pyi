@@ -5,6 +5,7 @@ from mpi4py import MPI
 
 from layoutmath.mpi.algorithms import Topology
 
+GROUP_TAG: int
 FIRST_FREE_TAG: int
 
 def region_bytes(ranks: int) -> int: ...

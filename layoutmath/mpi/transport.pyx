@@ -34,7 +34,7 @@ cdef extern from "<sched.h>" nogil:
     int sched_yield() noexcept
 
 cdef enum:
-    VOTE_TAG, DATA_TAG, UNUSED_TAG, TAG_COUNT
+    VOTE_TAG, DATA_TAG, MEETING_TAG, UNUSED_TAG, TAG_COUNT
 
 cdef enum:
     # Each of these is a pair of signals, for odd and even calls: no rank is ever more than one vote ahead of another.
@@ -52,7 +52,7 @@ cdef enum:
 cdef double POLL_EVERY = 2e-4, SLEEP_AFTER = 5e-3  # seconds of waiting
 cdef object BYTE = MPI.BYTE
 
-FIRST_FREE_TAG = TAG_COUNT
+GROUP_TAG, FIRST_FREE_TAG = MEETING_TAG, TAG_COUNT
 
 
 def region_bytes(int ranks):

@@ -17,7 +17,7 @@ from mpi4py import MPI
 
 from layoutmath.errors import LayoutError
 from layoutmath.mpi.algorithms import Topology
-from layoutmath.mpi.background import wait_until
+from layoutmath.mpi.background import wait_for
 from layoutmath.mpi.transport import Transport, region_bytes
 
 TOTAL_BYTES = 32 << 20  # that one rank adds to all its windows together
@@ -66,13 +66,13 @@ def _open(
                 os.ftruncate(descriptor, share * len(members))
                 status = os.fstat(descriptor)
                 offer[0] = os.fsencode(path), status.st_dev, status.st_ino
-        wait_until(comm.Iallgather(offer.view(np.uint8), offers.view(np.uint8)).Test, timeout, *waiting)
+        wait_for(comm.Iallgather(offer.view(np.uint8), offers.view(np.uint8)), timeout, *waiting)
         if not alone and sum(_shares.values()) + share <= TOTAL_BYTES:
             with suppress(OSError):
                 window = _attach(offers[members[0]].item(), share, members.index(comm.rank), len(members))
                 _shares[window] = share
         usable = np.array(alone or window is not None, np.intc)
-        wait_until(comm.Iallreduce(MPI.IN_PLACE, usable, MPI.MIN).Test, timeout, *waiting)
+        wait_for(comm.Iallreduce(MPI.IN_PLACE, usable, MPI.MIN), timeout, *waiting)
     return bool(usable), window
 
 

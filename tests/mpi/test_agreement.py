@@ -40,6 +40,7 @@ def bad_calls(comm, odd, out):
         "broadcast: root is 1 on rank 1 but 0": lambda: comm.broadcast(x, root=odd, out=out),
         "gather: root is 1 on rank 1 but 0": lambda: comm.gather(x, root=odd),
         "scatter: root is 1 on rank 1 but 0": lambda: comm.scatter(x, root=odd),
+        "scatter on rank 1: counts is [2999, 3001": lambda: comm.scatter(x, counts=counts),
         "reduce_scatter: counts is [2999, 3001": lambda: comm.reduce_scatter(x, counts=counts),
         "all_gather: axis is 1 on rank 1 but 0": lambda: comm.all_gather(x, axis=odd),
         "of shape (3000, 3) on rank 1 but float32 of shape (3000, 4) on rank 0": lambda: comm.all_gather(

@@ -4,6 +4,7 @@ import gc
 import threading
 import time
 import weakref
+from collections import OrderedDict
 
 import numpy as np
 import pytest
@@ -58,6 +59,27 @@ def test_a_call_progresses_while_the_caller_computes(ranks, path):
     path.run(ranks, without_waiting)
 
 
+def reusing_containers(comm):
+    go, one = threading.Event(), np.ones(2)
+    state, nested, counts = OrderedDict(w=one), [[one], [one]], np.array([2, 0])
+    comm._engine.submit(go.wait)
+    handles = [
+        comm.all_reduce(state, async_op=True),
+        comm.all_to_all(nested, async_op=True),
+        comm.reduce_scatter(one, counts=counts, async_op=True),
+        comm.scatter(one, counts=counts, async_op=True),
+    ]
+    state["w"] = nested[0][0] = nested[1][0] = np.zeros(2)
+    counts[:] = 1
+    go.set()
+    share = one[: 2 - 2 * comm.rank]
+    assert_same([handle.wait() for handle in handles], [{"w": 2 * one}, [[one], [one]], 2 * share, share])
+
+
+def test_lists_dicts_and_counts_may_be_reused_at_once(ranks):
+    one_node(2).run(ranks, reusing_containers)
+
+
 def failing(comm):
     bad = comm.all_reduce("text" if comm.rank else np.ones(1), async_op=True)
     good = comm.all_reduce(np.ones(1), async_op=True)
@@ -87,6 +109,8 @@ def two_threads(comm):
     with pytest.raises(lm.LayoutError, match="another thread is using this communicator"):
         while True:
             comm._engine.begin("all_reduce")
+    with pytest.raises(lm.LayoutError, match="free: a collective is still waiting"):
+        comm.free()
     MPI.COMM_WORLD.send(None, 1)
     thread.join()
 

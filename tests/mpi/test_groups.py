@@ -84,3 +84,20 @@ def many_groups(comm):
 
 def test_communicators_are_cached_or_given_back(ranks):
     one_node(1).run(ranks, many_groups)
+
+
+def a_stage_that_does_not_meet(world):
+    comm = make(one_node(3))
+    if comm.rank < 2:
+        with pytest.raises(lm.LayoutError, match="along: the members of this group differ on its ranks"):
+            comm.along(lm.Mesh({"tp": 2}, ranks=[comm.rank, 1 - comm.rank]), "tp")
+        assert members(comm.along(lm.Mesh({"tp": 2}), "tp"), comm) == [0, 1]
+    if comm.rank == 1:
+        comm._groups._timeout = 0.05
+        with pytest.raises(TimeoutError, match=r"along on rank 1 has waited 0\.05 s for rank 2"):
+            comm.along(lm.Mesh({"tp": 2}, ranks=[1, 2]), "tp")
+    world.barrier()
+
+
+def test_a_group_of_some_ranks_is_checked_and_timed(ranks):
+    one_node(3).run(ranks, a_stage_that_does_not_meet)

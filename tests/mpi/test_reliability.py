@@ -79,6 +79,29 @@ def test_ctrl_c_ends_a_wait(ranks, path):
     path.run(ranks, interrupted, path)
 
 
+class Interrupting(dict):
+    def __iter__(self):
+        raise KeyboardInterrupt
+
+
+def interrupted_between_headers_and_data(comm):
+    pair = make(one_node(2))
+    pair.barrier()
+    if comm.rank == 0:
+        with pytest.raises(KeyboardInterrupt):
+            pair.broadcast({"w": np.ones(1)}, out=Interrupting())
+        with pytest.raises(lm.LayoutError, match="an earlier broadcast was cut short by KeyboardInterrupt"):
+            pair.barrier()
+    else:
+        pair._engine.transport.timeout = 0.3
+        with pytest.raises(TimeoutError):
+            pair.broadcast()
+
+
+def test_ctrl_c_between_the_parts_of_a_call_is_not_forgotten(ranks):
+    one_node(2).run(ranks, interrupted_between_headers_and_data)
+
+
 def beside_the_users_messages(comm):
     """Rank 1 only comes to the barrier once rank 0's MPI has sent a strided message, which takes polling."""
     from mpi4py import MPI
