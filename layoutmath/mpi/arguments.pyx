@@ -6,7 +6,7 @@ The *form* of such an argument is None for one array, `(list, length)`, `(tuple,
 cimport numpy as cnp
 from libc.stdint cimport uint64_t
 
-from layoutmath.core.arrays cimport as_array
+from layoutmath.core.arrays cimport Span as Extent, as_array, span
 from layoutmath.core.checks cimport MAX_SIZE, read_int
 
 from collections.abc import Mapping
@@ -75,6 +75,16 @@ cpdef uint64_t signature(list arrays) except? 0:
         for axis in range(array.ndim):
             state = mix(state, array.shape[axis])
     return state
+
+
+def extents(list arrays):
+    """The addresses at which each array starts and stops."""
+    cdef Extent extent
+    found = []
+    for array in arrays:
+        extent = span(<cnp.ndarray?>array)
+        found.append((extent.start, extent.stop))
+    return found
 
 
 cdef bint is_simple(cnp.dtype dtype) noexcept:

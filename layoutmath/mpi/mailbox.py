@@ -18,8 +18,9 @@ from layoutmath.core.arrays import as_output
 from layoutmath.core.checks import as_int
 from layoutmath.errors import LayoutError
 from layoutmath.mpi import headers
-from layoutmath.mpi.arguments import match, read_rank
-from layoutmath.mpi.background import Handle, require_threads, wait_until
+from layoutmath.mpi.arguments import extents, match, read_rank
+from layoutmath.mpi.background import Handle, abandoned, require_threads, wait_until
+from layoutmath.mpi.overlaps import check_ties, separate
 from layoutmath.mpi.transport import FIRST_FREE_TAG
 
 LARGEST_MESSAGE = 1 << 30  # bytes; Open MPI counts them in 32 bits
@@ -44,8 +45,13 @@ class Mailbox:
         self._lock = threading.RLock()
         self._started: dict[Operation, Handle | None] = {}
         self._inboxes: dict[tuple[int, int], _Inbox] = {}
+        self._broken: set[tuple[int, int]] = set()  # the sources and tags of which a message has been lost
         self._thread: threading.Thread | None = None
         self._freed = False
+
+    def __del__(self) -> None:
+        if self._started:  # detached messages, whose arrays MPI may be using
+            abandoned.append(self._started)
 
     def send(self, x: Any, dest: int, tag: int, async_op: bool) -> Any:
         return self._run(self._send(x, dest, tag), async_op, "send", f"rank {dest} to receive tag {tag}")
@@ -140,6 +146,11 @@ class Mailbox:
 
     def _recv(self, source: int, tag: int, out: Any) -> Operation:
         source, tag = address = self._address(source, "source", tag)
+        if address in self._broken:
+            raise LayoutError(
+                f"an earlier recv from rank {source} with this tag was cut short in the middle of a message, which is "
+                "lost; use another tag, or make a new Communicator on all ranks"
+            )
         inbox, turn = self._inboxes.get(address) or self._inboxes.setdefault(address, _Inbox()), object()
         inbox.turns.append(turn)
         try:
@@ -151,6 +162,8 @@ class Mailbox:
             header = headers.decode(text)
             try:
                 targets = _targets(header, out, source)
+                several = out is not None and len(targets) > 1
+                ties = separate(targets, extents(targets), (), header.specs("out")) if several else []
                 arrays = [array if array.flags.c_contiguous else np.empty_like(array, order="C") for array in targets]
             except BaseException:
                 inbox.header = text  # the message stays for the next recv
@@ -160,10 +173,15 @@ class Mailbox:
             inbox.turns.remove(turn)
             if not inbox.turns and inbox.header is None:
                 del self._inboxes[address]
-        yield from self._complete(requests)
+        try:
+            yield from self._complete(requests)
+        except BaseException:
+            self._broken.add(address)
+            raise
         for target, array in zip(targets, arrays, strict=True):
             if target is not array:
                 target[...] = array
+        check_ties(ties, targets)
         return header.dress(targets) if out is None else out
 
     def _has_header(self, inbox: _Inbox, source: int, tag: int) -> bool:

@@ -1,7 +1,9 @@
 """`send` and `recv` on real ranks."""
 
+import gc
 import random
 import time
+import weakref
 
 import numpy as np
 import pytest
@@ -123,3 +125,41 @@ def late_sender(comm):
 
 def test_a_recv_that_timed_out_can_be_tried_again(ranks):
     one_node(2).run(ranks, late_sender)
+
+
+def outputs_that_meet(comm):
+    out, one = np.zeros(3), np.ones(2)
+    comm.send([one, 2 * one], 0)
+    with pytest.raises(LayoutError, match=r"out\[0\] and out\[1\] overlap"):
+        comm.recv(0, out=[out[:2], out[1:]])
+    with pytest.raises(LayoutError, match="are one array on this rank, but their results differ"):
+        comm.recv(0, out=[out[:2]] * 2)
+    comm.send([3 * one] * 2, 0)
+    comm.recv(0, out=[out[:2]] * 2)
+    assert out.tolist() == [3, 3, 0]
+
+
+def test_recv_does_not_write_one_array_over_another(ranks):
+    one_node(1).run(ranks, outputs_that_meet)
+
+
+def half_a_message(_):
+    """The header comes, and the data does not."""
+    from layoutmath.mpi import headers
+
+    comm, out = make(one_node(1), timeout=0.05), np.zeros(2)
+    own, (_, tag), alive = comm._engine.comm, comm._mailbox._address(0, "dest", 0), weakref.ref(out)
+    sent = own.Isend(headers.read(out, "x")[0], 0, tag)
+    with pytest.raises(TimeoutError):
+        comm.recv(0, out=out)
+    with pytest.raises(LayoutError, match="was cut short in the middle of a message"):
+        comm.recv(0)
+    del comm, out
+    gc.collect()
+    assert alive() is not None, "MPI can still write to it"
+    sent.Wait()
+    own.Send(np.ones(2).view(np.uint8), 0, tag + 1)
+
+
+def test_a_recv_that_is_cut_short_neither_skips_a_message_nor_frees_its_array(ranks):
+    one_node(1).run(ranks, half_a_message)
