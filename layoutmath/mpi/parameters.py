@@ -1,6 +1,7 @@
 """A model's arrays, registered once, so that each step of data-parallel training is one call."""
 
 from collections.abc import Iterator, Mapping
+from functools import cache
 from math import sqrt
 from typing import Any, Literal, NamedTuple, final
 
@@ -12,7 +13,7 @@ from layoutmath.core.checks import as_int
 from layoutmath.core.reduce import is_finite, squared_norm
 from layoutmath.errors import LayoutError
 from layoutmath.mpi import moves, reductions
-from layoutmath.mpi.arguments import names, read_rank
+from layoutmath.mpi.arguments import as_arrays, extents, names, read_rank
 from layoutmath.mpi.calls import Call, array_fields
 from layoutmath.mpi.communicator import Communicator
 from layoutmath.mpi.entries import check_reduction
@@ -20,11 +21,6 @@ from layoutmath.mpi.exchange import Engine, Exchange
 from layoutmath.mpi.steps import Spec
 
 KINDS = ("weight", "statistic", "constant")
-_AVERAGE_GRADIENTS = {
-    (finite, norms): Call("average_gradients", (("check_finite", finite), ("norms", norms)))
-    for finite in (False, True)
-    for norms in (False, True)
-}
 
 
 class Gradients(NamedTuple):
@@ -46,8 +42,7 @@ class Gradients(NamedTuple):
 
 
 class _Entry(NamedTuple):
-    value: Any
-    array: NDArray[Any]
+    value: Any  # viewed anew in each call, since a tensor's storage can be replaced
     kind: str
     gradient: Any
     copies: int
@@ -112,7 +107,7 @@ class Parameters:
         """Register an array. A "weight" has a gradient, a "statistic" is averaged, and a "constant" is only broadcast.
 
         `gradient` is the array that will hold a weight's gradient, if that is always the same one. `copies` is the
-        number of ranks that hold this same array among those of `norms=`; by default, the size of `comm`.
+        number of ranks that hold this same array in the communicator given as `norms=`; by default, the size of `comm`.
         """
         if not isinstance(name, str):
             raise TypeError(f"name must be a string, not {type(name).__name__}")
@@ -135,7 +130,9 @@ class Parameters:
                     f"{name!r} has dtype {averaged.dtype}, which cannot be averaged; add it with kind='constant'"
                 ) from None
         copies = self._comm.size if copies is None else as_int(copies, "copies", 1)
-        self._change()[name] = _Entry(array, plain, kind, gradient, copies)
+        if copies < self._comm.size:
+            raise LayoutError(f"copies is {copies}, but the {self._comm.size} ranks of comm alone hold a copy each")
+        self._change()[name] = _Entry(array, kind, gradient, copies)
 
     def remove(self, name: str) -> None:
         """Forget one array."""
@@ -167,9 +164,17 @@ class Parameters:
         ranks at an infinity or a NaN. `norms=True` adds the norms; for a model that is sharded too, pass instead the
         communicator of all its ranks.
         """
-        if async_op and isinstance(norms, Communicator) and norms is not self._comm:
-            raise LayoutError("norms over another communicator cannot be taken in the background; drop async_op")
-        return self._comm._run(async_op, self._average_gradients, gradients, missing, check_finite, norms)
+        if not isinstance(norms, Communicator) or norms is self._comm:
+            return self._comm._run(async_op, self._average_gradients, gradients, missing, check_finite, norms)
+        try:  # the model's other groups are on their way to `norms`, and must hear of a failure in this one
+            with self._comm._engine.checking("average_gradients"):
+                if async_op:
+                    raise LayoutError("norms over another communicator cannot run in the background; drop async_op")
+            averaged, squares = self._average(self._comm._engine, gradients, missing, check_finite, norms)
+        except (LayoutError, TypeError) as error:
+            with norms._engine.checking("norms"):
+                raise error
+        return _with_norms(averaged, squares, norms)
 
     def average_statistics(self, *, check_finite: bool = False, async_op: bool = False) -> Any:
         """Replace each statistic by its mean over the ranks."""
@@ -186,7 +191,8 @@ class Parameters:
             call = Call("broadcast", (("root", root),))
             if call not in self._prepared:
                 entries = dict(sorted(self._entries.items()))
-                form, arrays = (dict, tuple(entries)), [entry.array for entry in entries.values()]
+                form, values = (dict, tuple(entries)), [entry.value for entry in entries.values()]
+                arrays = as_arrays(form, values, "parameters")
                 specs = [Spec(n, a.shape, a.dtype) for n, a in zip(names(form, "parameters"), arrays, strict=True)]
                 rule = self._comm._bucket_mb["broadcast"]
                 described = Call(
@@ -194,49 +200,70 @@ class Parameters:
                 )
                 sides = (specs, []) if engine.rank == root else ([], specs)
                 exchange = moves.build_broadcast(engine, described, *sides, root, rule)
-                self._prepared[call] = _Prepared(exchange, entries, arrays, {})
+                self._prepared[call] = _Prepared(exchange, entries, values, {})
         exchange, _, arrays, _ = self._prepared[call]
         exchange.run(arrays if engine.rank == root else [], [] if engine.rank == root else arrays)
 
     def _prepare_average(self, engine: Engine, call: Call, kind: str, label: str) -> _Prepared:
         entries = {name: entry for name, entry in sorted(self._entries.items()) if entry.kind == kind}
         gradients = {name: entry.gradient for name, entry in entries.items()}
-        models = [
-            entry.array if entry.gradient is None else as_array(entry.gradient, label) for entry in entries.values()
-        ]
-        rule = self._comm._bucket_mb["all_reduce"]
-        exchange = reductions.build(engine, call, (dict, tuple(entries)), models, "mean", rule, labels=(label, label))
+        values = [entry.value if entry.gradient is None else entry.gradient for entry in entries.values()]
+        form, rule = (dict, tuple(entries)), self._comm._bucket_mb["all_reduce"]
+        copies = {str(name): entry.copies for name, entry in entries.items() if entry.copies != engine.size}
+        described, models = Call(call.name, (*call.fields, ("copies", copies))), as_arrays(form, values, label)
+        for name, model in zip(names(form, label), models, strict=True):
+            check_reduction(model.dtype, "mean", "op", name)
+        exchange = reductions.build(engine, described, form, models, "mean", rule, labels=(label, label))
         complete = kind != "weight" or all(gradient is not None for gradient in gradients.values())
-        prepared = self._prepared[call] = _Prepared(exchange, entries, models if complete else [], gradients)
+        prepared = self._prepared[call] = _Prepared(exchange, entries, values if complete else [], gradients)
         return prepared
 
     def _average_statistics(self, engine: Engine, check_finite: bool) -> None:
         with engine.checking("average_statistics"):
             call = Call("average_statistics", (("check_finite", bool(check_finite)),))
             prepared = self._prepared.get(call) or self._prepare_average(engine, call, "statistic", "statistics")
-        _average(prepared.exchange, prepared.arrays, check_finite)
+        _run_checked(prepared.exchange, prepared.arrays, check_finite)
 
     def _average_gradients(self, engine: Engine, given: Any, missing: str, check_finite: bool, norms: Any) -> Gradients:
+        averaged, squares = self._average(engine, given, missing, check_finite, norms)
+        return _with_norms(averaged, squares, self._comm) if norms else Gradients(averaged)
+
+    def _average(
+        self, engine: Engine, given: Any, missing: str, check_finite: bool, norms: Any
+    ) -> tuple[dict[str, Any], tuple[float, float]]:
+        """The averages; and for `norms`, this rank's squared norm before, and its share of the global one after."""
         with engine.checking("average_gradients"):
             if missing not in ("error", "zero"):
                 raise LayoutError(f"missing is {missing!r:.80}, but must be 'error' or 'zero'")
             if not isinstance(norms, (bool, Communicator)):
                 raise TypeError(f"norms must be True, False or a Communicator, not {type(norms).__name__}")
-            call = _AVERAGE_GRADIENTS[bool(check_finite), norms is not False]
+            sharded = not isinstance(norms, bool) and norms is not self._comm
+            call = _gradients_call(bool(check_finite), f"a communicator of {norms.size}" if sharded else bool(norms))
             prepared = self._prepared.get(call) or self._prepare_average(engine, call, "weight", "gradients")
             if given is None and prepared.arrays:
                 gradients, arrays = prepared.gradients.copy(), prepared.arrays
             else:
                 gradients = _complete(prepared, prepared.gradients if given is None else given, missing)
                 arrays = list(gradients.values())
+            for name, entry in prepared.entries.items() if sharded else ():
+                if entry.copies > norms.size:
+                    raise LayoutError(f"{name!r} has {entry.copies} copies, but norms has only {norms.size} ranks")
             local = sum(_squares(prepared.exchange, arrays)) if norms else 0.0
-        _average(prepared.exchange, arrays, check_finite)
+        _run_checked(prepared.exchange, arrays, check_finite)
         if not norms:
-            return Gradients(gradients)
+            return gradients, (0.0, 0.0)
         squares = zip(_squares(prepared.exchange, arrays), prepared.entries.values(), strict=True)
-        share = sum(square / entry.copies for square, entry in squares)
-        table = (self._comm if norms is True else norms).all_gather(np.array([[local, share]], np.float64), axis=0)
-        return Gradients(gradients, tuple(map(sqrt, table[:, 0])), sqrt(table[:, 1].sum()))
+        return gradients, (local, sum(square / (entry.copies if sharded else engine.size) for square, entry in squares))
+
+
+@cache
+def _gradients_call(check_finite: bool, norms: bool | str) -> Call:
+    return Call("average_gradients", (("check_finite", check_finite), ("norms", norms)))
+
+
+def _with_norms(gradients: dict[str, Any], squares: tuple[float, float], comm: Communicator) -> Gradients:
+    table = comm.all_gather(np.array([squares], np.float64), axis=0)
+    return Gradients(gradients, tuple(map(sqrt, table[:, 0])), sqrt(table[:, 1].sum()))
 
 
 def _complete(prepared: _Prepared, given: Any, missing: str) -> dict[str, Any]:
@@ -264,10 +291,16 @@ def _named(exchange: Exchange, values: list[Any]) -> Iterator[tuple[str, NDArray
 
 
 def _squares(exchange: Exchange, values: list[Any]) -> list[float]:
-    return [squared_norm(array) for _, array in _named(exchange, values)]
+    """Each array's squared norm. Tied weights share one gradient, which counts the first time."""
+    seen, squares = set(), []
+    for _, array in _named(exchange, values):
+        place = extents([array])[0], array.strides
+        squares.append(0.0 if place in seen else squared_norm(array))
+        seen.add(place)
+    return squares
 
 
-def _average(exchange: Exchange, values: list[Any], check_finite: bool) -> None:
+def _run_checked(exchange: Exchange, values: list[Any], check_finite: bool) -> None:
     if check_finite:  # first, while it can still be told whose fault it is
         with exchange.engine.checking(exchange.call.name):
             for name, array in _named(exchange, values):

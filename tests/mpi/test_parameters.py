@@ -120,3 +120,32 @@ def norms(_):
 
 def test_norms_count_copies_once(ranks):
     assert one_node(4).run(ranks, norms) == [((12, 12, 180**0.5, 208**0.5), 13)] * 4
+
+
+def norms_that_could_go_wrong(_):
+    from layoutmath.mpi import Parameters
+
+    world = make(Cluster((0, 1, 0, 1)))
+    replicas = world.along(lm.Mesh({"dp": 2, "tp": 2}), "dp")
+    parameters, tied = Parameters(replicas), np.array([np.nan if world.rank == 3 else 12.0])
+    for name in ("embedding", "head"):
+        parameters.add(name, np.zeros(1), gradient=tied, copies=4)
+
+    # The group that is sound must not wait for the one that is not.
+    with pytest.raises(lm.LayoutError, match=r"norms on ranks 1, 3: .* on rank 1: gradients\['embedding'\] holds"):
+        parameters.average_gradients(check_finite=True, norms=world)
+    tied[:] = 12
+    for over in (world, replicas, True):
+        assert parameters.average_gradients(norms=over).global_norm == 12
+    with pytest.raises(lm.LayoutError, match="drop async_op"):
+        parameters.average_gradients(norms=world, async_op=world.rank == 0)
+
+    with pytest.raises(lm.LayoutError, match="copies is 1, but the 2 ranks"):
+        parameters.add("bias", np.zeros(1), copies=1)
+    parameters.add("bias", np.zeros(1), gradient=np.zeros(1), copies=2 + 2 * replicas.rank)
+    with pytest.raises(lm.LayoutError, match=r"copies is \{'bias': 4"):
+        parameters.average_gradients(norms=world)
+
+
+def test_norms_over_a_sharded_model_are_right_or_fail_on_all_its_ranks(ranks):
+    one_node(4).run(ranks, norms_that_could_go_wrong)

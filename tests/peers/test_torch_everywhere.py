@@ -130,3 +130,20 @@ def through_files(comm, dtype, folder):
 @pytest.mark.parametrize("dtype", DTYPES)
 def test_through_files(ranks, dtype, tmp_path):
     one_node(2).run(ranks, through_files, dtype, tmp_path / "saved")
+
+
+def with_replaced_storage(comm):
+    from layoutmath.mpi import Parameters
+
+    weight, gradient, parameters = torch.zeros(2), torch.zeros(2), Parameters(comm)
+    parameters.add("w", weight, gradient=gradient)
+    for step in (1.0, 2.0):
+        weight.data, gradient.data = (torch.full((2,), step + comm.rank) for _ in range(2))
+        parameters.broadcast()
+        parameters.average_gradients()
+        assert weight.tolist() == [step] * 2
+        assert gradient.tolist() == [step + (comm.size - 1) / 2] * 2
+
+
+def test_registered_tensors_may_get_new_storage(ranks):
+    one_node(2).run(ranks, with_replaced_storage)
