@@ -42,7 +42,7 @@ class Groups:
             rank, count = Counter(ranks).most_common(1)[0]
             if count > 1:
                 raise LayoutError(f"ranks has rank {rank} {count} times, but may have each only once")
-        self._engine.agree(Call("create_group", (("name", repr(name)), ("ranks", ranks))))
+        self._engine.agree(Call("create_group", (("name", repr(str(name))), ("ranks", ranks))))
         with self._engine.checking("create_group"):  # the ranks outside the group must hear of a failure too
             group = self._make(ranks) if self._engine.rank in ranks else None
         self._engine.agree(Call("create_group"))
@@ -62,7 +62,7 @@ class Groups:
             if name == "world":
                 raise LayoutError("the group 'world' is the communicator itself; call free()")
             group = self.find(name)
-        self._engine.agree(Call("free_group", (("name", repr(name)),)))
+        self._engine.agree(Call("free_group", (("name", repr(str(name))),)))
         del self._named[name]
         if group is not None:
             group.free()
