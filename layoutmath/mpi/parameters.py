@@ -237,23 +237,25 @@ class Parameters:
                 raise LayoutError(f"missing is {missing!r:.80}, but must be 'error' or 'zero'")
             if not isinstance(norms, (bool, Communicator)):
                 raise TypeError(f"norms must be True, False or a Communicator, not {type(norms).__name__}")
-            sharded = not isinstance(norms, bool) and norms is not self._comm
-            call = _gradients_call(bool(check_finite), f"a communicator of {norms.size}" if sharded else bool(norms))
+            model_ranks = 0 if isinstance(norms, bool) or norms is self._comm else norms.size
+            over = f"a communicator of {model_ranks}" if model_ranks else bool(norms)
+            call = _gradients_call(bool(check_finite), over)
             prepared = self._prepared.get(call) or self._prepare_average(engine, call, "weight", "gradients")
             if given is None and prepared.arrays:
                 gradients, arrays = prepared.gradients.copy(), prepared.arrays
             else:
                 gradients = _complete(prepared, prepared.gradients if given is None else given, missing)
                 arrays = list(gradients.values())
-            for name, entry in prepared.entries.items() if sharded else ():
-                if entry.copies > norms.size:
-                    raise LayoutError(f"{name!r} has {entry.copies} copies, but norms has only {norms.size} ranks")
+            for name, entry in prepared.entries.items() if model_ranks else ():
+                if entry.copies > model_ranks:
+                    raise LayoutError(f"{name!r} has {entry.copies} copies, but norms has only {model_ranks} ranks")
             local = sum(_squares(prepared.exchange, arrays)) if norms else 0.0
         _run_checked(prepared.exchange, arrays, check_finite)
         if not norms:
             return gradients, (0.0, 0.0)
         squares = zip(_squares(prepared.exchange, arrays), prepared.entries.values(), strict=True)
-        return gradients, (local, sum(square / (entry.copies if sharded else engine.size) for square, entry in squares))
+        share = sum(square / (entry.copies if model_ranks else engine.size) for square, entry in squares)
+        return gradients, (local, share)
 
 
 @cache
