@@ -20,6 +20,7 @@ DIRECTIVES = {
     "boundscheck": DEBUG,
     "wraparound": False,
     "cdivision": True,
+    "show_performance_hints": not DEBUG,  # each index check would be one
 }
 # Cython generates this module. It holds the support code that would otherwise be compiled into each of the others.
 RUNTIME = Path("layoutmath/core/_cython_runtime.c")
