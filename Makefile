@@ -6,8 +6,8 @@ export PYTHONPATH := $(CURDIR)
 export PATH := $(BIN):$(PATH)
 export PIP_DISABLE_PIP_VERSION_CHECK := 1
 
-.PHONY: build demo test test-slow test-openmpi test-peers test-aarch64 lint bench clean
-.PHONY: test-long sanitize coverage test-install test-network
+.PHONY: build demo test lint docs bench clean sanitize coverage
+.PHONY: test-slow test-long test-openmpi test-peers test-install test-network test-aarch64
 .SECONDARY:
 
 build: $(ENVS)/main/run.installed
@@ -81,11 +81,27 @@ test-aarch64:
 	aarch64-linux-gnu-gcc -O3 -ffp-contract=off -static -pthread -I. tests/core/kernels_selftest.c -lm -o build/selftest-aarch64
 	qemu-aarch64 build/selftest-aarch64
 
-lint: $(ENVS)/main/run.installed $(ENVS)/main/lint.installed
+lint: build $(ENVS)/main/lint.installed
 	$(BIN)/ruff check .
 	$(BIN)/ruff format --check .
 	$(BIN)/cython-lint $(shell find layoutmath examples -name '*.pyx' -o -name '*.pxd')
 	$(BIN)/mypy
+	$(BIN)/stubtest --mypy-config-file pyproject.toml --allowlist tools/stubtest-allowlist.txt --concise \
+	    $(subst /,.,$(basename $(shell find layoutmath -name '*.pyx')))
+
+docs: build $(ENVS)/main/docs.installed $(ENVS)/peers/peers.installed
+	$(ENVS)/peers/bin/python tools/surface.py
+	$(BIN)/mkdocs build
+
+# Each file runs where its peer is installed. The MPI figures are taken on both MPIs.
+BENCH_WITH_MINDSPORE := bench/test_tensor_maps.py bench/test_checkpoint_mindspore.py
+BENCH := -m pytest -q --timeout=0 --benchmark-columns=min --disable-warnings
+bench: build $(foreach name,peers openmpi mindspore,$(ENVS)/$(name)/$(name).installed)
+	rm -f build/bench.jsonl
+	$(ENVS)/peers/bin/python $(BENCH) $(filter-out $(BENCH_WITH_MINDSPORE),$(sort $(wildcard bench/test_*.py)))
+	$(ENVS)/openmpi/bin/python $(BENCH) bench/test_mpi.py
+	$(ENVS)/mindspore/bin/python $(BENCH) $(BENCH_WITH_MINDSPORE)
+	$(ENVS)/peers/bin/python bench/page.py
 
 clean:
 	rm -rf build dist site

@@ -7,9 +7,9 @@ import socket
 
 import numpy as np
 import pytest
-from bench.ranks import race
 
 import layoutmath as lm
+from bench.ranks import race
 from layoutmath.models import plan_model
 from tests.mpi.launch import Ranks, mpi_name
 

@@ -38,9 +38,7 @@ def allowed(part, imported):
 
 def test_imports_point_one_way():
     sources = [path for path in PACKAGE.rglob("*") if path.suffix in (".py", ".pyx", ".pxd", ".pyi")]
-    edges = {
-        (path.relative_to(PACKAGE), imported) for path in sources for imported in parts_imported(path.read_text())
-    }
+    edges = {(path.relative_to(PACKAGE), imported) for path in sources for imported in parts_imported(path.read_text())}
     assert (Path("mpi/communicator.py"), "core") in edges
     assert [(path, imported) for path, imported in edges if not allowed(Path(path.parts[0]).stem, imported)] == []
 

@@ -1,1 +1,15 @@
-# Compiled code alone uses this module; see geometry.pxd.
+from typing_extensions import disjoint_base
+
+from layoutmath.core.cuts import Cut, Interleave
+from layoutmath.core.mesh import Mesh
+
+@disjoint_base
+class Placement:
+    @property
+    def mesh(self) -> Mesh: ...
+    @property
+    def dims(self) -> tuple[tuple[Cut | Interleave, ...], ...]: ...
+    @property
+    def flat(self) -> Cut | None: ...
+    @property
+    def copy_axes(self) -> tuple[str, ...]: ...

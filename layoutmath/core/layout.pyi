@@ -5,13 +5,14 @@ import numpy as np
 from numpy.typing import NDArray
 
 from layoutmath.core.cuts import Cut, Interleave
+from layoutmath.core.geometry import Placement
 from layoutmath.core.mesh import Mesh
 from layoutmath.core.values import Piece
 
 _Step: TypeAlias = str | Cut | Interleave
 
 @final
-class Layout:
+class Layout(Placement):
     def __new__(
         cls,
         mesh: Mesh,
@@ -34,15 +35,7 @@ class Layout:
     def from_dict(data: Mapping[str, Any]) -> Layout: ...
     def to_dict(self) -> dict[str, Any]: ...
     @property
-    def mesh(self) -> Mesh: ...
-    @property
-    def dims(self) -> tuple[tuple[Cut | Interleave, ...], ...]: ...
-    @property
-    def flat(self) -> Cut | None: ...
-    @property
     def shape(self) -> tuple[int, ...] | None: ...
-    @property
-    def copy_axes(self) -> tuple[str, ...]: ...
     @property
     def _digest(self) -> int: ...
     def local_shape(self, shape: Sequence[int], rank: int) -> tuple[int, ...]: ...
