@@ -24,4 +24,12 @@ def check_examples(module):
         scope = vars(name.module) | vars(sys.modules[owner.__module__])
         runner.run(doctest.DocTestParser().get_doctest(name.doc, scope, name.line, None, 0), out=failures.append)
     assert not failures, "".join(failures)
-    assert [name.line for name in names if callable(name.value) and ">>>" not in name.doc] == []
+    docs = {name.path: name.doc for name in names}
+    assert [name.line for name in names if callable(name.value) and not has_example(name.path, docs)] == []
+
+
+def has_example(path, docs):
+    """Its own or, for a method, a call in its class's."""
+    owner, _, member = path.partition(".")
+    shown = docs[owner].partition(">>>")[2]
+    return ">>>" in docs[path] or (bool(member and shown) and (member == "__call__" or f".{member}(" in shown))

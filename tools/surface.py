@@ -61,7 +61,7 @@ class Name(NamedTuple):
     @property
     def doc(self) -> str:
         text = self.value.__doc__ if callable(self.value) or inspect.isdatadescriptor(self.value) else None
-        if not text or text.startswith("Alias for field"):
+        if not text or text.startswith(("Alias for field", "Call self as")):
             return ""
         return inspect.cleandoc(text.partition("\n")[2] if text.startswith(f"{self.path}(") else text)
 

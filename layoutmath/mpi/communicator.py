@@ -421,5 +421,11 @@ class Communicator:
         self._engine.comm.free()
 
     def abort(self, status: int = 1) -> NoReturn:
-        """End every rank of the job with this exit status. One rank is enough to call it."""
+        """End every rank of the job with this exit status. One rank is enough to call it.
+
+        >>> import numpy as np
+        >>> comm, loss = Communicator(), 0.5
+        >>> if not np.isfinite(loss):
+        ...     comm.abort(3)
+        """
         background.abort(status)

@@ -84,7 +84,14 @@ class Strategy:
         return {stage: self._layout(item, stage) for stage, item in self._staged[name].items()}
 
     def write(self, path: str | os.PathLike[str], *, overwrite: bool = False) -> None:
-        """Write it for MindSpore to read: as JSON if the name ends in `.json`, and otherwise as protobuf."""
+        """Write it for MindSpore to read: as JSON if the name ends in `.json`, and otherwise as protobuf.
+
+        >>> import pathlib, tempfile
+        >>> with tempfile.TemporaryDirectory() as folder:
+        ...     Strategy({"w": {"dev_matrix": [4], "tensor_map": [0]}}).write(pathlib.Path(folder, "tp4.json"))
+        ...     Strategy(pathlib.Path(folder, "tp4.json")).ranks
+        4
+        """
         encode = files.to_json if Path(path).suffix.lower() == ".json" else files.to_protobuf
         output.write_whole(Path(path), encode(self._document), overwrite=overwrite)
 
