@@ -134,6 +134,8 @@ def srun(hosts):
         assert time.monotonic() < deadline, [log.read_text() for log in hosts.folder.glob("*.log")]
         time.sleep(0.2)
     protocol = "pmi2" if mpi_name() == "MPICH" else "pmix"
+    if "Invalid MPI type" in hosts.run("login", "srun", f"--mpi={protocol}", "true", check=False).stdout:
+        pytest.skip(f"this Slurm lacks {protocol}; on Debian, apt-get install libpmix-dev")
     options = [f"--mpi={protocol}", "--kill-on-bad-exit", "--nodes=2", "--ntasks-per-node=2"]
 
     def srun(*arguments, check=True):

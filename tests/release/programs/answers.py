@@ -22,7 +22,7 @@ for layout, rows, ranks, error, words in [
     (lm.Layout(mesh, ("tp",)), -2, 4, lm.LayoutError, r"shape\[0\] is -2"),
     (lm.Layout(mesh, ("tp",)), 2**62 + 2, 4, lm.LayoutError, r"shape\[0\]"),
     (lm.Layout(mesh, ("tp",)), 4, 5, lm.LayoutError, "rank 4"),
-    (lm.Layout(mesh, (None, None, "tp")), 4, 4, lm.LayoutError, "dims"),
+    (lm.Layout(mesh, (None, None, "tp")), 4, 4, lm.LayoutError, "no such dim"),
     (lm.Layout(mesh, (lm.Cut("tp", cyclic=1),)), 4, 4, lm.LayoutError, "box"),
 ]:
     with pytest.raises(error, match=words):

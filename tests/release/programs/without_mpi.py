@@ -8,9 +8,9 @@ import numpy as np
 import layoutmath as lm
 from layoutmath import pipeline
 
-OPTIONAL = "layoutmath.mpi", "layoutmath.interop.torch", "layoutmath.interop.jax", "layoutmath.__main__"
+LEFT_OUT = "mpi", "interop.torch", "interop.jax", "cli.pictures", "__main__"
 for module in pkgutil.walk_packages(lm.__path__, "layoutmath.", onerror=lambda name: None):
-    if not module.name.startswith(OPTIONAL):
+    if not module.name.removeprefix("layoutmath.").startswith(LEFT_OUT):
         importlib.import_module(module.name)
 
 mesh, whole = lm.Mesh({"tp": 2}), np.arange(24).reshape(4, 6)
