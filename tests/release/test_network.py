@@ -23,6 +23,7 @@ ProctrackType=proctrack/linuxproc
 SlurmdParameters=config_overrides
 StateSaveLocation={folder}/state
 SlurmdSpoolDir={folder}/spool-%n
+TmpFS={folder}/spool-%n
 SlurmctldPidFile={folder}/login.pid
 SlurmdPidFile={folder}/%n.pid
 SlurmctldLogFile={folder}/login.log
