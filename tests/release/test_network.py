@@ -101,6 +101,8 @@ def test_a_rank_killed_in_a_collective(hosts):
 
 
 def test_a_host_unplugged_in_a_collective_is_a_timeout(hosts):
+    if mpi_name() != "MPICH":
+        pytest.skip("Open MPI's mpiexec does not return within a minute of losing a host")
     assert "TimeoutError" in fail(hosts, "unplug", "collectives")
 
 
