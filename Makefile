@@ -5,6 +5,8 @@ BIN := $(ENVS)/main/bin
 export PYTHONPATH := $(CURDIR)
 export PATH := $(BIN):$(PATH)
 export PIP_DISABLE_PIP_VERSION_CHECK := 1
+# The tests start hundreds of interpreters, and each would compile the package again.
+unexport PYTHONDONTWRITEBYTECODE
 
 .PHONY: build demo test lint docs bench clean sanitize coverage
 .PHONY: test-slow test-long test-openmpi test-peers test-install test-network test-aarch64

@@ -118,13 +118,13 @@ def reshard(
         tensors = sorted((checkpoint.tensors[name] for name in placements), key=lambda tensor: -tensor._dtype.cell)
         # Which rank keeps a shard depends on all the others.
         planned = rank if copies else None
-        todo = [moves.move_to(checkpoint, tensor, to, planned) for tensor in tensors for to in placements[tensor.name]]
-        slots = _slots(todo)
+        queue = [moves.move_to(checkpoint, tensor, to, planned) for tensor in tensors for to in placements[tensor.name]]
+        slots = _slots(queue)
         if not copies:
             slots = without_copies(slots, scheme)
             if rank is not None:
-                todo, slots = _only(checkpoint, todo, slots, rank)
-        source_ranks = moves.choose_sources(todo)
+                queue, slots = _only(checkpoint, queue, slots, rank)
+        source_ranks = moves.choose_sources(queue)
         form = format or ("ckpt" if checkpoint.format == "ckpt" else "safetensors")
         options = Options(form, overwrite, mode, copies, rank, parse_size(max_file_size, "max_file_size"))
         model_files = folders.model_files(model_folder)
@@ -133,10 +133,10 @@ def reshard(
         check_assumptions(stream, checkpoint, list(placements)[team.rank :: team.size])
 
     if dry_run:
-        _copy(todo, stream, team, None, None)
+        _copy(queue, stream, team, None, None)
     else:
         with writer.open(team):
-            _copy(todo, stream, team, writer, progress)
+            _copy(queue, stream, team, writer, progress)
     used = tuple(source_ranks) if checkpoint.ranks else ()
     return Report(
         len({slot.name for slot in slots}), len(writer.files), sum(team.share(stream.bytes_read)), writer.nbytes, used
@@ -152,29 +152,29 @@ def _check_one_rank(checkpoint: Checkpoint, scheme: Scheme, rank: int, copies: b
     moves.check_absent(checkpoint, scheme, rank)
 
 
-def _slots(todo: Iterable[Move]) -> list[Slot]:
+def _slots(queue: Iterable[Move]) -> list[Slot]:
     """One for each target of each move, in order."""
     return [
         Slot(move.tensor.name, move.placement, move.tensor._dtype, target.shape, target.ranks)
-        for move in todo
+        for move in queue
         for target in move.route.targets
     ]
 
 
-def _only(checkpoint: Checkpoint, todo: list[Move], slots: list[Slot], rank: int) -> tuple[list[Move], list[Slot]]:
+def _only(checkpoint: Checkpoint, queue: list[Move], slots: list[Slot], rank: int) -> tuple[list[Move], list[Slot]]:
     kept = {(slot.name, slot.placement) for slot in slots if rank in slot.ranks}
     own = [
         moves.move_to(checkpoint, move.tensor, move.placement, rank)
-        for move in todo
+        for move in queue
         if (move.tensor.name, move.placement) in kept
     ]
     return own, _slots(own)
 
 
-def _share(todo: list[Move], stream: Stream, team: Team, total: int) -> Iterator[Step]:
+def _share(queue: list[Move], stream: Stream, team: Team, total: int) -> Iterator[Step]:
     """This rank's steps: a consecutive part of the bytes. All ranks must cut the same steps."""
     position = 0
-    for move in todo:
+    for move in queue:
         for step in moves.steps(move, stream.room):
             if (2 * position + step.nbytes) * team.size // (2 * total) == team.rank:
                 yield step
@@ -182,15 +182,15 @@ def _share(todo: list[Move], stream: Stream, team: Team, total: int) -> Iterator
 
 
 def _copy(
-    todo: list[Move], stream: Stream, team: Team, writer: Writer | None, progress: Callable[[int, int], object] | None
+    queue: list[Move], stream: Stream, team: Team, writer: Writer | None, progress: Callable[[int, int], object] | None
 ) -> None:
     first_slot, count, total = {}, 0, 0
-    for move in todo:
+    for move in queue:
         first_slot[move] = count
         count += len(move.route.targets)
         total += sum(move.tensor._dtype.nbytes(target.shape) for target in move.route.targets)
     stream.room = min(team.share(stream.room))
-    mine = total if team.size == 1 else sum(step.nbytes for step in _share(todo, stream, team, total))
+    mine = total if team.size == 1 else sum(step.nbytes for step in _share(queue, stream, team, total))
     lock, done = threading.Lock(), 0
 
     def work(worker: Worker, step: Step) -> None:
@@ -207,7 +207,7 @@ def _copy(
                 progress(done, mine)
 
     with team.together():
-        stream.run(_share(todo, stream, team, total), work)
+        stream.run(_share(queue, stream, team, total), work)
     stream.check_sums(team)
 
 

@@ -80,15 +80,15 @@ def load(
                 f"pickled objects are never loaded, so these are left out: {listing(lost, 1000)}", stacklevel=2
             )
         placements = moves.placements(checkpoint, scheme)
-        todo = [
+        queue = [
             moves.move_to(checkpoint, checkpoint.tensors[name], placement, rank)
             for name, own in placements.items()
             for placement in own
             if rank in placement.layout.mesh
         ]
-        moves.choose_sources(todo)
-        arrays = _outputs(todo, out or {})
-        check_assumptions(stream, checkpoint, (move.tensor.name for move in todo))
+        moves.choose_sources(queue)
+        arrays = _outputs(queue, out or {})
+        check_assumptions(stream, checkpoint, (move.tensor.name for move in queue))
 
     def work(worker: Worker, step: Step) -> None:
         array, (_, start, stop) = arrays[step.move.placement.name], step.windows[0]
@@ -99,14 +99,14 @@ def load(
             copy_table(array, band, boxes.table(boxes.clip(boxes.whole(array.shape), "src", start, stop)), threads=1)
 
     with team.together():
-        stream.run((step for move in todo for step in moves.steps(move, stream.room)), work)
+        stream.run((step for move in queue for step in moves.steps(move, stream.room)), work)
     stream.check_sums(team)
     return {**arrays, **(out or {}), **values}
 
 
-def _outputs(todo: Sequence[Move], out: Mapping[str, Any]) -> dict[str, Array]:
+def _outputs(queue: Sequence[Move], out: Mapping[str, Any]) -> dict[str, Array]:
     arrays: dict[str, Array] = {}
-    for move in todo:
+    for move in queue:
         name, shape = move.placement.name, move.route.targets[0].shape
         with blame(f"tensor {name!r}"):
             if name in arrays:

@@ -12,6 +12,7 @@ from layoutmath.mpi.transport import Transport
 
 _T = TypeVar("_T")
 STAGING_BYTES: int
+abandoned: list[Any]
 
 @final
 class Engine:

@@ -77,7 +77,7 @@ def communicator(cluster):
     comm = make(cluster)
     with mock.patch.object(window, "TOTAL_BYTES", 1 << 30):
         comm.barrier()
-    window._shares.clear()  # these last for the whole session, and must not use up the room of the tests' own
+    window._shares.clear()  # these last for the whole run, and must not use up the room of the tests' own
     assert comm.nodes == cluster.nodes
     assert comm.shared_memory == (cluster.shared_memory and len(set(cluster.nodes)) < cluster.size)
     return comm
