@@ -98,12 +98,12 @@ docs: build $(ENVS)/main/docs.installed $(ENVS)/peers/peers.installed
 # Each file runs where its peer is installed. The MPI figures are taken on both MPIs.
 BENCH_WITH_MINDSPORE := bench/test_tensor_maps.py bench/test_checkpoint_mindspore.py
 BENCH := -m pytest -q --timeout=0 --benchmark-columns=min --disable-warnings
-bench: build $(foreach name,peers openmpi mindspore,$(ENVS)/$(name)/$(name).installed)
+bench: build $(ENVS)/main/test.installed $(foreach name,peers openmpi mindspore,$(ENVS)/$(name)/$(name).installed)
 	rm -f build/bench.jsonl
 	$(ENVS)/peers/bin/python $(BENCH) $(filter-out $(BENCH_WITH_MINDSPORE),$(sort $(wildcard bench/test_*.py)))
 	$(ENVS)/openmpi/bin/python $(BENCH) bench/test_mpi.py
 	$(ENVS)/mindspore/bin/python $(BENCH) $(BENCH_WITH_MINDSPORE)
-	$(ENVS)/peers/bin/python bench/page.py
+	$(BIN)/python bench/page.py
 
 clean:
 	rm -rf build dist site
