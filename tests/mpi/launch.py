@@ -8,6 +8,7 @@
 A function must be at the top level of its file, which the ranks import. Its arguments and results are pickled.
 """
 
+import faulthandler
 import importlib.util
 import inspect
 import os
@@ -114,7 +115,7 @@ class Ranks:
         try:
             if self._process is None:
                 self._start()
-            request = pickle.dumps((locate(function), pickle.dumps(arguments)))
+            request = pickle.dumps((locate(function), pickle.dumps(arguments), self.timeout))
             for pipe in self._pipes[:on]:
                 pipe.send_bytes(request)
             return self._collect(self._pipes[:on], function.__name__)
@@ -183,11 +184,13 @@ def serve():
     pipe.send((None, MPI.COMM_WORLD.rank))
     with suppress(EOFError):
         while True:
-            location, arguments = pipe.recv()
+            location, arguments, timeout = pipe.recv()
+            faulthandler.dump_traceback_later(0.95 * timeout)  # so that the report of a hang says where
             try:
                 pipe.send((None, load(*location)(*pickle.loads(arguments))))
             except BaseException:  # pytest's failures are not Exceptions
                 pipe.send((traceback.format_exc(), None))
+            faulthandler.cancel_dump_traceback_later()
 
 
 def _read(file):
