@@ -16,6 +16,10 @@ typedef struct {
 } lm_view;
 
 typedef enum { LM_SRC, LM_DST } lm_side;
+typedef enum { LM_CACHED, LM_STREAMED, LM_ALL_STREAMED } lm_stores;
+
+/* The stores for an output of so many bytes. One that would sweep the last cache had better pass it by. */
+static inline lm_stores lm_stores_for(int64_t bytes) { return bytes >= 16 << 20 ? LM_STREAMED : LM_CACHED; }
 
 typedef struct {
     lm_view array;

@@ -20,6 +20,13 @@ cdef extern from "layoutmath/core/copy.h" nogil:
         SRC_SIDE "LM_SRC"
         DST_SIDE "LM_DST"
 
+    # Whether a copy writes through the caches, or past them where it can. The bytes are the same.
+    ctypedef enum Stores "lm_stores":
+        CACHED "LM_CACHED"
+        STREAMED "LM_STREAMED"
+        ALL_STREAMED "LM_ALL_STREAMED"  # even where thin runs must be gathered first
+    Stores stores_for "lm_stores_for"(int64_t output_bytes) noexcept
+
     # A place in the elements of one side of a list of boxes, in wire order. A plain value: assign it to save it.
     # It holds a copy of the View and a pointer to the boxes, which must outlive it.
     ctypedef struct Cursor "lm_cursor":
@@ -42,15 +49,17 @@ cdef extern from "layoutmath/core/copy.h" nogil:
 cdef int copy_boxes(cnp.ndarray dst, cnp.ndarray src, const int64_t* boxes, Py_ssize_t count, int loops) except -1
 
 # The same on the calling thread alone.
-cdef void copy_views(const View* dst, const View* src, const int64_t* boxes, Py_ssize_t count, int loops) noexcept nogil
+cdef void copy_views(
+    const View* dst, const View* src, const int64_t* boxes, Py_ssize_t count, int loops, Stores stores
+) noexcept nogil
 
 # memcpy, but without its slow cases.
-cdef void copy_bytes(char* dst, const char* src, int64_t n) noexcept nogil
+cdef void copy_bytes(char* dst, const char* src, int64_t n, Stores stores) noexcept nogil
 
 # Move the cursor's next `n` elements to or from a contiguous buffer of any alignment, or just pass over them.
 # Each returns how many there were: fewer than `n` only at the end. Resuming costs the same at any place.
-cdef int64_t pack(Cursor* cursor, void* buffer, int64_t n) noexcept nogil
-cdef int64_t unpack(Cursor* cursor, const void* buffer, int64_t n) noexcept nogil
+cdef int64_t pack(Cursor* cursor, void* buffer, int64_t n, Stores stores) noexcept nogil
+cdef int64_t unpack(Cursor* cursor, const void* buffer, int64_t n, Stores stores) noexcept nogil
 cdef int64_t skip(Cursor* cursor, int64_t n) noexcept nogil
 
 # If one side of the boxes, in wire order, is one ascending range of bytes, its first address, so that it needs no

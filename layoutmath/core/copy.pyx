@@ -1,8 +1,7 @@
-# distutils: depends = layoutmath/core/copy_nest.h layoutmath/core/copy_runs.h layoutmath/core/copy_tiles.h
 """The one copy kernel: strided boxes of any item size, between arrays of any strides.
 
 `copy_boxes.h` turns boxes into nests of loops over bytes, `copy_nest.h` puts those in their best order, and
-`copy_runs.h` and `copy_tiles.h` hold the innermost loops.
+`copy_runs.h`, `copy_tiles.h` and `copy_streams.h` hold the innermost loops.
 """
 
 cimport numpy as cnp
@@ -31,10 +30,11 @@ cdef extern from "layoutmath/core/copy_boxes.h" nogil:
         LM_PACK
         LM_UNPACK
         LM_SKIP
-    void lm_copy_long(char*, const char*, Py_ssize_t) noexcept
-    void lm_copy_boxes(const View*, const View*, const int64_t*, Py_ssize_t, int) noexcept
-    void lm_copy_boxes_threaded(const View*, const View*, const int64_t*, Py_ssize_t, int, int) noexcept
-    int64_t lm_advance(Cursor*, lm_motion, char*, int64_t) noexcept
+    void lm_copy_run(char*, const char*, Py_ssize_t, Stores) noexcept
+    void lm_end_stores(Stores) noexcept
+    void lm_copy_boxes(const View*, const View*, const int64_t*, Py_ssize_t, int, Stores) noexcept
+    void lm_copy_boxes_threaded(const View*, const View*, const int64_t*, Py_ssize_t, int, Stores, int) noexcept
+    int64_t lm_advance(Cursor*, lm_motion, char*, int64_t, Stores) noexcept
     char* lm_contiguous_start(const View*, const int64_t*, Py_ssize_t, int, Side) noexcept
 
 cdef enum:
@@ -85,7 +85,7 @@ def copy_table(dst, src, table, *, threads=None):
     copy_with_threads(target, source, <int64_t*>cnp.PyArray_DATA(rows), rows.shape[0], rows.shape[1] // 3, most)
 
 
-def _relay_table(dst, src, table, chunk):
+def _relay_table(dst, src, table, chunk, bint streamed=False):
     """For tests: `copy_table` as two ranks would do it, `chunk` elements at a time. Returns the bytes on the wire."""
     cdef cnp.ndarray target = as_output(dst, "dst"), source = as_array(src, "src")
     cdef cnp.ndarray rows = read_table(table, target, source)
@@ -95,8 +95,9 @@ def _relay_table(dst, src, table, chunk):
     cdef Cursor receiver = box_cursor(&target_view, boxes, rows.shape[0], rows.shape[1] // 3, DST_SIDE)
     cdef int64_t n = read_int(chunk, "chunk", 1)
     cdef bytearray buffer = bytearray(int(chunk) * source.itemsize), wire = bytearray()
+    cdef Stores stores = ALL_STREAMED if streamed else CACHED
     while n:
-        n = unpack(&receiver, <char*>buffer, pack(&sender, <char*>buffer, n))
+        n = unpack(&receiver, <char*>buffer, pack(&sender, <char*>buffer, n, stores), stores)
         wire += buffer[:n * source_view.itemsize]
     return bytes(wire)
 
@@ -114,25 +115,26 @@ cdef int copy_boxes(cnp.ndarray dst, cnp.ndarray src, const int64_t* boxes, Py_s
 
 
 cdef void copy_views(
-    const View* dst, const View* src, const int64_t* boxes, Py_ssize_t count, int loops
+    const View* dst, const View* src, const int64_t* boxes, Py_ssize_t count, int loops, Stores stores
 ) noexcept nogil:
-    lm_copy_boxes(dst, src, boxes, count, loops)
+    lm_copy_boxes(dst, src, boxes, count, loops, stores)
 
 
-cdef void copy_bytes(char* dst, const char* src, int64_t n) noexcept nogil:
-    lm_copy_long(dst, src, n)
+cdef void copy_bytes(char* dst, const char* src, int64_t n, Stores stores) noexcept nogil:
+    lm_copy_run(dst, src, n, stores)
+    lm_end_stores(stores)
 
 
-cdef int64_t pack(Cursor* cursor, void* buffer, int64_t n) noexcept nogil:
-    return lm_advance(cursor, LM_PACK, <char*>buffer, n)
+cdef int64_t pack(Cursor* cursor, void* buffer, int64_t n, Stores stores) noexcept nogil:
+    return lm_advance(cursor, LM_PACK, <char*>buffer, n, stores)
 
 
-cdef int64_t unpack(Cursor* cursor, const void* buffer, int64_t n) noexcept nogil:
-    return lm_advance(cursor, LM_UNPACK, <char*>buffer, n)
+cdef int64_t unpack(Cursor* cursor, const void* buffer, int64_t n, Stores stores) noexcept nogil:
+    return lm_advance(cursor, LM_UNPACK, <char*>buffer, n, stores)
 
 
 cdef int64_t skip(Cursor* cursor, int64_t n) noexcept nogil:
-    return lm_advance(cursor, LM_SKIP, NULL, n)
+    return lm_advance(cursor, LM_SKIP, NULL, n, CACHED)
 
 
 cdef char* contiguous_start(
@@ -151,13 +153,13 @@ cdef int copy_with_threads(
     if target.itemsize != source.itemsize:
         raise LayoutError(f"cannot copy {src.dtype} to {dst.dtype}: their item sizes differ")
     if size < LONG_COPY:
-        lm_copy_boxes(&target, &source, boxes, count, loops)
+        lm_copy_boxes(&target, &source, boxes, count, loops, CACHED)
         return 0
     cdef int threads = min(most or current_threads(), size // BYTES_PER_THREAD)
     keep_dims(&target, target_dims)
     keep_dims(&source, source_dims)
     with nogil:
-        lm_copy_boxes_threaded(&target, &source, boxes, count, loops, threads)
+        lm_copy_boxes_threaded(&target, &source, boxes, count, loops, stores_for(size), threads)
     return 0
 
 

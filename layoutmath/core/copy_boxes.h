@@ -26,10 +26,10 @@ static inline ptrdiff_t lm_bytes(const lm_view *array, int64_t elements)
 /* Copy elements [start, stop) of a nest of `size` elements: a ragged head, whole turns of the outermost loop, and a
  * ragged tail. */
 static void lm_copy_range(char *dst, const char *src, lm_loop *nest, int depth, ptrdiff_t itemsize, int64_t size,
-                          int64_t start, int64_t stop)
+                          int64_t start, int64_t stop, lm_stores stores)
 {
     if (stop - start == size) {
-        lm_copy_nest(dst, src, nest, depth, itemsize);
+        lm_copy_nest(dst, src, nest, depth, itemsize, stores);
         return;
     }
     const lm_loop outer = nest[0];
@@ -40,12 +40,12 @@ static void lm_copy_range(char *dst, const char *src, lm_loop *nest, int depth, 
         const char *from = src + turn * outer.src;
         if (within || stop - start < inner) {
             const int64_t end = stop - turn * inner < inner ? stop - turn * inner : inner;
-            lm_copy_range(to, from, nest + 1, depth - 1, itemsize, inner, within, end);
+            lm_copy_range(to, from, nest + 1, depth - 1, itemsize, inner, within, end, stores);
             start += end - within;
         } else {
             nest[0].count = (stop - start) / inner;
             start += nest[0].count * inner;
-            lm_copy_nest(to, from, nest, depth, itemsize);
+            lm_copy_nest(to, from, nest, depth, itemsize, stores);
             nest[0] = outer;
         }
     }
@@ -62,7 +62,8 @@ static inline int lm_box_nest(lm_loop *nest, const lm_view *dst, const lm_view *
     return depth;
 }
 
-static void lm_copy_boxes(const lm_view *dst, const lm_view *src, const int64_t *box, ptrdiff_t count, int loops)
+static void lm_copy_boxes(const lm_view *dst, const lm_view *src, const int64_t *box, ptrdiff_t count, int loops,
+                          lm_stores stores)
 {
     lm_loop nest[LM_MAX_LOOPS];
     if (!dst->itemsize)
@@ -70,8 +71,9 @@ static void lm_copy_boxes(const lm_view *dst, const lm_view *src, const int64_t 
     for (; count > 0; count--, box += lm_box_words(loops)) {
         const int depth = lm_box_nest(nest, dst, src, box, loops);
         lm_copy_nest(dst->data + lm_bytes(dst, box[LM_DST]), src->data + lm_bytes(src, box[LM_SRC]), nest, depth,
-                     dst->itemsize);
+                     dst->itemsize, stores);
     }
+    lm_end_stores(stores);
 }
 
 /* ---- Cursors ---- */
@@ -79,7 +81,8 @@ static void lm_copy_boxes(const lm_view *dst, const lm_view *src, const int64_t 
 typedef enum { LM_PACK, LM_UNPACK, LM_SKIP } lm_motion;
 
 /* Move `n` elements of the cursor's box, which has `size`, between the array and the buffer. */
-static inline void lm_move_within_box(const lm_cursor *cursor, lm_motion motion, char *buffer, int64_t size, int64_t n)
+static inline void lm_move_within_box(const lm_cursor *cursor, lm_motion motion, char *buffer, int64_t size, int64_t n,
+                                      lm_stores stores)
 {
     const lm_view *array = &cursor->array;
     const int64_t *box = cursor->box;
@@ -100,10 +103,10 @@ static inline void lm_move_within_box(const lm_cursor *cursor, lm_motion motion,
     /* Where the box's first element would be in the buffer. */
     char *origin = (char *)((uintptr_t)buffer - cursor->done * array->itemsize);
     lm_copy_range(motion == LM_PACK ? origin : first, motion == LM_PACK ? first : origin, outermost,
-                  nest + LM_MAX_LOOPS - outermost, array->itemsize, size, cursor->done, cursor->done + n);
+                  nest + LM_MAX_LOOPS - outermost, array->itemsize, size, cursor->done, cursor->done + n, stores);
 }
 
-static inline int64_t lm_advance(lm_cursor *cursor, lm_motion motion, char *buffer, int64_t n)
+static inline int64_t lm_advance(lm_cursor *cursor, lm_motion motion, char *buffer, int64_t n, lm_stores stores)
 {
     const ptrdiff_t itemsize = cursor->array.itemsize;
     int64_t moved = 0;
@@ -111,7 +114,7 @@ static inline int64_t lm_advance(lm_cursor *cursor, lm_motion motion, char *buff
         const int64_t size = cursor->box ? lm_box_size(cursor->box, cursor->loops) : cursor->size;
         const int64_t part = size - cursor->done < n - moved ? size - cursor->done : n - moved;
         if (motion != LM_SKIP && itemsize)
-            lm_move_within_box(cursor, motion, buffer + moved * itemsize, size, part);
+            lm_move_within_box(cursor, motion, buffer + moved * itemsize, size, part, stores);
         moved += part;
         cursor->done += part;
         if (cursor->done == size) {
@@ -120,6 +123,7 @@ static inline int64_t lm_advance(lm_cursor *cursor, lm_motion motion, char *buff
                 cursor->box += lm_box_words(cursor->loops);
         }
     }
+    lm_end_stores(stores);
     return moved;
 }
 
@@ -150,6 +154,7 @@ typedef struct {
     const lm_view *dst, *src;
     const int64_t *boxes;
     int loops;
+    lm_stores stores;
     int64_t total, share; /* elements: in all, and taken at a time */
     _Atomic int64_t taken;
 } lm_job;
@@ -174,22 +179,23 @@ static void *lm_work(void *argument)
             const int depth = lm_box_nest(nest, job->dst, job->src, box, job->loops);
             lm_copy_range(job->dst->data + lm_bytes(job->dst, box[LM_DST]),
                           job->src->data + lm_bytes(job->src, box[LM_SRC]), nest, depth, job->dst->itemsize, size,
-                          start - before, end - before);
+                          start - before, end - before, job->stores);
             start = end;
         }
     }
+    lm_end_stores(job->stores);
     return NULL;
 }
 
 static void lm_copy_boxes_threaded(const lm_view *dst, const lm_view *src, const int64_t *boxes, ptrdiff_t count,
-                                   int loops, int threads)
+                                   int loops, lm_stores stores, int threads)
 {
     if (threads < 2 || !dst->itemsize) {
-        lm_copy_boxes(dst, src, boxes, count, loops);
+        lm_copy_boxes(dst, src, boxes, count, loops, stores);
         return;
     }
     const int64_t total = lm_count_elements(boxes, count, loops), shares = 4 * threads;
-    lm_job job = {dst, src, boxes, loops, total, (total + shares - 1) / shares, 0};
+    lm_job job = {dst, src, boxes, loops, stores, total, (total + shares - 1) / shares, 0};
     pthread_t helpers[LM_MAX_THREADS];
     int started = 0;
     while (started < threads - 1 && pthread_create(&helpers[started], NULL, lm_work, &job) == 0)

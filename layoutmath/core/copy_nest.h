@@ -2,7 +2,7 @@
 #ifndef LM_COPY_NEST_H
 #define LM_COPY_NEST_H
 
-#include "layoutmath/core/copy_tiles.h"
+#include "layoutmath/core/copy_streams.h"
 
 #define LM_MAX_LOOPS 128
 #define LM_FEW 8 /* turns: fewer are not worth an innermost loop */
@@ -19,7 +19,7 @@ static void lm_run_nest(char *dst, const char *src, const lm_loop *nest, int dep
 }
 
 /* Copy `run` > 0 bytes at every turn of the loops, in whatever order is fastest. */
-static void lm_copy_nest(char *dst, const char *src, const lm_loop *loops, int count, ptrdiff_t run)
+static void lm_copy_nest(char *dst, const char *src, const lm_loop *loops, int count, ptrdiff_t run, lm_stores stores)
 {
     lm_loop nest[LM_MAX_LOOPS];
     int sorted = 0, depth = 0;
@@ -52,10 +52,10 @@ static void lm_copy_nest(char *dst, const char *src, const lm_loop *loops, int c
         run *= nest[--depth].count;
 
     if (depth == 0) {
-        lm_copy_long(dst, src, run);
+        lm_copy_run(dst, src, run, stores);
         return;
     }
-    lm_plane *plane = lm_plane_for(run);
+    lm_plane *plane = lm_plane_with(stores, nest + depth - 1, run);
     if (depth == 1) {
         plane(dst, src, &(lm_loop){1, 0, 0}, nest, run);
         return;

@@ -1,4 +1,3 @@
-# distutils: depends = layoutmath/core/reduce_loops.h
 """Element-wise reductions that give the same bits on every CPU. `reduce.pxd` states the rules.
 
 The functions visible from Python are the same kernels on NumPy arrays, with every argument checked.

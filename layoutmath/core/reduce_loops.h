@@ -103,12 +103,14 @@ INLINE void V(finish_f64)(char *to, vec x, int64_t divisor)
     V(store)(to, SELECT(value != value, nan, (vec)value));
 }
 
-INLINE void V(finish_bf16)(char *to, vec x, int64_t divisor)
+/* The result is in the upper half of each lane. */
+INLINE vec V(round_bf16)(vec x, int64_t divisor)
 {
     x = V(settle_f32)(x, divisor);
-    V(store_halves)(to, (x + 0x7fff + (x >> 16 & 1)) >> 16);
+    return x + 0x7fff + (x >> 16 & 1);
 }
 
+INLINE void V(finish_bf16)(char *to, vec x, int64_t divisor) { V(store_halves)(to, V(round_bf16)(x, divisor) >> 16); }
 INLINE void V(finish_f32)(char *to, vec x, int64_t divisor) { V(store)(to, V(settle_f32)(x, divisor)); }
 INLINE void V(finish_f16)(char *to, vec x, int64_t divisor) { V(store_f16)(to, V(settle_f32)(x, divisor)); }
 INLINE void V(finish_integer)(char *to, vec x, int64_t divisor) { V(store)(to, x); }
@@ -209,12 +211,48 @@ INLINE void V(fold_tail)(V(recipe) how, lm_pass pass, int64_t at, size_t bytes)
     }
 }
 
+/* Two vectors from bfloat16 to bfloat16. No lane need move: a shift and a mask take the two numbers in each apart. */
+INLINE void V(fold_bf16_pairs)(V(recipe) how, lm_pass pass, int64_t at)
+{
+    vec low[2], high[2];
+    for (int v = 0; v < 2; v++) {
+        const vec x = V(load)((const char *)pass.terms[0] + at + v * LM_VECTOR_BYTES);
+        low[v] = x << 16, high[v] = x & 0xffff0000;
+    }
+    for (ptrdiff_t t = 1; t < pass.count; t++)
+        for (int v = 0; v < 2; v++) {
+            const vec x = V(load)((const char *)pass.terms[t] + at + v * LM_VECTOR_BYTES);
+            low[v] = how.combine(low[v], x << 16), high[v] = how.combine(high[v], x & 0xffff0000);
+        }
+    for (int v = 0; v < 2; v++)
+        V(store)((char *)pass.out + at + v * LM_VECTOR_BYTES,
+                 V(round_bf16)(low[v], pass.divisor) >> 16 | (V(round_bf16)(high[v], pass.divisor) & 0xffff0000));
+}
+
+/* Whole blocks, of any type. Returns how many of the bytes that has covered. */
+INLINE int64_t V(fold_bulk)(V(recipe) how, lm_pass pass, int64_t bytes)
+{
+    const int pairs = how.load == V(load_bf16) && !pass.start && pass.finish;
+    const int64_t block = 4 * LM_VECTOR_BYTES / how.widening;
+    int64_t at = 0;
+    for (; at + block <= bytes; at += block)
+        if (pairs)
+            V(fold_bf16_pairs)(how, pass, at);
+        else
+            V(fold_block)(how, pass, at, 4);
+    return at;
+}
+
 INLINE void V(fold)(V(recipe) how, lm_pass pass, int itemsize)
 {
     const int64_t bytes = pass.n * itemsize, step = LM_VECTOR_BYTES / how.widening;
-    int64_t at = 0;
-    for (; at + 4 * step <= bytes; at += 4 * step)
-        V(fold_block)(how, pass, at, 4);
+    int64_t at;
+    if (how.combine == V(sum_f32) && !pass.start && pass.finish && pass.count == 2 && pass.divisor == 1)
+        /* The commonest pass of all is compiled once more, with its constants. */
+        at = V(fold_bulk)(how, (lm_pass){pass.out, NULL, (const void *[]){pass.terms[0], pass.terms[1]}, 2, 0, 1, 1},
+                          bytes);
+    else
+        at = V(fold_bulk)(how, pass, bytes);
     for (; at + step <= bytes; at += step)
         V(fold_block)(how, pass, at, 1);
     if (at < bytes)

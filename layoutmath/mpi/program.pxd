@@ -1,7 +1,7 @@
 cimport cython
 from libc.stdint cimport int64_t, uint64_t
 
-from layoutmath.core.copy cimport View
+from layoutmath.core.copy cimport Stores, View
 from layoutmath.core.reduce cimport Reduction
 from layoutmath.mpi.tapes cimport Span, Tape
 from layoutmath.mpi.transport cimport Link, Transport
@@ -27,6 +27,7 @@ cdef struct Stage:  # a steps.Step
     int task_count, send_count
     int64_t message
     bint lockstep
+    Stores stores  # for its copies
 
 
 cdef struct Progress:  # of a task of the current stage

@@ -5,7 +5,7 @@ cimport numpy as cnp
 from libc.stdint cimport int64_t, uint64_t
 from libc.string cimport memset
 
-from layoutmath.core.copy cimport DST_SIDE, SRC_SIDE, View, view_of_buffer
+from layoutmath.core.copy cimport CACHED, DST_SIDE, SRC_SIDE, View, stores_for, view_of_buffer
 from layoutmath.core.reduce cimport accumulate, begin, finish, op_code, reduce_terms, reduction_of
 from layoutmath.mpi.tapes cimport BOUNCE, Span, Tape, borrow, copy_some, rewind, stretch, transfer
 from layoutmath.mpi.transport cimport Link, Transport
@@ -44,7 +44,7 @@ cdef class Program:
 
         cdef Stage* stage
         cdef Task* task
-        cdef int64_t staged, largest_item = 0
+        cdef int64_t staged, written, largest_item = 0
         cdef Py_ssize_t i, links, most_tasks = 0, most_links = 0
         self.stages = <Stage*>self.allocate(len(waves), sizeof(Stage))
         for streams, message, lockstep in waves:
@@ -52,14 +52,16 @@ cdef class Program:
             self.stage_count += 1
             stage.tasks = task = <Task*>self.allocate(len(streams), sizeof(Task))
             stage.task_count, stage.message, stage.lockstep = len(streams), message, lockstep
-            staged = links = 0
+            staged = written = links = 0
             for stream in streams:
                 self.compile_task(task, stream, rank, &largest_item)
                 stage.send_count += task.action == SEND
+                written += task.size if task.action != SEND else 0
                 links += task.peer_count
                 for i in range(task.peer_count):
                     staged += cost(task.peers[i], task.size)
                 task += 1
+            stage.stores = stores_for(written)
             self.staging = max(self.staging, staged)
             most_tasks, most_links = max(most_tasks, stage.task_count), max(most_links, links)
 
@@ -199,11 +201,11 @@ cdef class Program:
         elif action == RECEIVE:
             moved = transport.pull(link, &progress.tape)
             if link.available:
-                transfer(&progress.tape, link.head, link.available)
+                transfer(&progress.tape, link.head, link.available, stage.stores)
                 transport.consume(link, link.available)
             progress.left = link.size - link.done
         elif action == COPY:
-            progress.left -= copy_some(&progress.tape, &progress.own, LOCAL_TURN, self.workspace)
+            progress.left -= copy_some(&progress.tape, &progress.own, LOCAL_TURN, self.workspace, stage.stores)
         elif action == ZERO:
             progress.left -= zero_some(&progress.tape, progress.left, self.workspace)
         else:
@@ -234,7 +236,7 @@ cdef class Program:
             out = borrow(&progress.tape, n * out_itemsize)
             combine(task, out or self.workspace, self.terms, n)
             if not out:
-                transfer(&progress.tape, self.workspace, n * out_itemsize)
+                transfer(&progress.tape, self.workspace, n * out_itemsize, CACHED)
             for i in range(task.peer_count):
                 transport.consume(&progress.links[i], n * itemsize)
             progress.left -= n * itemsize
@@ -281,7 +283,7 @@ cdef inline const char* read(Tape* tape, int64_t n, char* bounce) noexcept nogil
     """The next `n` bytes: where they lie, or else gathered in `bounce`."""
     cdef char* data = borrow(tape, n)
     if not data:
-        transfer(tape, bounce, n)
+        transfer(tape, bounce, n, CACHED)
     return data or bounce
 
 
@@ -290,5 +292,5 @@ cdef int64_t zero_some(Tape* tape, int64_t n, char* bounce) noexcept nogil:
     cdef char* data = borrow(tape, n)
     memset(data or bounce, 0, n)
     if not data:
-        transfer(tape, bounce, n)
+        transfer(tape, bounce, n, CACHED)
     return n

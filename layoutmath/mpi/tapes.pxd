@@ -1,6 +1,6 @@
 from libc.stdint cimport int64_t
 
-from layoutmath.core.copy cimport Cursor, Side, View
+from layoutmath.core.copy cimport Cursor, Side, Stores, View
 
 cdef enum:
     BOUNCE = 1 << 15  # bytes of a buffer that strided data passes through
@@ -26,14 +26,25 @@ cdef struct Tape:
     int64_t carried  # bytes of that element that have passed
 
 
+# Which stores fill a buffer faster, when another rank has just read it. Ordinary ones must take each line back from
+# that rank's cache, which is quick if the two share a cache, and several times slower than streaming if they do not.
+# Ranks move between cores, so both kinds are timed now and then.
+cdef struct Gauge:
+    Stores best
+    bint doubted  # the last timing spoke for the other kind
+    int trusted  # fills until the next timing
+
+
 # Read the next `n` bytes into `buffer` or write them from it, as the tape's side says.
-cdef void transfer(Tape* tape, char* buffer, int64_t n) noexcept nogil
+cdef void transfer(Tape* tape, char* buffer, int64_t n, Stores stores) noexcept nogil
+# Read them into a buffer for another rank.
+cdef void fill(Tape* tape, char* buffer, int64_t n, Gauge* gauge) noexcept nogil
 # How many of the next `n` bytes can be had in one go: by `borrow`, or else through a bounce buffer.
 cdef int64_t stretch(Tape* tape, int64_t n) noexcept nogil
 # Pass over the next `n` bytes and return their address if they are contiguous; else do nothing and return NULL.
 cdef char* borrow(Tape* tape, int64_t n) noexcept nogil
 # Copy about `n` bytes, but at least one, and return how many.
-cdef int64_t copy_some(Tape* dst, Tape* src, int64_t n, char* bounce) noexcept nogil
+cdef int64_t copy_some(Tape* dst, Tape* src, int64_t n, char* bounce, Stores stores) noexcept nogil
 
 
 cdef inline void rewind(Tape* tape, const Span* spans) noexcept nogil:

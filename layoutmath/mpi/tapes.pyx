@@ -4,7 +4,10 @@ from libc.stdint cimport int64_t
 from libc.string cimport memcpy
 
 from layoutmath.core.copy cimport (
+    ALL_STREAMED,
+    CACHED,
     DST_SIDE,
+    Stores,
     View,
     array_cursor,
     box_cursor,
@@ -16,8 +19,17 @@ from layoutmath.core.copy cimport (
     unpack,
 )
 
+cdef extern from "layoutmath/mpi/signals.h" nogil:
+    double seconds "lm_seconds"() noexcept
 
-cdef void transfer(Tape* tape, char* buffer, int64_t n) noexcept nogil:
+cdef enum:
+    SAMPLE = 16 << 10  # bytes that a gauge times with each kind of store
+    TRUST = 16  # fills
+
+cdef double CLEAR_GAIN = 1.3  # streaming must win by this much, since its reader then has to go to memory
+
+
+cdef void transfer(Tape* tape, char* buffer, int64_t n, Stores stores) noexcept nogil:
     cdef int64_t moved
     cdef bint writing = tape.side == DST_SIDE
     while n:
@@ -25,17 +37,41 @@ cdef void transfer(Tape* tape, char* buffer, int64_t n) noexcept nogil:
         moved = min(n, tape.left)
         if tape.flat:
             if tape.flat != buffer:  # as it is when a broadcast's root names its input as `out`
-                copy_bytes(tape.flat if writing else buffer, buffer if writing else tape.flat, moved)
+                copy_bytes(tape.flat if writing else buffer, buffer if writing else tape.flat, moved, stores)
             tape.flat += moved
         elif tape.carried or moved < tape.itemsize:
             moved = transfer_split(tape, buffer, moved)
         elif writing:
-            moved = unpack(&tape.cursor, buffer, moved // tape.itemsize) * tape.itemsize
+            moved = unpack(&tape.cursor, buffer, moved // tape.itemsize, stores) * tape.itemsize
         else:
-            moved = pack(&tape.cursor, buffer, moved // tape.itemsize) * tape.itemsize
+            moved = pack(&tape.cursor, buffer, moved // tape.itemsize, stores) * tape.itemsize
         tape.left -= moved
         buffer += moved
         n -= moved
+
+
+cdef void fill(Tape* tape, char* buffer, int64_t n, Gauge* gauge) noexcept nogil:
+    if n < 3 * SAMPLE:
+        transfer(tape, buffer, n, CACHED)
+    elif gauge.trusted:
+        gauge.trusted -= 1
+        transfer(tape, buffer, n, gauge.best)
+    else:
+        transfer(tape, buffer, n - 2 * SAMPLE, gauge.best)  # first, so that both samples find the source flowing
+        weigh(tape, buffer + n - 2 * SAMPLE, gauge)
+
+
+cdef void weigh(Tape* tape, char* buffer, Gauge* gauge) noexcept nogil:
+    """An interrupt can spoil a timing, so it takes two in a row to change the gauge's mind."""
+    cdef double start = seconds()
+    transfer(tape, buffer, SAMPLE, CACHED)
+    cdef double middle = seconds()
+    transfer(tape, buffer + SAMPLE, SAMPLE, ALL_STREAMED)
+    cdef Stores faster = ALL_STREAMED if middle - start > CLEAR_GAIN * (seconds() - middle) else CACHED
+    if faster == gauge.best or gauge.doubted:
+        gauge[0] = Gauge(faster, False, TRUST)
+    else:
+        gauge.doubted = True
 
 
 cdef int64_t stretch(Tape* tape, int64_t n) noexcept nogil:
@@ -52,10 +88,12 @@ cdef char* borrow(Tape* tape, int64_t n) noexcept nogil:
     return tape.flat - n
 
 
-cdef int64_t copy_some(Tape* dst, Tape* src, int64_t n, char* bounce) noexcept nogil:
+cdef int64_t copy_some(Tape* dst, Tape* src, int64_t n, char* bounce, Stores stores) noexcept nogil:
     cdef const Span* span = src.next
     if not src.left and not dst.left and span.boxes and span.boxes == dst.next.boxes:  # both sides of one transfer
-        copy_views(&dst.views[dst.next.buffer], &src.views[span.buffer], span.boxes, span.box_count, span.loops)
+        copy_views(
+            &dst.views[dst.next.buffer], &src.views[span.buffer], span.boxes, span.box_count, span.loops, stores
+        )
         src.next += 1
         dst.next += 1
         return span.size * span.itemsize
@@ -64,13 +102,13 @@ cdef int64_t copy_some(Tape* dst, Tape* src, int64_t n, char* bounce) noexcept n
     open_span(dst)
     n = min(n, src.left, dst.left)
     if src.flat:
-        transfer(dst, borrow(src, n), n)
+        transfer(dst, borrow(src, n), n, stores)
     elif dst.flat:
-        transfer(src, borrow(dst, n), n)
+        transfer(src, borrow(dst, n), n, stores)
     else:
         n = min(n, <int64_t>BOUNCE)
-        transfer(src, bounce, n)
-        transfer(dst, bounce, n)
+        transfer(src, bounce, n, CACHED)
+        transfer(dst, bounce, n, stores)
     return n
 
 
@@ -112,10 +150,10 @@ cdef int64_t transfer_split(Tape* tape, char* buffer, int64_t n) noexcept nogil:
     if tape.side == DST_SIDE:
         memcpy(tape.carry + tape.carried, buffer, n)
         if tape.carried + n == tape.itemsize:
-            unpack(&tape.cursor, tape.carry, 1)
+            unpack(&tape.cursor, tape.carry, 1, CACHED)
     else:
         if not tape.carried:
-            pack(&tape.cursor, tape.carry, 1)
+            pack(&tape.cursor, tape.carry, 1, CACHED)
         memcpy(buffer, tape.carry + tape.carried, n)
     tape.carried = (tape.carried + n) % tape.itemsize
     return n

@@ -1,7 +1,7 @@
 cimport cython
 from libc.stdint cimport int64_t, uint64_t
 
-from layoutmath.mpi.tapes cimport Tape
+from layoutmath.mpi.tapes cimport Gauge, Tape
 
 cdef extern from "layoutmath/mpi/signals.h" nogil:
     ctypedef struct Signal "lm_signal":
@@ -15,6 +15,7 @@ cdef struct Ring:  # this rank's end of the slots from one rank of its node to a
     Signal* freed  # stamped by the reader with the number of slots that it is done with; the slots follow
     uint64_t count  # slots that this end has passed
     uint64_t known_free  # the writer's last sight of `freed`
+    Gauge gauge  # the writer's
 
 
 cdef struct Link:  # one end of a stream
@@ -41,6 +42,7 @@ cdef class Transport:
     cdef char* memory
     cdef Py_ssize_t region, slot
     cdef Ring* rings  # to each place, then from each
+    cdef Gauge gauge  # for staging messages, which MPI may have another rank read
     cdef uint64_t call, digest
     cdef uint64_t[2] ballots  # to another node, and from one
     cdef int awaited, spins

@@ -19,7 +19,7 @@ from cpython.memoryview cimport PyMemoryView_FromMemory
 from libc.stdint cimport int64_t, uint64_t
 from posix.unistd cimport usleep
 
-from layoutmath.mpi.tapes cimport Tape, borrow, transfer
+from layoutmath.mpi.tapes cimport Tape, borrow, fill
 
 import numpy as np
 from mpi4py import MPI
@@ -197,7 +197,7 @@ cdef class Transport:
                 return False
         cdef Signal* slot = self.slot_of(ring)
         cdef int64_t n = min(self.slot, link.size - link.done)
-        transfer(tape, <char*>(slot + 1), n)
+        fill(tape, <char*>(slot + 1), n, &ring.gauge)
         ring.count += 1
         raise_signal(slot, ring.count, self.call)
         link.done += n
@@ -233,7 +233,7 @@ cdef class Transport:
             data = borrow(tape, n)
             if not data:
                 data = link.staging + turn * link.message
-                transfer(tape, data, n)
+                fill(tape, data, n, &self.gauge)
             self.post(&link.in_place[turn], True, data, n, link.peer, DATA_TAG)
             link.posted += n
             return True

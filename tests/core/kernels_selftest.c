@@ -91,7 +91,8 @@ static void test_copy(ptrdiff_t itemsize, const ptrdiff_t *shape)
     CHECK(lm_count_elements(boxes, count, 3) == size);
     CHECK(lm_contiguous_start(&src.view, boxes, count, 3, LM_SRC) == (in_sequence ? src.view.data : NULL));
 
-    lm_copy_boxes_threaded(&dst.view, &src.view, boxes, count, 3, below(4) ? 1 : 3);
+    const lm_stores stores = below(3);
+    lm_copy_boxes_threaded(&dst.view, &src.view, boxes, count, 3, stores, below(4) ? 1 : 3);
     CHECK(memcmp(dst.memory, expected, dst.bytes) == 0);
 
     memcpy(dst.memory, before, dst.bytes);
@@ -103,14 +104,14 @@ static void test_copy(ptrdiff_t itemsize, const ptrdiff_t *shape)
         n = lm_min(wanted, size - done);
         char *chunk = noise(n * itemsize);
         if (below(4)) {
-            CHECK(lm_advance(&sender, LM_PACK, chunk, wanted) == n);
+            CHECK(lm_advance(&sender, LM_PACK, chunk, wanted, stores) == n);
             CHECK(memcmp(chunk, wire + done * itemsize, n * itemsize) == 0);
         } else
-            CHECK(lm_advance(&sender, LM_SKIP, NULL, wanted) == n);
-        CHECK(lm_advance(&receiver, LM_UNPACK, wire + done * itemsize, wanted) == n);
+            CHECK(lm_advance(&sender, LM_SKIP, NULL, wanted, stores) == n);
+        CHECK(lm_advance(&receiver, LM_UNPACK, wire + done * itemsize, wanted, stores) == n);
         free(chunk);
     }
-    CHECK(lm_advance(&sender, LM_PACK, NULL, 1) == 0);
+    CHECK(lm_advance(&sender, LM_PACK, NULL, 1, stores) == 0);
     CHECK(memcmp(dst.memory, expected, dst.bytes) == 0);
     free(dst.memory), free(src.memory), free(before), free(expected), free(wire);
 }

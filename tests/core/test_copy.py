@@ -88,8 +88,8 @@ def copies(draw):
 
 
 @pytest.mark.usefixtures("variant")
-@given(copies(), st.integers(1, 50))
-def test_results_and_refusals_equal_the_reference(case, chunk):
+@given(copies(), st.integers(1, 50), st.booleans())
+def test_results_and_refusals_equal_the_reference(case, chunk, streamed):
     (dst_view, dst_memory), (src_view, src_memory), table = case
     src = src_view(src_memory)
     src.flags.writeable = False
@@ -104,7 +104,7 @@ def test_results_and_refusals_equal_the_reference(case, chunk):
 
     memory, wire = effect(reference.copy_table)
     assert effect(copy.copy_table) == (memory, "refused" if wire == "refused" else None)
-    assert effect(copy._relay_table, chunk) == (memory, wire)
+    assert effect(copy._relay_table, chunk, streamed) == (memory, wire)
 
 
 def assert_copies_like_numpy(dst_view, dst_size, src, **options):
@@ -128,6 +128,34 @@ def test_every_run_length(dst_gap, src_gap):
                 return np.ndarray(shape, "u1", memory, offset, (step, 1))
 
             assert_copies_like_numpy(view, count * dst_step + 64, src)
+
+
+@pytest.mark.usefixtures("variant")
+@given(
+    st.integers(1, 130) | st.sampled_from([16, 32, 256, 1023, 1024, 1025, 4099]),
+    st.integers(900, 9000),
+    st.tuples(st.sampled_from([0, 0, 1, 64]), st.sampled_from([0, 1, 64])),
+    st.integers(0, 64) | st.just(0),
+    st.integers(1, 9000) | st.just(1 << 16),
+)
+def test_streaming_stores_copy_as_numpy_does(run, length, gaps, offset, chunk):
+    """Rows long enough to be streamed, at every alignment."""
+    shape = (2, length // run + 1, run)
+
+    def view(memory, gap):
+        return np.ndarray(shape, "u1", memory, offset, (shape[1] * (run + gap) + gap, run + gap, 1))
+
+    ours, theirs, source = (noise(2 * (shape[1] + 1) * (run + 64) + 128, seed) for seed in (0, 0, 1))
+    wire = copy._relay_table(view(ours, gaps[0]), view(source, gaps[1]), whole(shape), chunk, streamed=True)
+    view(theirs, gaps[0])[...] = view(source, gaps[1])
+    assert np.array_equal(np.frombuffer(wire, "u1"), view(source, gaps[1]).ravel())
+    assert np.array_equal(ours, theirs)
+
+
+@pytest.mark.parametrize("threads", [1, 3])
+def test_an_output_beyond_the_caches(threads):
+    src = noise(17 * 1001 * 1004).reshape(17, 1001, 1004)[..., 3:]
+    assert_copies_like_numpy(lambda m: m[5:-5].reshape(src.shape), src.size + 10, src, threads=threads)
 
 
 @pytest.fixture(scope="module")
