@@ -5,7 +5,7 @@ Within a node, ranks deal with each other directly. Between nodes, data travels 
 """
 
 from bisect import bisect_right
-from collections.abc import Hashable, Iterator, Mapping, Sequence
+from collections.abc import Hashable, Iterable, Iterator, Mapping, Sequence
 from itertools import pairwise
 
 import numpy as np
@@ -39,8 +39,43 @@ def direct(rank: int, sends: Mapping[int, Sequence[Span]], receives: Mapping[int
     )
 
 
+def among(ranks: Sequence[int], steps: Iterable[Step]) -> Iterator[Step]:
+    """The steps of a collective whose rank `i` is really `ranks[i]`."""
+    for step in steps:
+        yield step._replace(
+            sends=[send._replace(peer=ranks[send.peer]) for send in step.sends],
+            receives=[got._replace(peers=[ranks[peer] for peer in got.peers]) for got in step.receives],
+        )
+
+
+def all_to_all(topology: Topology, rank: int, width: int) -> Iterator[Step]:
+    """Records of `width` bytes: record `r` of buffer 0 goes to rank `r`, into this rank's record of buffer 1.
+
+    Where that would take messages, they are bundled as Bruck does: a record hops by each bit of its distance.
+    """
+    size = topology.size
+
+    def record(buffer: int, index: int) -> Span:
+        return Span(buffer, index % size * width, width, 1)
+
+    def place(distance: int, hopped: int) -> Span:
+        """Between hops, a record is in the output and in the scratch by turns, so that it is never overwritten."""
+        if not distance % hopped:
+            return record(0, rank + distance)
+        return record(SCRATCH if (distance // hopped).bit_count() % 2 else 1, rank - distance)
+
+    if len(topology.nodes) == 1:
+        yield direct(rank, *({peer: [record(buffer, peer)] for peer in range(size)} for buffer in (0, 1)))
+        return
+    yield direct(rank, {rank: [record(0, rank)]}, {rank: [record(1, rank)]})
+    for hop, _ in _doubling(size):
+        distances = [distance for distance in range(size) if distance & hop]
+        sent, received = ([place(distance, hopped) for distance in distances] for hopped in (hop, 2 * hop))
+        yield direct(rank, {(rank + hop) % size: sent}, {(rank - hop) % size: received})
+
+
 def all_gather(topology: Topology, rank: int, own: Sequence[Span], blocks: Sequence[Sequence[Span]]) -> Iterator[Step]:
-    """Every rank's `own` lands in that rank's entry of `blocks` on all ranks."""
+    """Every rank's `own` lands in that rank's entry of `blocks` on all ranks. It may be that entry already."""
     nodes, lanes, node = topology.nodes, topology.lanes, topology.node_of[rank]
     members = nodes[node]
     place = members.index(rank)
@@ -59,7 +94,9 @@ def all_gather(topology: Topology, rank: int, own: Sequence[Span], blocks: Seque
             yield direct(rank, {before: spans(place, node, count)}, {after: spans(place, node + distance, count)})
     sends = {peer: spans(place, 0, len(nodes), peer) for peer in members if peer != rank} if place < lanes else {}
     receives = {members[lane]: spans(lane, 0, len(nodes), rank) for lane in range(lanes) if lane != place}
-    yield direct(rank, {**sends, rank: own}, {**receives, rank: blocks[rank]})
+    if own is not blocks[rank]:
+        sends[rank], receives[rank] = list(own), list(blocks[rank])
+    yield direct(rank, sends, receives)
 
 
 def broadcast(topology: Topology, rank: int, root: int, data: Vector) -> Iterator[Step]:

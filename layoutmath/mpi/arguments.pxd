@@ -6,4 +6,6 @@ cpdef list match(object form, object out, str name)
 cpdef object rebuild(object form, list values)
 cpdef list as_arrays(object form, list values, str name)
 cpdef uint64_t signature(list arrays) except? 0
+cdef object outline(object x, list values, int depth)
+cdef object frozen(object option)
 cdef bint is_simple(cnp.dtype dtype) noexcept

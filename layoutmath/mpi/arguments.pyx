@@ -11,6 +11,7 @@ from layoutmath.core.checks cimport MAX_SIZE, read_int
 
 from collections.abc import Mapping
 
+from layoutmath.core.layout import Layout
 from layoutmath.errors import LayoutError
 
 cnp.import_array()
@@ -75,6 +76,28 @@ cpdef uint64_t signature(list arrays) except? 0:
         for axis in range(array.ndim):
             state = mix(state, array.shape[axis])
     return state
+
+
+cdef object outline(object x, list values, int depth):
+    """The forms of an argument that nests to `depth`, and the types in it, for a key. Its values go on `values`."""
+    if x is None:
+        return None
+    if depth and (type(x) is list or type(x) is tuple or type(x) is dict):
+        form, entries = flatten(x, "")
+        return form, *[outline(entry, values, depth - 1) for entry in entries]
+    values.append(x)
+    return type(x)
+
+
+cdef object frozen(object option):
+    """A key that only the same option has, as 1, 1.0 and True are not. A TypeError if the option could change."""
+    if option is None or type(option) is int or type(option) is str or type(option) is Layout:
+        return option
+    if isinstance(option, (list, tuple)):
+        return tuple([frozen(entry) for entry in option])
+    if isinstance(option, (bool, float, type, cnp.dtype)):
+        return frozenset([(type(option), option)])
+    raise TypeError
 
 
 def extents(list arrays):

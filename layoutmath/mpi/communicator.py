@@ -11,7 +11,7 @@ from layoutmath.models.plans import STAGING_BYTES
 from layoutmath.models.tables import Layouts, Shapes
 from layoutmath.mpi import background, copies, model, moves, resharding
 from layoutmath.mpi.calls import Call
-from layoutmath.mpi.entries import Reshard, all_reduce, reduction
+from layoutmath.mpi.entries import Reshard, all_reduce, move, reduction, reshard
 from layoutmath.mpi.groups import Groups
 from layoutmath.mpi.startup import Settings, start
 
@@ -56,7 +56,6 @@ class Communicator:
         message_bytes: int | None = None,
     ) -> None:
         self._engine, self._mailbox, settings = start(comm, Settings(timeout, shared_memory, bucket_mb, message_bytes))
-        self._bucket_mb: dict[str, float] = settings.bucket_mb
         self._groups = Groups(self._engine, settings.timeout, lambda comm: Communicator(comm, **settings._asdict()))
 
     def __del__(self) -> None:
@@ -120,7 +119,9 @@ class Communicator:
         """
         if async_op:
             shape, axes = background.snapshot_numbers(shape), background.snapshot_numbers(axes)
-        return self._run(async_op, resharding.reshard, local, out, shape, dtype, src, dst, reduce, over, axes)
+        return self._run(
+            async_op, reshard, resharding.look_up, local, out, (shape, dtype, src, dst, reduce, over, axes)
+        )
 
     def prepare(
         self,
@@ -220,8 +221,8 @@ class Communicator:
         [array([1, 2]), array([0.5])]
         """
         if async_op:
-            return self._run(True, all_reduce, x, op, out, buckets, self._bucket_mb)
-        return all_reduce(self._engine, x, op, out, buckets, self._bucket_mb)
+            return self._run(True, all_reduce, x, op, out, buckets)
+        return all_reduce(self._engine, x, op, out, buckets)
 
     def reduce(
         self,
@@ -239,7 +240,7 @@ class Communicator:
         >>> Communicator().reduce(np.array([1, 2]), root=0)
         array([1, 2])
         """
-        return self._run(async_op, reduction, "reduce", x, op, out, buckets, self._bucket_mb, root)
+        return self._run(async_op, reduction, "reduce", x, op, out, buckets, root)
 
     def reduce_scatter(
         self,
@@ -264,7 +265,7 @@ class Communicator:
         shares = axis, counts, displs
         if async_op:
             shares = axis, background.snapshot_numbers(counts), background.snapshot_numbers(displs)
-        return self._run(async_op, reduction, "reduce_scatter", x, op, out, buckets, self._bucket_mb, shares)
+        return self._run(async_op, reduction, "reduce_scatter", x, op, out, buckets, shares)
 
     # Moving
 
@@ -277,7 +278,7 @@ class Communicator:
         >>> Communicator().broadcast({"step": np.array(7)})
         {'step': array(7)}
         """
-        return self._run(async_op, moves.broadcast, x, root, out, buckets, self._bucket_mb)
+        return self._run(async_op, move, "broadcast", moves.broadcast, x, out, (root, buckets))
 
     def all_gather(
         self, x: Any, *, axis: int | None = None, out: Any = None, buckets: Buckets = None, async_op: bool = False
@@ -290,7 +291,7 @@ class Communicator:
         >>> Communicator().all_gather(np.array([1, 2]), axis=0)
         array([1, 2])
         """
-        return self._run(async_op, moves.gather, "all_gather", x, None, axis, out, buckets, self._bucket_mb)
+        return self._run(async_op, move, "all_gather", moves.gather, x, out, ("all_gather", None, axis, buckets))
 
     def gather(self, x: Any, *, root: int = 0, axis: int | None = None, out: Any = None, async_op: bool = False) -> Any:
         """What `all_gather` gives, on `root` alone. The other ranks get None, and their `out` is ignored.
@@ -299,7 +300,7 @@ class Communicator:
         >>> Communicator().gather(np.array([1, 2]), root=0)
         [array([1, 2])]
         """
-        return self._run(async_op, moves.gather, "gather", x, root, axis, out, False, self._bucket_mb)
+        return self._run(async_op, move, "gather", moves.gather, x, out, ("gather", root, axis, False))
 
     def scatter(
         self,
@@ -321,7 +322,7 @@ class Communicator:
         array([1, 2])
         """
         counts = background.snapshot_numbers(counts) if async_op else counts
-        return self._run(async_op, moves.scatter, x, root, axis, counts, out)
+        return self._run(async_op, move, "scatter", moves.scatter, x, out, (root, axis, counts))
 
     def all_to_all(self, x: Sequence[Any], *, out: Sequence[Any] | None = None, async_op: bool = False) -> Any:
         """Send `x[r]`, of any shape, to each rank `r`, and return the list of what each has sent to this one.
@@ -330,7 +331,7 @@ class Communicator:
         >>> Communicator().all_to_all([np.array([1, 2])])
         [array([1, 2])]
         """
-        return self._run(async_op, moves.all_to_all, x, out)
+        return self._run(async_op, move, "all_to_all", moves.all_to_all, x, out, ())
 
     def barrier(self, *, async_op: bool = False) -> Any:
         """Wait until all ranks have come this far.

@@ -77,6 +77,5 @@ def gather_whole(engine: Engine, local: Any, out: Any, shape: Any, dtype: Any, l
         resharding.check_layout(engine, layout, "layout")
         ranks = range(engine.size) if root is None else [read_rank(root, "root", engine.size)]
         target = Layout(Mesh({"copies": len(ranks)}, ranks=ranks))
-    return resharding.reshard(
-        engine, local, out if engine.rank in ranks else None, shape, dtype, layout, target, None, None, None
-    )
+    move = resharding.look_up(engine, local, shape, dtype, layout, target, None, None, None)
+    return move(local, out=out if engine.rank in ranks else None)

@@ -2,10 +2,11 @@
 
 cimport cython
 cimport numpy as cnp
+from libc.stdint cimport uint64_t
 
-from layoutmath.core.arrays cimport like
+from layoutmath.core.arrays cimport as_array, like
 from layoutmath.core.reduce cimport op_code, reduction_of
-from layoutmath.mpi.arguments cimport as_arrays, flatten, match, rebuild, signature
+from layoutmath.mpi.arguments cimport as_arrays, flatten, frozen, match, outline, rebuild, signature
 from layoutmath.mpi.exchange cimport Engine, Exchange
 
 from functools import partial
@@ -19,7 +20,7 @@ from layoutmath.mpi.calls import Call
 cnp.import_array()
 
 
-def all_reduce(Engine engine, x, op, out, buckets, dict bucket_mb):
+def all_reduce(Engine engine, x, op, out, buckets):
     """`reduction`, with a short cut for an ndarray like one of the last call's, as in a training loop."""
     cdef Exchange exchange
     cdef list arrays
@@ -30,10 +31,10 @@ def all_reduce(Engine engine, x, op, out, buckets, dict bucket_mb):
             arrays = [x, out]
             exchange.execute(arrays)
             return arrays[1] if out is None else out
-    return reduction(engine, "all_reduce", x, op, out, buckets, bucket_mb, None)
+    return reduction(engine, "all_reduce", x, op, out, buckets, None)
 
 
-cpdef reduction(Engine engine, str name, x, op, out, buckets, dict bucket_mb, target):
+cpdef reduction(Engine engine, str name, x, op, out, buckets, target):
     """`all_reduce`, `reduce` to the root `target`, or `reduce_scatter` by the `(axis, counts, displs)` in `target`."""
     cdef Exchange exchange = None
     cdef list values = None, arrays = None
@@ -48,7 +49,7 @@ cpdef reduction(Engine engine, str name, x, op, out, buckets, dict bucket_mb, ta
             has_result = target == engine.rank
         elif target is not None:
             target = read_shares(target[0], target[1], target[2])
-        rule = bucket_mb[name] if buckets is None else read_rule(buckets, bucket_mb, name)
+        rule = engine.bucket_mb[name] if buckets is None else read_rule(buckets, engine.bucket_mb, name)
         key = signature(arrays), op_code(op, "op"), form, rule, target
         exchange = engine.cache.get(key)
         if exchange is None:
@@ -79,6 +80,62 @@ cdef tuple read_shares(axis, counts, displs):
 def check_reduction(dtype, op, str op_name, str name):
     """Refuse an `op` that is unknown, or that means nothing for `dtype`."""
     reduction_of(dtype, op_code(op, op_name), name)
+
+
+@cython.final
+cdef class Precedent:
+    """How a move went. `number` is that of its vote, which is the same on all ranks and never comes again."""
+
+    cdef Exchange exchange
+    cdef object dress
+    cdef uint64_t number
+
+
+def move(Engine engine, str name, agree_on, x, out, tuple options):
+    """A collective whose receivers need not know the shapes. `agree_on(engine, x, out, *options)` exchanges headers.
+
+    A rank whose arguments are like those of an earlier call guesses that the others' are too, and votes for repeating
+    that call. If all vote for the same one, no header need travel.
+    """
+    cdef Precedent precedent = None
+    cdef list inputs = [], outputs = [], arrays = None
+    engine.begin(name)
+    try:
+        key = name, frozen(options), outline(x, inputs, 2), outline(out, outputs, 2)
+        inputs = as_arrays(None, inputs, "x")
+        key = key, signature(inputs), signature(as_arrays(None, outputs, "out"))
+        precedent = engine.cache.get(key)
+    except Exception:  # `agree_on` says what is wrong, if anything is
+        key = None
+    if precedent is not None:
+        arrays = inputs if precedent.exchange.inputs else []
+        arrays += outputs if outputs and precedent.exchange.outputs else [None] * len(precedent.exchange.outputs)
+    if precedent is None or not precedent.exchange.guess(arrays, precedent.number):
+        precedent = Precedent()
+        precedent.exchange, arrays, precedent.dress = agree_on(engine, x, out, *options)
+        precedent.exchange.execute(arrays)
+        precedent.number = engine.transport.call
+        if key is not None:
+            engine.remember(key, precedent)
+    if precedent.dress is None:
+        return None
+    return precedent.dress(x, arrays[len(precedent.exchange.inputs):]) if out is None else out
+
+
+def reshard(Engine engine, look_up, local, out, tuple options):
+    """`look_up(engine, local, *options)` checks the options and gives their `Reshard`, the first time."""
+    cdef Reshard found = None
+    engine.begin("reshard")
+    try:
+        key = frozen(options), None if local is None else as_array(local, "local").descr, local is None
+        found = engine.cache.get(key)
+    except Exception:  # `look_up` says what is wrong, if anything is
+        key = None
+    if found is None:
+        found = look_up(engine, local, *options)
+        if key is not None:
+            engine.remember(key, found)
+    return found.run(local, out)
 
 
 @cython.final
@@ -117,6 +174,9 @@ cdef class Reshard:
     def __call__(self, local, *, out=None, async_op=False):
         if async_op:
             return self.exchange.engine.submit(partial(self, local, out=out))
+        return self.run(local, out)
+
+    cdef object run(self, local, out):
         cdef list arrays = [local, out]
         self.exchange.engine.begin(self.exchange.name)
         self.exchange.execute(arrays)

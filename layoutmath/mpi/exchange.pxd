@@ -13,15 +13,15 @@ cdef class Engine:
     cdef readonly int rank, size
     cdef readonly int64_t message_bytes
     cdef readonly Transport transport
-    cdef readonly dict cache
+    cdef readonly dict bucket_mb, cache
     cdef object last_all_reduce, last_op  # the exchange of the latest all_reduce of one array, and its op
     cdef object connect, explain
     cdef cnp.ndarray workspace
     cdef str unusable
-    cdef bint busy, ever_async
+    cdef bint busy, ever_async, guessed_wrong
 
     cpdef int begin(self, str name) except -1
-    cdef bint run(self, Program program, uint64_t digest, str name, list arrays) except -1
+    cdef bint run(self, Program program, uint64_t digest, str name, list arrays, bint guessing) except -1
 
 
 cdef struct Buffer:
@@ -44,6 +44,7 @@ cdef class Exchange:
     cdef Extent* sorted_extents
 
     cdef int execute(self, list arrays) except -1
+    cdef bint guess(self, list arrays, uint64_t digest) except -1
     cdef list bind(self, list arrays)
     cdef bint fits(self, cnp.ndarray array, Py_ssize_t index) noexcept
     cdef cnp.ndarray accept(self, object value, Py_ssize_t index)

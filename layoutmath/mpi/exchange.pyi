@@ -21,6 +21,7 @@ class Engine:
         comm: MPI.Intracomm,
         topology: Topology,
         message_bytes: int,
+        bucket_mb: dict[str, float],
         connect: Callable[[str], tuple[Topology, Transport]],
         explain: Callable[[Engine, Call | str, Exception | None], Exception],
     ) -> Engine: ...
@@ -32,6 +33,8 @@ class Engine:
     def size(self) -> int: ...
     @property
     def message_bytes(self) -> int: ...
+    @property
+    def bucket_mb(self) -> dict[str, float]: ...
     @property
     def topology(self) -> Topology: ...
     @property

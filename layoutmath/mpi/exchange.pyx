@@ -5,6 +5,9 @@ Every collective has the same outline:
     with engine.checking(name):      # this rank's arguments; nothing in here communicates
         exchange = ...               # from the cache, or built from steps
     exchange.run(inputs, outputs)    # the arrays, then the vote, then the data
+
+A rank may open a call with a guess at what the others are doing (see `entries.move`). So a vote that fails is always
+taken a second time, in which nobody guesses, and only a second failure is a disagreement.
 """
 
 cimport cython
@@ -29,7 +32,7 @@ from layoutmath.mpi.steps import STAGING_BYTES
 cnp.import_array()
 
 cdef enum:
-    CACHE_SIZE = 512  # exchanges
+    CACHE_SIZE = 1024  # keys, of which an exchange has one or two
 
 
 @cython.final
@@ -40,8 +43,8 @@ cdef class Engine:
     exception for a vote that failed.
     """
 
-    def __cinit__(self, comm, topology, int64_t message_bytes, connect, explain):
-        self.comm, self.topology, self.message_bytes = comm, topology, message_bytes
+    def __cinit__(self, comm, topology, int64_t message_bytes, dict bucket_mb, connect, explain):
+        self.comm, self.topology, self.message_bytes, self.bucket_mb = comm, topology, message_bytes, bucket_mb
         self.connect, self.explain = connect, explain
         self.rank, self.size = comm.rank, comm.size
         self.cache = {}
@@ -71,7 +74,7 @@ cdef class Engine:
 
     def refuse(self, str name, error):
         """Vote down the call that the other ranks are making, and raise what they raise."""
-        self.run(Program((), 0, self.routes, self.rank, 0, 0), REFUSAL, name, [])
+        self.run(Program((), 0, self.routes, self.rank, 0, 0), REFUSAL, name, [], False)
         raise self.explain(self, name, error) from (None if isinstance(error, (LayoutError, TypeError)) else error)
 
     def agree(self, call):
@@ -81,7 +84,7 @@ cdef class Engine:
         exchange.run((), ())
 
     def remember(self, key, value):
-        if len(self.cache) >= CACHE_SIZE:
+        if len(self.cache) >= CACHE_SIZE and key not in self.cache:
             del self.cache[next(iter(self.cache))]
         self.cache[key] = value
         return value
@@ -95,6 +98,7 @@ cdef class Engine:
         return self.worker.submit(function, arguments)
 
     def cut_short(self, str name, error):
+        abandoned.append(self.comm)  # if it were freed, a late message could turn up in MPI's next communicator
         self.unusable = (
             f"an earlier {name} was cut short by {type(error).__name__}, so this communicator's ranks are out of step; "
             "end the job, or make a new Communicator on all ranks"
@@ -109,7 +113,7 @@ cdef class Engine:
         self.transport = self.workspace = None
         self.forget()
 
-    cdef bint run(self, Program program, uint64_t digest, str name, list arrays) except -1:
+    cdef bint run(self, Program program, uint64_t digest, str name, list arrays, bint guessing) except -1:
         cdef bint agreed
         cdef char* workspace
         cdef Py_ssize_t index
@@ -124,6 +128,9 @@ cdef class Engine:
             workspace = cnp.PyArray_BYTES(self.workspace)
             with nogil:
                 agreed = program.run(self.transport, digest, workspace)
+                if not (agreed or guessing or self.guessed_wrong):
+                    agreed = program.run(self.transport, digest, workspace)
+            self.guessed_wrong = guessing and not agreed
             return agreed
         except BaseException as error:
             self.cut_short(name, error)
@@ -199,11 +206,24 @@ cdef class Exchange:
             ties = self.bind(arrays)
         except Exception as error:
             self.engine.refuse(self.name, error)
-        if not self.engine.run(self.program, self.digest, self.name, arrays):
+        if not self.engine.run(self.program, self.digest, self.name, arrays, False):
             raise self.engine.explain(self.engine, self.call, None)
         if ties:
             check_ties(ties, arrays)
         return 0
+
+    cdef bint guess(self, list arrays, uint64_t digest) except -1:
+        """`execute` if all ranks cast `digest`, and return whether they did. It is no error if not."""
+        cdef list ties
+        try:
+            ties = self.bind(arrays)
+        except Exception:
+            return False
+        if not self.engine.run(self.program, digest, self.name, arrays, True):
+            return False
+        if ties:
+            check_ties(ties, arrays)
+        return True
 
     cdef list bind(self, list arrays):
         """Check and allocate the arrays. Returns what `separate` does, if it ran."""

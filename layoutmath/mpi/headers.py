@@ -164,8 +164,7 @@ def _all_gather_steps(engine: Engine, width: int, root: None) -> Iterable[Step]:
 
 
 def _all_to_all_steps(engine: Engine, width: int, root: None) -> Iterable[Step]:
-    sends, receives = ({rank: _record(buffer, rank, width) for rank in range(engine.size)} for buffer in (0, 1))
-    return [algorithms.direct(engine.rank, sends, receives)]
+    return algorithms.all_to_all(engine.routes, engine.rank, width)
 
 
 def _broadcast_steps(engine: Engine, width: int, root: int) -> Iterable[Step]:

@@ -58,7 +58,7 @@ def prepare(engine: Engine, shapes: Any, dtypes: Any, src: Any, dst: Any, axes: 
         plan = ModelPlan(table, resharding.plan_nodes(engine))
         call = Call("a model's reshard", (*table_fields(table), ("staging_bytes", staging)))
         moves = [
-            resharding.Move(plan[name], table.kinds[kind].dtype, None, f"shards[{name!r}]", f"out[{name!r}]")
+            resharding.Move(plan[name], table.kinds[kind].dtype, f"shards[{name!r}]", f"out[{name!r}]")
             for name, kind in zip(table.names, table.kind_of, strict=True)
         ]
         move = ModelReshard(plan, resharding.build(engine, call, moves, staging), result_model(dtypes))

@@ -1,9 +1,12 @@
-"""The collectives that move arrays unchanged. Headers go first, so that receivers need not know what is coming."""
+"""The collectives that move arrays unchanged. Headers go first, so that receivers need not know what is coming.
+
+Each of the four functions for `entries.move` exchanges the headers, and returns what is then left to do.
+"""
 
 import json
-from collections.abc import Iterator, Mapping, Sequence
+from collections.abc import Callable, Iterator, Sequence
 from itertools import accumulate
-from typing import Any
+from typing import Any, NamedTuple
 
 from layoutmath.core.checks import as_ints
 from layoutmath.errors import LayoutError
@@ -16,9 +19,17 @@ from layoutmath.mpi.steps import Span, Spec, Step, Vector, slab, whole
 _ALL_TO_ALL = Call("all_to_all")
 
 
-def broadcast(engine: Engine, x: Any, root: Any, out: Any, rule: Any, sizes: Mapping[str, float]) -> Any:
+class Agreed(NamedTuple):
+    """`dress(x, the output arrays)` is the result of a call without `out`. It is None on a rank that gets none."""
+
+    exchange: Exchange
+    arrays: list[Any]  # the inputs, then the outputs
+    dress: Callable[[Any, list[Any]], Any] | None
+
+
+def broadcast(engine: Engine, x: Any, out: Any, root: Any, rule: Any) -> Agreed:
     with engine.checking("broadcast"):
-        root, rule = read_rank(root, "root", engine.size), buckets.read_rule(rule, sizes, "broadcast")
+        root, rule = read_rank(root, "root", engine.size), buckets.read_rule(rule, engine.bucket_mb, "broadcast")
         text, arrays = headers.read(x, "x") if engine.rank == root else (b"", [])
     call = Call("broadcast", (("root", root), ("buckets", rule)))
     text = headers.broadcast(engine, call, text, root)
@@ -30,8 +41,7 @@ def broadcast(engine: Engine, x: Any, root: Any, out: Any, rule: Any, sizes: Map
             inputs, outputs = header.specs("x") * (engine.rank == root), header.specs("out") * written
             exchange = engine.remember(key, build_broadcast(engine, call, inputs, outputs, root, rule))
         targets = match(header.form, out, "out") if written else []
-    results = exchange.run(arrays, targets)
-    return out if out is not None else header.dress(results) if written else x
+    return Agreed(exchange, arrays + targets, lambda x, results: header.dress(results) if written else x)
 
 
 def build_broadcast(
@@ -50,29 +60,25 @@ def build_broadcast(
     return Exchange(engine, call, inputs, outputs, steps(), in_place=bool(outputs))
 
 
-def gather(engine: Engine, name: str, x: Any, root: Any, axis: Any, out: Any, rule: Any, sizes: Any) -> Any:
+def gather(engine: Engine, x: Any, out: Any, name: str, root: Any, axis: Any, rule: Any) -> Agreed:
     """`gather`, or `all_gather`, which ignores `root`."""
     with engine.checking(name):
         axis = None if axis is None else read_axis(axis)
         root = read_rank(root, "root", engine.size) if name == "gather" else None
-        rule = buckets.read_rule(rule, sizes, "all_gather")
+        rule = buckets.read_rule(rule, engine.bucket_mb, "all_gather")
         text, arrays = headers.read(x, "x")
-        form = headers.decode(text).form
-    call = Call(name, (("x", describe(form)), ("root", root), ("axis", axis), ("buckets", rule)))
+        header = headers.decode(text)
+    call = Call(name, (("x", describe(header.form)), ("root", root), ("axis", axis), ("buckets", rule)))
     texts = headers.all_gather(engine, call, text)
     with engine.checking(name):
         key = (call, texts)
         exchange = engine.cache.get(key) or engine.remember(key, _build_gather(engine, call, texts, root, axis, rule))
         if root not in (None, engine.rank):
-            targets = []
-        else:
-            targets = match(form, out, "out") if axis is not None else _match_each(texts, out)
-    results = exchange.run(arrays, targets)
-    if root not in (None, engine.rank):
-        return None
-    if out is not None:
-        return out
-    return headers.decode(text).dress(results) if axis is not None else _dress_each(texts, results)
+            return Agreed(exchange, arrays, None)
+        arrays += match(header.form, out, "out") if axis is not None else _match_each(texts, out)
+    if axis is None:
+        return Agreed(exchange, arrays, lambda _, results: _dress_each(texts, results))
+    return Agreed(exchange, arrays, lambda _, results: header.dress(results))
 
 
 def _build_gather(
@@ -117,7 +123,7 @@ def _join(pieces: list[list[Spec]], outs: list[str], axis: int) -> tuple[list[Sp
     return outputs, blocks
 
 
-def all_to_all(engine: Engine, x: Any, out: Any) -> Any:
+def all_to_all(engine: Engine, x: Any, out: Any) -> Agreed:
     with engine.checking("all_to_all"):
         sent, arrays = _read_each(x, engine.size)
     texts = headers.all_to_all(engine, _ALL_TO_ALL, sent)
@@ -130,11 +136,10 @@ def all_to_all(engine: Engine, x: Any, out: Any) -> Any:
             step = algorithms.direct(engine.rank, dict(enumerate(sends)), dict(enumerate(receives)))
             exchange = engine.remember(key, Exchange(engine, _ALL_TO_ALL, inputs, outputs, [step]))
         targets = _match_each(texts, out)
-    results = exchange.run(arrays, targets)
-    return _dress_each(texts, results) if out is None else out
+    return Agreed(exchange, arrays + targets, lambda _, results: _dress_each(texts, results))
 
 
-def scatter(engine: Engine, x: Any, root: Any, axis: Any, counts: Any, out: Any) -> Any:
+def scatter(engine: Engine, x: Any, out: Any, root: Any, axis: Any, counts: Any) -> Agreed:
     with engine.checking("scatter"):
         root = read_rank(root, "root", engine.size)
         text, arrays = _read_scattered(x, engine.size, axis, counts) if engine.rank == root else (b"", [])
@@ -146,8 +151,7 @@ def scatter(engine: Engine, x: Any, root: Any, axis: Any, counts: Any, out: Any)
         if counts is not None and engine.rank != root:
             _check_counts(list(as_ints(counts, "counts")), text)
         targets = match(header.form, out, "out")
-    results = exchange.run(arrays, targets)
-    return header.dress(results) if out is None else out
+    return Agreed(exchange, arrays + targets, lambda _, results: header.dress(results))
 
 
 def _check_counts(counts: list[int], text: bytes) -> None:

@@ -194,7 +194,7 @@ class Parameters:
                 form, values = (dict, tuple(entries)), [entry.value for entry in entries.values()]
                 arrays = as_arrays(form, values, "parameters")
                 specs = [Spec(n, a.shape, a.dtype) for n, a in zip(names(form, "parameters"), arrays, strict=True)]
-                rule = self._comm._bucket_mb["broadcast"]
+                rule = engine.bucket_mb["broadcast"]
                 described = Call(
                     "broadcast", (*call.fields, *array_fields(form, arrays, "parameters"), ("buckets", rule))
                 )
@@ -208,7 +208,7 @@ class Parameters:
         entries = {name: entry for name, entry in sorted(self._entries.items()) if entry.kind == kind}
         gradients = {name: entry.gradient for name, entry in entries.items()}
         values = [entry.value if entry.gradient is None else entry.gradient for entry in entries.values()]
-        form, rule = (dict, tuple(entries)), self._comm._bucket_mb["all_reduce"]
+        form, rule = (dict, tuple(entries)), engine.bucket_mb["all_reduce"]
         copies = {str(name): entry.copies for name, entry in entries.items() if entry.copies != engine.size}
         described, models = Call(call.name, (*call.fields, ("copies", copies))), as_arrays(form, values, label)
         for name, model in zip(names(form, label), models, strict=True):

@@ -1,7 +1,7 @@
 """Plans as exchanges: one tensor's for `reshard` and `prepare`, or many tensors' together."""
 
 import sys
-from collections.abc import Iterator, Sequence
+from collections.abc import Sequence
 from math import prod
 from typing import Any, NamedTuple
 
@@ -11,14 +11,13 @@ from layoutmath.core.arrays import as_array, as_dtype
 from layoutmath.core.checks import as_ints
 from layoutmath.core.layout import Layout
 from layoutmath.core.plan import Plan, plan
-from layoutmath.core.transfers import Transfer
 from layoutmath.errors import LayoutError
-from layoutmath.mpi import algorithms
+from layoutmath.mpi import algorithms, pieces
 from layoutmath.mpi.arguments import read_axis_names
 from layoutmath.mpi.calls import Call
 from layoutmath.mpi.entries import Reshard, check_reduction
 from layoutmath.mpi.exchange import Engine, Exchange
-from layoutmath.mpi.steps import STAGING_BYTES, Fold, Receive, Send, Span, Spec, Step, whole
+from layoutmath.mpi.steps import STAGING_BYTES, Fold, Receive, Span, Spec, Step, whole
 
 
 class Move(NamedTuple):
@@ -26,9 +25,10 @@ class Move(NamedTuple):
 
     plan: Plan
     dtype: np.dtype[Any]
-    op: str | None = None  # reduces the plan's terms
     local: str = "local"
     out: str = "out"
+    op: str | None = None  # reduces the plan's terms,
+    over: Sequence[str] = ()  # which lie along these axes
 
 
 def plan_nodes(engine: Engine) -> tuple[int, ...] | None:
@@ -59,17 +59,19 @@ def build(engine: Engine, call: Call, moves: Sequence[Move], staging: int = STAG
     outputs = [_spec(move, move.out, "dst", move.plan.dst, move.plan.dst_shape, rank) for move in moves]
     sends: dict[int, list[Span]] = {}
     receives: dict[int, list[Span]] = {}
-    padded, folds = [], []
-    known: dict[int, tuple[list[_Piece], list[_Piece]]] = {}  # equal layouts share a plan, and so its pieces
+    padded: list[Span] = []
+    folds: list[Step] = []
+    known: dict[int, tuple[list[pieces.Piece], list[pieces.Piece]]] = {}  # equal layouts share a plan
     for index, (move, output) in enumerate(zip(moves, outputs, strict=True)):
         if id(move.plan) not in known:
-            known[id(move.plan)] = _pieces(move.plan, rank)
+            known[id(move.plan)] = pieces.pieces_of(move.plan, rank)
         outgoing, incoming = known[id(move.plan)]
         src, dst, itemsize = index, len(moves) + index, move.dtype.itemsize
-        if isinstance(output, Spec) and sum(piece.size for piece in incoming if not piece.term) < prod(output.shape):
+        if isinstance(output, Spec) and sum(piece.size for piece in incoming) < move.plan.terms * prod(output.shape):
             padded.append(whole(dst, output))
         if move.op is not None:
-            folds.append(_fold(Fold(move.dtype, move.op, move.plan.terms), rank, outgoing, incoming, src, dst))
+            fold = Fold(move.dtype, move.op, move.plan.terms)
+            folds += pieces.reduction(engine.routes, rank, move.plan, move.over, fold, src, dst)
             continue
         for piece in outgoing:
             sends.setdefault(piece.peer, []).append(piece.span(src, itemsize))
@@ -79,69 +81,28 @@ def build(engine: Engine, call: Call, moves: Sequence[Move], staging: int = STAG
     return Exchange(engine, call, inputs, outputs, steps, staging=staging)
 
 
-class _Piece(NamedTuple):
-    peer: int
-    term: int
-    size: int
-    boxes: Any
-
-    def span(self, buffer: int, itemsize: int) -> Span:
-        return Span(buffer, 0, self.size, itemsize, self.boxes)
-
-    def place(self) -> bytes:
-        """Where it lands, which is the same for all terms of one part of the tensor."""
-        loops = self.boxes.shape[1] // 3
-        return bytes(self.boxes[:, 1 : 2 + loops].tobytes() + self.boxes[:, 2 + 2 * loops :].tobytes())
-
-
-def _pieces(plan: Plan, rank: int) -> tuple[list[_Piece], list[_Piece]]:
-    """What a rank sends and receives. Its copy to itself is one object in both, which the engine does in one pass."""
-
-    def pieces(transfers: Iterator[Transfer], end: str) -> list[_Piece]:
-        return [_Piece(getattr(transfer, end), transfer.term, transfer.size, transfer._table) for transfer in transfers]
-
-    outgoing = pieces(iter(plan.sends(rank)), "dst") if rank in plan.src.mesh else []
-    incoming = pieces(iter(plan.receives(rank)), "src") if rank in plan.dst.mesh else []
-    own = [piece for piece in incoming if piece.peer == rank]
-    return [piece for piece in outgoing if piece.peer != rank] + own, incoming
-
-
-def _fold(fold: Fold, rank: int, outgoing: list[_Piece], incoming: list[_Piece], src: int, dst: int) -> Step:
-    itemsize = fold.dtype.itemsize
-    by_place: dict[bytes, list[_Piece]] = {}
-    for piece in incoming:
-        by_place.setdefault(piece.place(), []).append(piece)
-    receives = []
-    for terms in by_place.values():
-        assert len(terms) == fold.divisor, "the planner gives every term the same boxes"
-        own = [piece.span(src, itemsize) for piece in terms if piece.peer == rank]
-        receives.append(Receive([piece.peer for piece in terms], [terms[0].span(dst, itemsize)], own, fold))
-    sends = [Send(piece.peer, [piece.span(src, itemsize)]) for piece in outgoing if piece.peer != rank]
-    return Step(sends, receives, fan_in=fold.divisor)
-
-
 def _spec(move: Move, name: str, side: str, layout: Layout, shape: tuple[int, ...], rank: int) -> Spec | str:
     if rank not in layout.mesh:
         return f"{name} must be None on a rank that is outside the mesh of {side}"
     return Spec(name, layout.local_shape(shape, rank), move.dtype)
 
 
-def reshard(engine: Engine, local: Any, out: Any, shape: Any, dtype: Any, *how: Any) -> Any:
+def look_up(engine: Engine, local: Any, shape: Any, dtype: Any, *how: Any) -> Reshard:
     with engine.checking("reshard"):
         if dtype is None and local is None:
             raise LayoutError("local is None, so the dtype is unknown; pass dtype= on ranks outside the mesh of src")
-        move = _look_up(engine, shape, as_array(local, "local").dtype if dtype is None else dtype, *how)[0]
-    return move(local, out=out)
+        move = _find(engine, shape, as_array(local, "local").dtype if dtype is None else dtype, *how)[0]
+    return move
 
 
 def prepare(engine: Engine, shape: Any, dtype: Any, *how: Any) -> Reshard:
     with engine.checking("prepare"):
-        move, call = _look_up(engine, shape, dtype, *how)
+        move, call = _find(engine, shape, dtype, *how)
     engine.agree(call._replace(name="prepare"))
     return move
 
 
-def _look_up(
+def _find(
     engine: Engine, shape: Any, dtype: Any, src: Layout, dst: Layout, op: Any, over: Any, axes: Any
 ) -> tuple[Reshard, Call]:
     check_layout(engine, src, "src")
@@ -162,5 +123,6 @@ def _look_up(
         fields = {"shape": shape, "dtype": dtype, "src": src, "dst": dst, "reduce": op, "over": over, "axes": axes}
         call = Call("reshard", tuple(fields.items()))
         model = sys.modules["torch"].empty(0) if tensors else None
-        found = engine.remember(key, (Reshard(build(engine, call, [Move(planned, dtype, op)]), model), call))
+        exchange = build(engine, call, [Move(planned, dtype, op=op, over=over or ())])
+        found = engine.remember(key, (Reshard(exchange, model), call))
     return found

@@ -46,7 +46,7 @@ def start(comm: MPI.Intracomm | None, given: Settings) -> tuple[Engine, Mailbox,
     try:
         settings, error = _check(given), None
     except (LayoutError, TypeError) as refusal:
-        settings, error = Settings(), refusal
+        settings, error = _check(Settings()), refusal
 
     who = f"Communicator() on rank {comm.rank}"
     background.wait_for(comm.Ibarrier(), settings.timeout, who, "the other ranks to make it too")
@@ -61,7 +61,8 @@ def start(comm: MPI.Intracomm | None, given: Settings) -> tuple[Engine, Mailbox,
     topology, sound = Topology(nodes), all(valid) and len(set(limits)) == 1
 
     connect = partial(window.connect, own, topology, all(wanted), settings.timeout)
-    engine = Engine(own, topology, limits[0] if sound and limits[0] else MESSAGE_BYTES, connect, agreement.explain)
+    message_bytes = limits[0] if sound and limits[0] else MESSAGE_BYTES
+    engine = Engine(own, topology, message_bytes, settings.bucket_mb, connect, agreement.explain)
     if not sound:
         with engine.checking("Communicator"):
             if error is not None:

@@ -8,7 +8,8 @@ from math import ceil, log2
 import numpy as np
 import pytest
 
-from layoutmath.mpi import algorithms, buckets
+import layoutmath as lm
+from layoutmath.mpi import algorithms, buckets, pieces
 from layoutmath.mpi.steps import Fold, Receive, Send, Span, Step, Vector, count_bytes, in_waves
 
 NAMES = ("all_reduce", "reduce", "reduce_scatter", "broadcast", "all_gather")
@@ -109,6 +110,33 @@ def test_4096_ranks_fit_together_without_a_message_per_pair(name):
     programs = [steps_of(rank) for rank in range(4096)]
     run_to_the_end(programs)
     assert sum(len(streams(rank, step)[0]) for rank, steps in enumerate(programs) for step in steps) <= 2 * 4096
+
+
+@pytest.mark.parametrize("size", [1, 2, 7, 12, 4096])
+def test_the_headers_of_all_to_all_take_a_message_for_each_bit(size):
+    topology, depth = algorithms.Topology(range(size)), ceil(log2(size))
+    programs = [list(algorithms.all_to_all(topology, rank, 128)) for rank in range(size if size < 99 else 2)]
+    for rank, steps in enumerate(programs):
+        _, _, far, far_bytes = costs(rank, steps, topology)
+        assert far == depth and far_bytes <= 64 * size * depth
+    if len(programs) == size:
+        run_to_the_end(programs)
+
+
+@pytest.mark.parametrize(("n", "m"), [(1, 5), (3, 2), (24, 1), (512, 8)])
+@pytest.mark.parametrize("length", [1, 1 << 24])
+def test_a_reducing_reshard_to_copies_costs_no_more_than_a_ring(n, m, length):
+    p, nbytes = n * m, 4 * length
+    topology, copies = algorithms.Topology([rank // m for rank in range(p)]), lm.Layout(lm.Mesh({"x": p}))
+    plan, fold = lm.plan((length,), copies, copies, over="x"), Fold(np.dtype(np.float32), "sum", p)
+    sample = range(p) if p < 99 else (0, p - 1)
+    programs = [list(pieces.reduction(topology, rank, plan, ["x"], fold, 0, 1)) for rank in sample]
+    for rank, steps in zip(sample, programs, strict=True):
+        near, near_bytes, far, far_bytes = costs(rank, steps, topology)
+        assert near + far <= (p - 1 if length > 1 else 1) + m - 1 + ceil(log2(n))
+        assert near_bytes + far_bytes <= (2 if length > 1 else near + far) * nbytes
+    if len(programs) == p:
+        run_to_the_end(programs)
 
 
 @pytest.mark.parametrize("fan_in", [1, 3])

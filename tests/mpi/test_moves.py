@@ -1,5 +1,8 @@
 """The collectives that move arrays unchanged, on real ranks, bit for bit against the reference."""
 
+import random
+from unittest import mock
+
 import numpy as np
 import pytest
 from hypothesis import given
@@ -33,10 +36,11 @@ def check(comm, call, x, expect, seed, **options):
         with pytest.raises(LayoutError):
             call(given_x, **options)
         return
-    out = room_for(expected, seed // 4) if (seed + comm.rank) % 3 else None
-    result = call(given_x, out=out, **options)
-    assert_same(result, expected)
-    assert out is None or result is out
+    for _ in range(2):  # the second time, no headers travel
+        out = room_for(expected, seed // 4) if (seed + comm.rank) % 3 else None
+        result = call(given_x, out=out, **options)
+        assert_same(result, expected)
+        assert out is None or result is out
     assert_same(given_x, x)
 
 
@@ -149,3 +153,49 @@ def unusual_arguments(comm):
 
 def test_unusual_arguments(ranks, path):
     path.run(ranks, unusual_arguments)
+
+
+def repeating(comm):
+    """Each rank now and then goes back to an earlier shape, or gives `out`, so that guesses fail in every way."""
+    from layoutmath.mpi import headers
+
+    rng, lengths, size, rank = random.Random(0), [2] * comm.size, comm.size, comm.rank
+    with mock.patch.object(headers, "_share", wraps=headers._share) as sharing:
+        for call in range(120):
+            if changed := call % 2 == 0:
+                lengths[rng.randrange(size)] = rng.choice((2, 3, 20_000))
+                kind, root, given = rng.randrange(4), rng.randrange(2), rng.randrange(2 * size) == rank
+            xs = [np.arange(length) + call + 1000 * peer for peer, length in enumerate(lengths)]
+            function, x, expected = [
+                (lambda x, out, root=root: comm.broadcast(x, root=root, out=out), xs[rank], xs[root]),
+                (comm.all_gather, xs[rank], xs),
+                (comm.all_to_all, [xs[rank] + peer for peer in range(size)], [x + rank for x in xs]),
+                (lambda x, out, root=root: comm.scatter(x, root=root, out=out), xs if rank == root else None, xs[rank]),
+            ][kind]
+            sharing.reset_mock()
+            assert_same(function(x, out=room_for(expected, 0) if given else None), expected)
+            assert changed or not sharing.called
+
+
+def test_a_repeated_call_needs_no_headers_and_a_changed_one_is_noticed(ranks, path):
+    path.run(ranks, repeating)
+
+
+def wrong_after_right(comm):
+    x, out, odd = np.ones(3), np.zeros(3), comm.rank == 1
+    for expected, call in [
+        ("on rank 1: root must be an integer", lambda: comm.broadcast(x, root=0.0 if odd else 0, out=out)),
+        ("on rank 1: out is read-only", lambda: comm.broadcast(x, out=np.frombuffer(bytes(24)) if odd else out)),
+        ("the call is barrier on rank 1 but broadcast", lambda: comm.barrier() if odd else comm.broadcast(x, out=out)),
+        ("root is 1 on rank 1 but 0", lambda: comm.broadcast(x, root=int(odd), out=out)),
+    ]:
+        for root in (1, 0, 0):
+            assert comm.broadcast(x, root=root, out=out).all()
+        out.fill(0)
+        with pytest.raises(LayoutError, match=expected):
+            call()
+        assert not out.any()
+
+
+def test_a_call_that_was_right_before_is_still_checked(ranks, path):
+    path.run(ranks, wrong_after_right)

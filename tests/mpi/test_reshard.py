@@ -89,6 +89,13 @@ def large(comm):
     expected = columns.shard(reduce_arrays(terms), comm.rank)
     assert_same(comm.reshard(terms[comm.rank], shape, copies, columns, reduce="sum"), expected)
 
+    pairs = lm.Mesh({"a": comm.size // 2 or 1, "b": min(comm.size, 2)})
+    backwards = lm.Mesh(pairs.axes, ranks=range(comm.size)[::-1][: pairs.size])
+    for how, dst in enumerate([copies, lm.Layout(pairs, (None, "b"), uneven="pad"), lm.Layout(backwards)]):
+        expected = dst.shard(reduce_arrays(terms).T, comm.rank) if comm.rank in dst.mesh else None
+        options = {"reduce": "sum", "axes": (1, 0), "out": room_for(expected, how + comm.rank)}
+        assert_same(comm.reshard(stored(terms[comm.rank], how), shape, copies, dst, **options), expected)
+
     square = random_bits(1, (60 * 7, 60 * 7), np.float64)
     mine = rows.shard(square, comm.rank).copy()
     assert comm.reshard(mine, square.shape, rows, rows, axes=(1, 0), out=mine) is mine
@@ -107,7 +114,7 @@ def many_tensors(comm, staging):
     rows, columns, copies = (lm.Layout(mesh, dims, uneven="ceil") for dims in [("x",), (None, "x"), ()])
     wholes = [random_bits(0, (37, 41), RECORD), marked((300, 200), np.int32), marked((5, 3), np.int8)]
     moves = [Move(lm.plan(whole.shape, rows, columns), whole.dtype) for whole in wholes]
-    moves.append(Move(lm.plan((300, 200), copies, columns, over="x"), np.dtype(np.int32), "sum"))
+    moves.append(Move(lm.plan((300, 200), copies, columns, over="x"), np.dtype(np.int32), op="sum", over=["x"]))
     comm._engine.begin("test")
     exchange = build(comm._engine, Call("test"), moves, staging)
     results = exchange.run([*(rows.shard(whole, comm.rank) for whole in wholes), wholes[1]], [None] * 4)
