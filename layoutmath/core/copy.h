@@ -21,6 +21,14 @@ typedef enum { LM_CACHED, LM_STREAMED, LM_ALL_STREAMED } lm_stores;
 /* The stores for an output of so many bytes. One that would sweep the last cache had better pass it by. */
 static inline lm_stores lm_stores_for(int64_t bytes) { return bytes >= 16 << 20 ? LM_STREAMED : LM_CACHED; }
 
+static inline void lm_end_stores(lm_stores stores)
+{
+#ifdef __x86_64__
+    if (stores != LM_CACHED)
+        __builtin_ia32_sfence();
+#endif
+}
+
 typedef struct {
     lm_view array;
     const int64_t *box; /* the current one; NULL to walk the whole array as one box of `size` elements */

@@ -26,6 +26,8 @@ cdef extern from "layoutmath/core/copy.h" nogil:
         STREAMED "LM_STREAMED"
         ALL_STREAMED "LM_ALL_STREAMED"  # even where thin runs must be gathered first
     Stores stores_for "lm_stores_for"(int64_t output_bytes) noexcept
+    # Later stores can overtake streamed ones. So whoever passes `stores` calls this before another core may look.
+    void end_stores "lm_end_stores"(Stores stores) noexcept
 
     # A place in the elements of one side of a list of boxes, in wire order. A plain value: assign it to save it.
     # It holds a copy of the View and a pointer to the boxes, which must outlive it.

@@ -31,7 +31,6 @@ cdef extern from "layoutmath/core/copy_boxes.h" nogil:
         LM_UNPACK
         LM_SKIP
     void lm_copy_run(char*, const char*, Py_ssize_t, Stores) noexcept
-    void lm_end_stores(Stores) noexcept
     void lm_copy_boxes(const View*, const View*, const int64_t*, Py_ssize_t, int, Stores) noexcept
     void lm_copy_boxes_threaded(const View*, const View*, const int64_t*, Py_ssize_t, int, Stores, int) noexcept
     int64_t lm_advance(Cursor*, lm_motion, char*, int64_t, Stores) noexcept
@@ -98,6 +97,7 @@ def _relay_table(dst, src, table, chunk, bint streamed=False):
     cdef Stores stores = ALL_STREAMED if streamed else CACHED
     while n:
         n = unpack(&receiver, <char*>buffer, pack(&sender, <char*>buffer, n, stores), stores)
+        end_stores(stores)
         wire += buffer[:n * source_view.itemsize]
     return bytes(wire)
 
@@ -122,7 +122,6 @@ cdef void copy_views(
 
 cdef void copy_bytes(char* dst, const char* src, int64_t n, Stores stores) noexcept nogil:
     lm_copy_run(dst, src, n, stores)
-    lm_end_stores(stores)
 
 
 cdef int64_t pack(Cursor* cursor, void* buffer, int64_t n, Stores stores) noexcept nogil:

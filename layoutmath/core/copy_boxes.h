@@ -73,7 +73,6 @@ static void lm_copy_boxes(const lm_view *dst, const lm_view *src, const int64_t 
         lm_copy_nest(dst->data + lm_bytes(dst, box[LM_DST]), src->data + lm_bytes(src, box[LM_SRC]), nest, depth,
                      dst->itemsize, stores);
     }
-    lm_end_stores(stores);
 }
 
 /* ---- Cursors ---- */
@@ -123,7 +122,6 @@ static inline int64_t lm_advance(lm_cursor *cursor, lm_motion motion, char *buff
                 cursor->box += lm_box_words(cursor->loops);
         }
     }
-    lm_end_stores(stores);
     return moved;
 }
 
@@ -192,6 +190,7 @@ static void lm_copy_boxes_threaded(const lm_view *dst, const lm_view *src, const
 {
     if (threads < 2 || !dst->itemsize) {
         lm_copy_boxes(dst, src, boxes, count, loops, stores);
+        lm_end_stores(stores);
         return;
     }
     const int64_t total = lm_count_elements(boxes, count, loops), shares = 4 * threads;

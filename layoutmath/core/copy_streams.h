@@ -24,15 +24,6 @@ LM_INLINE void lm_stream_16(char *dst, const char *src)
 #endif
 }
 
-/* Streaming stores are not ordered with later ones, so whoever makes any ends with this. */
-static inline void lm_end_stores(lm_stores stores)
-{
-#ifdef __x86_64__
-    if (stores != LM_CACHED)
-        _mm_sfence();
-#endif
-}
-
 /* A line that gets both kinds of store is written very slowly, so ragged ends take their whole lines with them. */
 static inline void lm_stream(char *dst, const char *src, ptrdiff_t run)
 {

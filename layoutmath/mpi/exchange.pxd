@@ -27,6 +27,7 @@ cdef class Engine:
 cdef struct Buffer:
     const int64_t* shape
     int ndim  # -1 if this rank has no such array
+    size_t nbytes
     Extent extent  # of the array that was last found to overlap no other
 
 
@@ -46,6 +47,7 @@ cdef class Exchange:
     cdef int execute(self, list arrays) except -1
     cdef bint guess(self, list arrays, uint64_t digest) except -1
     cdef list bind(self, list arrays)
+    cdef bint is_as_before(self, list arrays) noexcept
     cdef bint fits(self, cnp.ndarray array, Py_ssize_t index) noexcept
     cdef cnp.ndarray accept(self, object value, Py_ssize_t index)
     cdef bint may_overlap(self, list arrays) noexcept

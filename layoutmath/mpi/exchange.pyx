@@ -25,6 +25,7 @@ import numpy as np
 
 from layoutmath.errors import LayoutError
 from layoutmath.mpi.background import Worker, abandoned
+from layoutmath.mpi.buckets import nbytes
 from layoutmath.mpi.calls import name_ranks
 from layoutmath.mpi.overlaps import check_ties, separate
 from layoutmath.mpi.steps import STAGING_BYTES
@@ -189,6 +190,7 @@ cdef class Exchange:
                 self.buffers[index].shape = shape = <int64_t*>self.program.allocate(len(spec.shape), sizeof(int64_t))
                 for axis, length in enumerate(spec.shape):
                     shape[axis] = length
+                self.buffers[index].nbytes = nbytes(spec) % 2**63
 
     def run(self, inputs, outputs):
         """Run, and return the output arrays. Those given as None are allocated, unless this rank has none."""
@@ -231,6 +233,8 @@ cdef class Exchange:
         cdef bint any_given = False
         cdef Buffer* buffer
         cdef list ties = None
+        if self.apart and self.is_as_before(arrays):
+            return None
         for index in range(len(arrays)):
             value, buffer = arrays[index], &self.buffers[index]
             if buffer.ndim < 0:
@@ -244,6 +248,27 @@ cdef class Exchange:
         if any_given and self.may_overlap(arrays):
             ties = self.pull_apart(arrays)
         return ties
+
+    cdef bint is_as_before(self, list arrays) noexcept:
+        """Whether the arrays are plainly right, and fill the very memory that was last found to be apart."""
+        cdef Py_ssize_t index, first_output = len(self.inputs)
+        cdef const Buffer* buffer
+        for index in range(len(arrays)):
+            value, buffer = arrays[index], &self.buffers[index]
+            if buffer.ndim < 0 or value is None:
+                if buffer.ndim >= 0 or value is not None:
+                    return False
+            elif self.in_place and index < first_output and value is arrays[first_output + index]:
+                continue
+            elif not (
+                cnp.PyArray_CheckExact(value)
+                and <size_t>cnp.PyArray_DATA(<cnp.ndarray>value) == buffer.extent.start
+                and buffer.extent.stop - buffer.extent.start == buffer.nbytes
+                and self.fits(<cnp.ndarray>value, index)
+                and (index < first_output or cnp.PyArray_ISWRITEABLE(<cnp.ndarray>value))
+            ):
+                return False
+        return True
 
     cdef bint fits(self, cnp.ndarray array, Py_ssize_t index) noexcept:
         """Whether an array is plainly right for a buffer. If not, it may still be."""

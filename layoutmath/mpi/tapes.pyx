@@ -14,6 +14,7 @@ from layoutmath.core.copy cimport (
     contiguous_start,
     copy_bytes,
     copy_views,
+    end_stores,
     pack,
     skip,
     unpack,
@@ -48,6 +49,7 @@ cdef void transfer(Tape* tape, char* buffer, int64_t n, Stores stores) noexcept 
         tape.left -= moved
         buffer += moved
         n -= moved
+    end_stores(stores)
 
 
 cdef void fill(Tape* tape, char* buffer, int64_t n, Gauge* gauge) noexcept nogil:
@@ -94,6 +96,7 @@ cdef int64_t copy_some(Tape* dst, Tape* src, int64_t n, char* bounce, Stores sto
         copy_views(
             &dst.views[dst.next.buffer], &src.views[span.buffer], span.boxes, span.box_count, span.loops, stores
         )
+        end_stores(stores)
         src.next += 1
         dst.next += 1
         return span.size * span.itemsize
