@@ -8,4 +8,5 @@ cpdef list as_arrays(object form, list values, str name)
 cpdef uint64_t signature(list arrays) except? 0
 cdef object outline(object x, list values, int depth)
 cdef object frozen(object option)
+cpdef int read_rank(value, str name, int size) except -1
 cdef bint is_simple(cnp.dtype dtype) noexcept

@@ -141,7 +141,7 @@ def names(form, str name):
     return [f"{name}[{key if type(key) is int else str(key)!r}]" for key in keys]
 
 
-def read_rank(value, str name, int size):
+cpdef int read_rank(value, str name, int size) except -1:
     rank = read_int(value, name, -MAX_SIZE)
     if not 0 <= rank < size:
         raise LayoutError(f"{name} is {rank}, but the communicator's ranks are 0 to {size - 1}")

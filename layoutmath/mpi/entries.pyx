@@ -6,14 +6,14 @@ from libc.stdint cimport uint64_t
 
 from layoutmath.core.arrays cimport as_array, like
 from layoutmath.core.reduce cimport op_code, reduction_of
-from layoutmath.mpi.arguments cimport as_arrays, flatten, frozen, match, outline, rebuild, signature
+from layoutmath.mpi.arguments cimport as_arrays, flatten, frozen, match, outline, read_rank, rebuild, signature
 from layoutmath.mpi.exchange cimport Engine, Exchange
 
 from functools import partial
 
 from layoutmath.core.checks import as_ints
 from layoutmath.mpi import reductions
-from layoutmath.mpi.arguments import names, read_axis, read_rank
+from layoutmath.mpi.arguments import names, read_axis
 from layoutmath.mpi.buckets import read_rule
 from layoutmath.mpi.calls import Call
 

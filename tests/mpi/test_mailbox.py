@@ -111,11 +111,11 @@ def test_a_bad_message_is_refused_at_both_ends_and_none_is_lost(ranks):
 
 def late_sender(comm):
     impatient = make(one_node(2))
-    impatient._mailbox._timeout = 0.05
+    impatient._mailbox.timeout = 0.05
     if comm.rank == 1:
         with pytest.raises(TimeoutError, match=r"recv on rank 1 has waited 0\.05 s for rank 0 to send tag 4"):
             impatient.recv(0, tag=4)
-    impatient._mailbox._timeout = None
+    impatient._mailbox.timeout = None
     comm.barrier()
     if comm.rank == 0:
         impatient.send(np.arange(3), 1, tag=4)
@@ -146,9 +146,10 @@ def test_recv_does_not_write_one_array_over_another(ranks):
 def half_a_message(_):
     """The header comes, and the data does not."""
     from layoutmath.mpi import headers
+    from layoutmath.mpi.transport import FIRST_FREE_TAG
 
     comm, out = make(one_node(1), timeout=0.05), np.zeros(2)
-    own, (_, tag), alive = comm._engine.comm, comm._mailbox._address(0, "dest", 0), weakref.ref(out)
+    own, tag, alive = comm._engine.comm, FIRST_FREE_TAG, weakref.ref(out)
     sent = own.Isend(headers.read(out, "x")[0], 0, tag)
     with pytest.raises(TimeoutError):
         comm.recv(0, out=out)

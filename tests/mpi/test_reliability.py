@@ -280,7 +280,7 @@ def leaks(comm, count):
     finally:
         tracemalloc.stop()
     assert len(os.listdir("/dev/fd")) == files
-    assert not (comm._engine.transport.requests or comm._mailbox._started or comm._mailbox._inboxes)
+    assert not (comm._engine.transport.requests or comm._mailbox.started or comm._mailbox.inboxes)
 
 
 @pytest.mark.parametrize("count", [300, pytest.param(10_000, marks=pytest.mark.slow)])
