@@ -419,7 +419,6 @@ class Communicator:
         self._engine.close()
         self._mailbox.close()
         self._groups.free_all()
-        self._engine.comm.free()
 
     def abort(self, status: int = 1) -> NoReturn:
         """End every rank of the job with this exit status. One rank is enough to call it.

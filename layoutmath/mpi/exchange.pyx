@@ -99,19 +99,19 @@ cdef class Engine:
         return self.worker.submit(function, arguments)
 
     def cut_short(self, str name, error):
-        abandoned.append(self.comm)  # if it were freed, a late message could turn up in MPI's next communicator
+        abandoned.append(self.comm)  # the other ranks may send to it at any time
         self.unusable = (
             f"an earlier {name} was cut short by {type(error).__name__}, so this communicator's ranks are out of step; "
             "end the job, or make a new Communicator on all ranks"
         )
 
     def close(self):
-        """Let go of the window and the buffers, once the calls in flight are done."""
+        """Let go of MPI's communicator, the window and the buffers, once the calls in flight are done."""
         self.worker.drain()
         if self.busy:
             raise LayoutError("free: a collective is still waiting, on another thread or under this signal handler")
         self.unusable = "this communicator has been freed"
-        self.transport = self.workspace = None
+        self.comm = self.connect = self.transport = self.workspace = None
         self.forget()
 
     cdef bint run(self, Program program, uint64_t digest, str name, list arrays, bint guessing) except -1:

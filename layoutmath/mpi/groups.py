@@ -13,9 +13,9 @@ from layoutmath.errors import LayoutError
 from layoutmath.mpi.arguments import read_axis_names
 from layoutmath.mpi.background import abandoned, wait_for
 from layoutmath.mpi.calls import Call, digest_of
+from layoutmath.mpi.duplicates import making_communicators
 from layoutmath.mpi.exchange import Engine
 from layoutmath.mpi.resharding import check_ranks
-from layoutmath.mpi.startup import out_of_communicators
 from layoutmath.mpi.transport import GROUP_TAG
 
 if TYPE_CHECKING:
@@ -137,9 +137,8 @@ class Groups:
         everyone = self._engine.comm.Get_group()
         members = everyone.Incl(ranks)
         try:
-            comm = self._engine.comm.Create_group(members, GROUP_TAG)  # Open MPI sends messages with this tag
-        except MPI.Exception as failure:
-            raise out_of_communicators(failure) from None
+            with making_communicators():
+                comm = self._engine.comm.Create_group(members, GROUP_TAG)  # Open MPI sends messages with this tag
         finally:
             members.Free()
             everyone.Free()

@@ -55,7 +55,6 @@ cdef class Mailbox:
     cdef int rank, size
     cdef int64_t message_bytes, first_tag, last_tag
     cdef set broken  # the sources and tags of which a message has been lost
-    cdef bint freed
 
     def __cinit__(self, comm, timeout, message_bytes):
         self.comm, self.rank, self.size, self.timeout = comm, comm.rank, comm.size, timeout
@@ -79,7 +78,7 @@ cdef class Mailbox:
         for handle in list(self.started.values()):
             if handle is not None:
                 self._wait("free", "a send or recv that was started with async_op=True", handle)
-        self.freed = True
+        self.comm = None
 
     cdef object run(self, operation, bint async_op, tuple story):
         if async_op:
@@ -139,7 +138,7 @@ cdef class Mailbox:
 
     cdef tuple address(self, rank, str name, tag):
         """The rank, and MPI's tag for headers. Data has the next."""
-        if self.freed:
+        if self.comm is None:
             raise LayoutError("this communicator has been freed")
         cdef int64_t number = read_int(tag, "tag", 0)
         if number > self.last_tag:

@@ -12,6 +12,7 @@ from layoutmath.errors import LayoutError
 from layoutmath.mpi import agreement, background, buckets, window
 from layoutmath.mpi.algorithms import Topology
 from layoutmath.mpi.calls import Call
+from layoutmath.mpi.duplicates import Duplicate, making_communicators
 from layoutmath.mpi.exchange import Engine
 from layoutmath.mpi.mailbox import LARGEST_MESSAGE, Mailbox
 
@@ -23,13 +24,6 @@ class Settings(NamedTuple):
     shared_memory: Any = False
     bucket_mb: Any = 64
     message_bytes: Any = None
-
-
-class _Duplicate(MPI.Intracomm):
-    """A communicator of our own, so that our messages never match the user's. It is freed with its last user."""
-
-    def __del__(self) -> None:
-        self.free()
 
 
 def start(comm: MPI.Intracomm | None, given: Settings) -> tuple[Engine, Mailbox, Settings]:
@@ -50,11 +44,9 @@ def start(comm: MPI.Intracomm | None, given: Settings) -> tuple[Engine, Mailbox,
 
     who = f"Communicator() on rank {comm.rank}"
     background.wait_for(comm.Ibarrier(), settings.timeout, who, "the other ranks to make it too")
-    try:
-        own = _Duplicate(comm.Dup())
+    with making_communicators():
+        own = Duplicate(comm.Dup())
         node = window.first_rank_of_node(own)
-    except MPI.Exception as failure:
-        raise out_of_communicators(failure) from None
     table = np.empty((own.size, 4), np.int64)
     own.Allgather(np.array([node, settings.shared_memory, error is None, settings.message_bytes or 0], np.int64), table)
     nodes, wanted, valid, limits = table.T.tolist()
@@ -69,11 +61,6 @@ def start(comm: MPI.Intracomm | None, given: Settings) -> tuple[Engine, Mailbox,
                 raise error
         engine.agree(Call("Communicator", (("message_bytes", settings.message_bytes),)))
     return engine, Mailbox(own, settings.timeout, settings.message_bytes), settings
-
-
-def out_of_communicators(failure: Exception) -> LayoutError:
-    reason = str(failure).strip().splitlines()[-1]
-    return LayoutError(f"MPI cannot make another communicator; free those that are no longer needed ({reason})")
 
 
 def _check(given: Settings) -> Settings:

@@ -79,6 +79,30 @@ def test_ctrl_c_ends_a_wait(ranks, path):
     path.run(ranks, interrupted, path)
 
 
+def after_a_stray_message(comm):
+    """Rank 0 calls on a communicator that the others have dropped. MPI gives the next ones the same number."""
+    from layoutmath.mpi import duplicates
+
+    dropped = make(one_node(3, False), timeout=60)
+    dropped.barrier()
+    if comm.rank:
+        del dropped
+    comm.barrier()
+    if comm.rank == 0:
+        dropped._engine.transport.timeout = 0.05
+        with pytest.raises(TimeoutError):
+            dropped.barrier()
+    comm.barrier()
+    for call in range(duplicates.RESTING + 4):
+        pair = comm.create_group("pair", [2, 1])
+        assert pair is None or pair.all_reduce(np.array(call)) == 2 * call
+        comm.free_group("pair")
+
+
+def test_a_message_for_a_dropped_communicator_reaches_no_later_one(ranks):
+    one_node(3, False).run(ranks, after_a_stray_message)
+
+
 class Interrupting(dict):
     def __iter__(self):
         raise KeyboardInterrupt
