@@ -98,11 +98,8 @@ def read(
     paths = [file for own in files.values() for file in own]
     if not paths:
         raise LayoutError(f"{path} has no weight files")
-    if src is None and manifest is None and set(files) != {0}:
-        raise LayoutError(
-            f"{path} has a folder for each rank, but nothing tells their layouts;"
-            f" give the job's strategy or a rule file with {option}"
-        )
+    if src is None and manifest is None and listed is None and path not in (paths[0], paths[0].parent):
+        _check_lone_rank(path, paths[0].parent, option)
 
     ranks = {rank: _join(own, manifest, listed) for rank, own in files.items()}
     scheme = manifest if manifest and src is None else schemes.resolve(src, model_folder(path, model))
@@ -122,6 +119,20 @@ def read(
     checkpoint._files = paths
     checkpoint._metadata = next(iter(ranks.values())).metadata
     return checkpoint
+
+
+def _check_lone_rank(folder: Path, home: Path, option: str) -> None:
+    """Without layouts, only the files of a job with one rank can be read. Nothing shows that it had no more."""
+    if set(folders.rank_folders(folder)) != {0}:
+        raise LayoutError(
+            f"{folder} has a folder for each rank, but nothing tells their layouts;"
+            f" give the job's strategy or a rule file with {option}"
+        )
+    warnings.warn(
+        f"{folder} has only rank 0, and nothing tells its layouts, so its tensors are taken to be whole. If the job had"
+        f" more ranks, bring them and give {option}; if not, name {home} itself",
+        stacklevel=4,
+    )
 
 
 def _read_torch(folder: Path, src: schemes.Spec, wanted: Wanted, option: str) -> Checkpoint | None:

@@ -162,6 +162,17 @@ def test_rank_folders_need_their_layouts():
         checkpoint.reshard(write_split("a", STATE, HALVES), "b")
 
 
+def test_a_lone_rank_may_be_a_part_of_a_job(recwarn):
+    shutil.rmtree(write_split("a", STATE, HALVES) / "rank_1")
+    assert lists(checkpoint.load("a/rank_0"))["w"] == [0, 1, 2]
+    assert not recwarn
+    with pytest.warns(UserWarning, match="a has only rank 0.*taken to be whole.*--from.*a/rank_0 itself"):
+        assert lists(checkpoint.load("a"))["w"] == [0, 1, 2]
+    put("a/rank_1/train.log", "killed while saving")
+    with refused("a has a folder for each rank", "--from"):
+        checkpoint.load("a")
+
+
 def test_a_missing_rank_is_named_with_its_tensors_and_range():
     shutil.rmtree(write_split("a", STATE, HALVES) / "rank_1")
     with refused("no file holds [3, 6) of tensor 'w'", "rank_1 is missing", "'m', 'v'"):
