@@ -1,5 +1,6 @@
 """Compare stored shards with what another checkpoint, or another copy, says that they should be."""
 
+import warnings
 from collections.abc import Collection, Iterable, Iterator
 from itertools import zip_longest
 from math import prod
@@ -11,10 +12,10 @@ import numpy as np
 from layoutmath.checkpoint import boxes, reading
 from layoutmath.checkpoint.assemble import PER_RANK_STATE
 from layoutmath.checkpoint.moves import BAND, Move, Step, choose_sources, in_windows, move_to, route
-from layoutmath.checkpoint.parsing import same_value
+from layoutmath.checkpoint.parsing import listing, same_value
 from layoutmath.checkpoint.reading import PathLike
 from layoutmath.checkpoint.schemes import Spec
-from layoutmath.checkpoint.stored import WHOLE, Checkpoint, Holding, Placement, Stored, Tensor
+from layoutmath.checkpoint.stored import WHOLE, Checkpoint, Holding, Opaque, Placement, Stored, Tensor
 from layoutmath.checkpoint.stream import MEMORY, Bytes, Stream, Worker
 from layoutmath.checkpoint.team import Team
 from layoutmath.core.values import Box
@@ -39,11 +40,11 @@ def verify(
     memory: int | str = MEMORY,
     threads: int | None = None,
 ) -> Checkpoint:
-    """Check that two checkpoints, in any layouts and formats, hold the same tensors, bit for bit.
+    """Check that two checkpoints, in any layouts and formats, hold the same tensors, bit for bit, and the same values.
 
     All the copies of each shard must agree, and all checksums hold; without `other`, only that is checked. The first
     difference raises a `LayoutError`. `src` describes `source` and `dst` describes `other`, as for `reshard`. Padding
-    is not compared, nor a non-tensor value that only one side has. Returns what `inspect` does for `source`.
+    is not compared, nor are pickled objects, which a warning names. Returns what `inspect` does for `source`.
 
     >>> import numpy as np, pathlib, tempfile
     >>> from layoutmath import checkpoint
@@ -64,7 +65,8 @@ def verify(
     both = [first]
     if other is not None:
         both.append(reading.read(other, dst, model, reading.all_but(skip), option="--to"))
-        _compare_contents(*both)
+        _compare_tensors(*both)
+        _compare_values(*both)
     pairs = [
         (tensor, holding)
         for name, tensor in first.tensors.items()
@@ -90,7 +92,7 @@ def check_assumptions(stream: Stream, checkpoint: Checkpoint, names: Iterable[st
     stream.checks, stream.dry = settings
 
 
-def _compare_contents(first: Checkpoint, second: Checkpoint) -> None:
+def _compare_tensors(first: Checkpoint, second: Checkpoint) -> None:
     for name in (*first.tensors, *second.tensors):
         a, b = first.tensors.get(name), second.tensors.get(name)
         if a is None or b is None:
@@ -100,10 +102,20 @@ def _compare_contents(first: Checkpoint, second: Checkpoint) -> None:
             raise LayoutError(
                 f"tensor {name!r} is {a.dtype} {a.shape} in {first.path}, but {b.dtype} {b.shape} in {second.path}"
             )
-    for name in filter(second.values.__contains__, first.values):
-        one, two = first.values[name], second.values[name]
+
+
+def _compare_values(first: Checkpoint, second: Checkpoint) -> None:
+    # What safetensors keeps as metadata, a .ckpt keeps as text values.
+    ours, theirs = ({**side._metadata, **side.values} for side in (first, second))
+    for name in {**first.values, **second.values}:
+        if name not in ours or name not in theirs:
+            has, lacks = (first, second) if name in ours else (second, first)
+            raise LayoutError(f"the value {name!r} is in {has.path}, but not in {lacks.path}; leave it out with --skip")
+        one, two = ours[name], theirs[name]
         if not same_value(one, two):
             raise LayoutError(f"the value {name!r} is {one!r:.80} in {first.path}, but {two!r:.80} in {second.path}")
+    if unread := [name for name, value in first.values.items() if isinstance(value, Opaque)]:
+        warnings.warn(f"these are never read, and so are not compared: {listing(unread, 1000)}", stacklevel=3)
 
 
 def _layers(tensor: Tensor, holding: Holding) -> list[_Layer]:

@@ -5,7 +5,7 @@ import pytest
 
 import layoutmath as lm
 from layoutmath import checkpoint
-from tests.checkpoint.files import arange, flip, put, refused, tp, write, write_ranks, write_split
+from tests.checkpoint.files import SAMPLES, arange, flip, put, refused, tp, write, write_ranks, write_split
 
 MESH = lm.Mesh({"dp": 2, "tp": 2})
 
@@ -69,11 +69,25 @@ def test_alone_it_checks_every_checksum():
         ({"w": arange(1, 2)}, ["float32 (2,) in a.ckpt, but float32 (1, 2)"]),
         ({"w": arange(2).view(np.int32)}, ["float32 (2,) in a.ckpt, but int32 (2,)"]),
         ({"w": arange(2), "note": "b"}, ["'note' is 'a' in a.ckpt, but 'b'"]),
+        ({"w": arange(2)}, ["value 'note' is in a.ckpt, but not in b.ckpt", "--skip"]),
+        ({"w": arange(2), "note": "a", "more": ""}, ["value 'more' is in b.ckpt, but not in a.ckpt"]),
     ],
 )
 def test_names_shapes_dtypes_and_values(other, words):
     with refused(*words):
         checkpoint.verify(write("a.ckpt", {"w": arange(2), "note": "a"}), write("b.ckpt", other))
+
+
+def test_a_ckpt_has_the_metadata_of_safetensors_as_values():
+    checkpoint.reshard(write("a.safetensors", {"w": arange(2)}, metadata={"license": "mine"}), "b", format="ckpt")
+    assert checkpoint.verify("b", "a.safetensors").values == {"license": "mine"}
+    with refused("'license' is 'yours' in c.safetensors, but 'mine' in b"):
+        checkpoint.verify(write("c.safetensors", {"w": arange(2)}, metadata={"license": "yours"}), "b")
+
+
+def test_pickled_objects_are_not_passed_off_as_the_same():
+    with pytest.warns(UserWarning, match="not compared: 'object'$"):
+        checkpoint.verify(SAMPLES / "distcp", SAMPLES / "distcp")
 
 
 def test_each_side_is_described_by_its_own_option():
