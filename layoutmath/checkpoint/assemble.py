@@ -8,7 +8,7 @@ from layoutmath.checkpoint import shapes
 from layoutmath.checkpoint.copies import every_group
 from layoutmath.checkpoint.parsing import as_shape, blame, listing, same_value
 from layoutmath.checkpoint.schemes.base import Scheme, check_shape
-from layoutmath.checkpoint.stored import Checkpoint, Contents, Holding, Opaque, Stored, Tensor
+from layoutmath.checkpoint.stored import Checkpoint, Contents, Holding, Opaque, Shape, Stored, Tensor
 from layoutmath.errors import LayoutError
 
 PER_RANK_STATE = "per-rank state cannot be resharded: give it a layout with --from, or leave it out with --skip"
@@ -31,7 +31,8 @@ def assemble(
     strays: list[str] = []
     for name, found in by_name.items():
         with blame(f"{path}: tensor {name!r}"):
-            if wanted(name) and (tensor := _tensor(name, found, scheme, strays)):
+            stated = next((ranks[r].shapes[own] for r, (own, _) in found.items() if own in ranks[r].shapes), None)
+            if wanted(name) and (tensor := _tensor(name, found, stated, scheme, strays)):
                 checkpoint.tensors[name] = tensor
     if strays:
         warnings.warn(f"{path}: ignoring {listing(strays)} on ranks of stages that do not own it", stacklevel=2)
@@ -50,7 +51,7 @@ def _by_name(ranks: Mapping[int, Contents], scheme: Scheme, wanted: Callable[[st
     for rank, contents in ranks.items():
         for stored_name, stored in contents.tensors.items():
             try:
-                name = scheme.identify(stored_name, len(stored.shape), rank)
+                name = scheme.identify(stored_name, len(contents.shapes.get(stored_name, stored.shape)), rank)
             except LayoutError as error:
                 if not wanted(stored_name):
                     continue
@@ -69,10 +70,16 @@ def _values(path: Path, ranks: Mapping[int, Contents], wanted: Callable[[str], b
     return values
 
 
-def _tensor(name: str, found: Found, scheme: Scheme, strays: list[str]) -> Tensor | None:
-    placements = scheme.place(name, max(len(stored.shape) for _, stored in found.values()))
+def _tensor(name: str, found: Found, stated: Shape | None, scheme: Scheme, strays: list[str]) -> Tensor | None:
+    """`stated` is the whole shape, with the dims in the shards' order, if the ranks gave it."""
+    ndim = max(len(stored.shape) for _, stored in found.values()) if stated is None else len(stated)
+    placements = scheme.place(name, ndim)
     if not placements:
         return None
+    if stated is not None:
+        for placement in placements:
+            check_shape(placement, stated)
+        placements = [placement._replace(declared=stated) for placement in placements]
     holdings = [
         Holding(placement, {rank: stored for rank, (_, stored) in found.items() if rank in placement.layout.mesh})
         for placement in placements

@@ -49,9 +49,9 @@ def save(
 
     Every rank of `comm` calls this with its `shards`: arrays or torch CPU tensors by name, and plain values such as a
     step number. `src` is a dict of a `Layout` for each name, or a strategy or a rule file. A name without a layout must
-    be the same on every rank that gives it. `shapes` are the whole shapes, needed only for layouts that pad, repeat or
-    flatten. Of the ranks that hold the same shard one writes it, chosen to even out their bytes. The other options
-    are as for `reshard`.
+    be the same on every rank that gives it. `shapes` are the whole shapes, with the names and the order of dims that
+    `shards` has, needed only for layouts that pad, repeat or flatten. Of the ranks that hold the same shard one writes
+    it, chosen to even out their bytes. The other options are as for `reshard`.
 
     >>> import numpy as np, pathlib, tempfile
     >>> from layoutmath import checkpoint
@@ -123,7 +123,6 @@ def _sort_out(shards: Mapping[str, Any]) -> tuple[dict[str, Array], dict[str, An
 def _joint_table(offers: Sequence[Mapping[str, Any]]) -> Table:
     """The layouts that any rank gave. Pipeline stages may give one name different ones, on ranks of their own."""
     table: dict[str, list[Layout]] = {}
-    shapes: dict[str, Shape] = {}
     for rank, offer in enumerate(offers):
         layouts = [Layout.from_dict(data) for data in offer["layouts"]]
         for name, number in offer["table"].items():
@@ -132,20 +131,29 @@ def _joint_table(offers: Sequence[Mapping[str, Any]]) -> Table:
                 if clash := [other for other in known if any(member in other.mesh for member in layout.mesh.ranks)]:
                     raise LayoutError(f"rank {rank} gives tensor {name!r} {layout}, but another rank gives {clash[0]}")
                 known.append(layout)
+    return Table(table, len(offers))
+
+
+def _joint_shapes(offers: Sequence[Mapping[str, Any]]) -> dict[str, Shape]:
+    """The whole shapes that any rank gave."""
+    shapes: dict[str, Shape] = {}
+    for rank, offer in enumerate(offers):
         for name, shape in offer["shapes"].items():
             if shapes.setdefault(name, tuple(shape)) != tuple(shape):
                 raise LayoutError(f"rank {rank} gives tensor {name!r} the shape {tuple(shape)}, not {shapes[name]}")
-    return Table(table, len(offers), shapes)
+    if unknown := [name for name in shapes if not any(name in offer["arrays"] for offer in offers)]:
+        raise LayoutError(f"shapes has {listing(unknown)}, which no rank gave a shard of; use the names in shards")
+    return shapes
 
 
 def _contents(offers: Sequence[Mapping[str, Any]]) -> dict[int, Contents]:
     """What the ranks hold, as if it were in files already."""
-    ranks = {}
+    ranks, shapes = {}, _joint_shapes(offers)
     for rank, offer in enumerate(offers):
         where = Path(f"rank {rank}")
         arrays = offer["arrays"].items()
         tensors = {name: Stored(where, dtypes.BY_NAME[dtype], tuple(shape), ()) for name, (dtype, shape) in arrays}
-        ranks[rank] = Contents(tensors, offer["values"])
+        ranks[rank] = Contents(tensors, offer["values"], shapes=shapes)
     return ranks
 
 

@@ -56,11 +56,12 @@ class Opaque(NamedTuple):
 
 @dataclass
 class Contents:
-    """What one file, or all the files of one rank, hold."""
+    """What one file, or all the files of one rank, hold. `shapes` are those of the whole tensors, where known."""
 
     tensors: dict[str, Stored] = field(default_factory=dict)
     values: dict[str, Any] = field(default_factory=dict)
     metadata: dict[str, str] = field(default_factory=dict)
+    shapes: dict[str, Shape] = field(default_factory=dict)
 
 
 class Placement(NamedTuple):

@@ -186,6 +186,46 @@ def test_pipeline_stages_save_what_each_knows(call, by_strategy):
     assert ("embed" in read("saved/rank_3")) == by_strategy
 
 
+RULES = """
+mesh.tp = 4
+rule = [
+    { match = "embed", rename = "e", dims = [{ axis = "tp", uneven = "pad" }] },
+    { match = "turned", transpose = true, flat = { axis = "tp", uneven = "pad" } },
+    { match = "fixed", shape = [-1, 3] },
+]
+"""
+
+
+def save_by_rules(comm, changes):
+    shards = {
+        "e": tp(4, "tp", uneven="pad").shard(arange(5, 2), comm.rank),
+        "turned": tp(4, flat=lm.Cut("tp", uneven="pad")).shard(arange(2, 3).T, comm.rank),
+        "fixed": arange(2, 3),
+    }
+    shapes = {"e": (5, 2), "turned": (3, 2), **changes} if comm.rank == 1 else {"e": (5, 2)}
+    checkpoint.save("saved", shards, "r.toml", shapes=shapes, comm=comm)
+
+
+def test_shapes_go_with_rules_too(call):
+    put("r.toml", RULES)
+    for changes, words in [
+        ({"embed": (5, 2)}, "shapes has 'embed', which no rank gave a shard of"),
+        ({"e": (6, 2)}, "rank 1 gives tensor 'e' the shape (6, 2), not (5, 2)"),
+        ({"fixed": (2, 4)}, "'fixed': its shape should be (-1, 3), not (2, 4)"),
+        ({"fixed": (1, 3)}, "has shape (2, 3), but rank 0 should hold (1, 3)"),
+    ]:
+        (error,) = set(call(save_by_rules, changes))
+        assert words in error
+    assert call(save_by_rules, {}) == [None] * 4
+    assert_same(checkpoint.load("saved"), {"embed": arange(5, 2), "turned": arange(2, 3), "fixed": arange(2, 3)})
+
+
+@pytest.mark.parametrize("src", [None, {"w": item([1], [0])}], ids=["no layout", "a strategy"])
+def test_a_shape_that_the_shards_contradict(src):
+    with refused("'w'", "has shape (2,)", "should hold (3,)"):
+        checkpoint.save("a", {"w": arange(2)}, src, shapes={"w": (3,)})
+
+
 def convert(comm, outputs):
     totals = []
     options = {"dst": {"w": tp(3, None, "tp")}, "memory": 4096 + 64 * comm.rank, "comm": comm}

@@ -70,11 +70,8 @@ class Table(Scheme):
 
     label = "the layouts"
 
-    def __init__(
-        self, layouts: Mapping[str, Sequence[Layout]], ranks: int = 1, shapes: Mapping[str, Shape] | None = None
-    ) -> None:
+    def __init__(self, layouts: Mapping[str, Sequence[Layout]], ranks: int = 1) -> None:
         self.names = self.layouts = layouts
-        self.shapes = shapes or {}
         for mesh in {layout.mesh for stages in layouts.values() for layout in stages}:
             integer(mesh.size, "the ranks of a checkpoint", 1, MAX_RANKS)
             ranks = max(ranks, max(mesh.ranks) + 1)
@@ -83,7 +80,7 @@ class Table(Scheme):
     def place(self, name: str, ndim: int) -> list[Placement]:
         if not self.layouts.get(name):
             return [placement._replace(assumed=name not in self.layouts) for placement in self.assume_whole(name)]
-        return [Placement(name, layout, declared=self.shapes.get(name)) for layout in self.layouts[name]]
+        return [Placement(name, layout) for layout in self.layouts[name]]
 
     def may_give(self, name: str, rank: int) -> bool:
         return any(rank in placement.layout.mesh for placement in self.place(name, 0))
