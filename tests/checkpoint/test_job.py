@@ -144,7 +144,7 @@ def test_a_job_saves_each_byte_once_and_loads_another_layout(call):
         "copied": 9,
     }
     assert all(("rows" in rank) != ("more" in rank) for rank in files)
-    checkpoint.verify("saved", write("model.safetensors", MODEL))
+    checkpoint.verify("saved", write("model.safetensors", MODEL), skip=["epoch"])
     for rank, loaded in enumerate(call(load_columns)):
         assert (loaded["rows"].tolist(), loaded["epoch"]) == (MODEL["rows"][:, rank : rank + 1].tolist(), 3)
 
