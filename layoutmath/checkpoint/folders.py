@@ -1,5 +1,6 @@
 """Find a checkpoint's files among whatever else a folder has, and choose between training steps."""
 
+import glob
 import os
 import re
 import warnings
@@ -14,6 +15,7 @@ MANIFEST, RANK_MANIFEST = "layoutmath.json", "layoutmath.rank.json"
 DCP_METADATA = ".metadata"
 UNIFIED_INDEX, UNIFIED_EXTRAS = "param_name_map.json", "hyper_param.safetensors"
 INDEX_ENDING = ".safetensors.index.json"
+REPLACED = ".replaced-"  # in the name of an old output, between the two renames that replace it
 
 _SMALL_FILES = (MANIFEST, RANK_MANIFEST, DCP_METADATA, UNIFIED_INDEX, ".DS_Store")
 _RANK_FOLDER = re.compile(r"rank_([0-9]{1,9})", re.IGNORECASE)
@@ -43,8 +45,8 @@ def weight_files(folder: Path) -> list[Path]:
 
 def model_files(folder: Path) -> list[Path]:
     """The configuration, the tokenizer and any custom code, which travel with a model."""
-    globs = (*_MODEL_FILES, "*.py") if (folder / "config.json").is_file() else _MODEL_FILES
-    return [path for path in files(folder, "") if any(fnmatchcase(path.name.lower(), glob) for glob in globs)]
+    patterns = (*_MODEL_FILES, "*.py") if (folder / "config.json").is_file() else _MODEL_FILES
+    return [path for path in files(folder, "") if any(fnmatchcase(path.name.lower(), one) for one in patterns)]
 
 
 def rank_folders(folder: Path) -> dict[int, Path]:
@@ -76,6 +78,11 @@ def strays(folder: Path) -> list[Path]:
         elif path.is_symlink() or not known:
             found.append(path)
     return found
+
+
+def replaced(path: Path) -> list[Path]:
+    """What `path` was, if a run was killed while it replaced it."""
+    return sorted(path.parent.glob(glob.escape(path.name) + REPLACED + "[0-9a-f]" * 8))
 
 
 def _numbers(name: str) -> tuple[int, ...]:

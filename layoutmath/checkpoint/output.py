@@ -8,7 +8,9 @@ import os
 import re
 import shutil
 import sys
-from collections.abc import Iterable
+import time
+import warnings
+from collections.abc import Iterable, Sequence
 from pathlib import Path
 from typing import BinaryIO
 
@@ -17,8 +19,10 @@ from layoutmath.checkpoint.parsing import listing
 from layoutmath.errors import LayoutError
 
 _PARTIAL = ".layoutmath-partial-"
-# Marks a staging folder once it is locked. Only the same host sweeps it, since locks may not reach across hosts.
-_IN_USE = f".in-use-on-{os.uname().nodename}"
+# A staging folder is named for its host once it is locked. No other host sweeps it, since locks may not reach there.
+_STAGING = re.compile(re.escape(_PARTIAL) + "[0-9a-f]{16}-on-(.*)")
+_HOST = re.sub(r"[^\w.-]", "_", os.uname().nodename, flags=re.ASCII)
+_ABANDONED = 24 * 3600  # seconds after which another host's folder is worth a warning
 
 
 def sync(path: Path) -> None:
@@ -85,6 +89,8 @@ def check_destination(path: Path, sources: Iterable[Path], overwrite: bool) -> N
             )
     if not (nearest := next(parent for parent in (*path.parents, path) if parent.exists())).is_dir():
         raise LayoutError(f"the output {path} cannot be made, since {nearest} is no folder")
+    for old in folders.replaced(path):
+        warnings.warn(f"a run that was killed left the earlier {path.name} as {old}; keep it or delete it", stacklevel=4)
     _check_replaceable(path, overwrite)
     if os.path.ismount(path) or (path.exists() and path.samefile(os.curdir)):
         what = "a mount point" if os.path.ismount(path) else "the current folder"
@@ -106,22 +112,24 @@ def _check_replaceable(path: Path, overwrite: bool) -> None:
 
 
 class Staging:
-    """A hidden folder beside the destination. It is locked while in use, so the next run can tell a dead one."""
+    """A hidden folder beside the destination. It is locked while in use, so the next run can tell a dead one.
 
-    def __init__(self, destination: Path, mode: int) -> None:
+    Under its name there is only ever an output that is not yet published, or one whose successor is.
+    """
+
+    def __init__(self, destination: Path, mode: int, sources: Sequence[Path]) -> None:
         self.destination = destination
         make_folder(destination.parent, mode)
-        _sweep(destination.parent)
-        self.path = _beside(destination)
-        make_folder(self.path, mode, durable=False)
-        self.lock = os.open(self.path, os.O_RDONLY)
+        _sweep(destination.parent, sources)
+        empty = _beside(destination)
+        make_folder(empty, mode, durable=False)
+        self.lock = os.open(empty, os.O_RDONLY)
         with contextlib.suppress(OSError):  # where there are no locks, nothing is swept either
             fcntl.flock(self.lock, fcntl.LOCK_EX)
-        (self.path / _IN_USE).touch()
+        self.path = empty.rename(f"{empty}-on-{_HOST}")
 
     def commit(self, overwrite: bool) -> None:
         """The files are synced already."""
-        (self.path / _IN_USE).unlink()
         for folder, _, _ in os.walk(self.path):
             sync(Path(folder))
         if overwrite:
@@ -129,27 +137,43 @@ class Staging:
         if not (overwrite and self.destination.exists()):
             self.path.rename(self.destination)  # fails if anything but an empty folder has appeared there since
         elif not _exchange(self.path, self.destination):
-            old = self.destination.with_name(f"{self.destination.name}.replaced-{os.urandom(4).hex()}")
+            self._replace_in_two_steps()
+        sync(self.destination.parent)
+
+    def _replace_in_two_steps(self) -> None:
+        """Between them, the old output has a name that can be seen, and that is never swept."""
+        old = Path(f"{self.destination}{folders.REPLACED}{os.urandom(4).hex()}")
+        try:
             self.destination.rename(old)
             self.path.rename(self.destination)
-            old.rename(self.path)
-        sync(self.destination.parent)
+        finally:
+            if not self.path.exists():
+                old.rename(self.path)
+            elif not self.destination.exists() and old.exists():
+                old.rename(self.destination)
 
     def close(self) -> None:
         """Remove what is left: a failed output, or the one that was replaced."""
         shutil.rmtree(self.path, ignore_errors=True)
         os.close(self.lock)
+        if self.path.exists():
+            warnings.warn(f"{self.path} is no longer needed, but could not be removed; delete it", stacklevel=2)
 
 
-def _sweep(folder: Path) -> None:
-    """Remove what killed runs left."""
-    for name in filter(re.compile(re.escape(_PARTIAL) + "[0-9a-f]{16}").fullmatch, os.listdir(folder)):
+def _sweep(folder: Path, sources: Sequence[Path]) -> None:
+    """Remove what killed runs left, unless this run reads it."""
+    for match in filter(None, map(_STAGING.fullmatch, os.listdir(folder))):
+        path, host = folder / match[0], match[1]
         with contextlib.suppress(OSError):
-            descriptor = os.open(folder / name, os.O_RDONLY | os.O_DIRECTORY | os.O_NOFOLLOW)
+            descriptor = os.open(path, os.O_RDONLY | os.O_DIRECTORY | os.O_NOFOLLOW)
             try:
-                if (folder / name / _IN_USE).exists():
+                if host == _HOST:
                     fcntl.flock(descriptor, fcntl.LOCK_EX | fcntl.LOCK_NB)
-                    shutil.rmtree(folder / name)
+                    if not any(_is_inside(source.resolve(), path) for source in sources):
+                        sync(folder)  # the swap that put an old output here may not be on the disk yet
+                        shutil.rmtree(path)
+                elif time.time() - os.fstat(descriptor).st_mtime > _ABANDONED:
+                    warnings.warn(f"a run on {host} left {path}; delete it, unless that run goes on", stacklevel=2)
             finally:
                 os.close(descriptor)
 

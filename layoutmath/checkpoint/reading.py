@@ -72,6 +72,8 @@ def read(
     """With `partial`, a checkpoint with a folder for each rank may lack some. `option` is the one that gives `src`."""
     path = Path(source)
     if not (path.is_dir() or path.is_file()):
+        if old := folders.replaced(path):
+            raise LayoutError(f"{path} is missing, since a run was killed while it replaced it; rename {old[0]} back")
         hub = f"; if it is on the Hugging Face hub, fetch it first: hf download {path} --local-dir {path.name}"
         is_hub_name = _HUB_NAME.fullmatch(str(path)) and not path.parent.exists()
         raise LayoutError(f"{path}: there is no such checkpoint{hub if is_hub_name else ''}")

@@ -177,7 +177,7 @@ class Writer:
         try:
             with team.together():
                 if team.rank == 0:
-                    staging = output.Staging(self.destination, self.options.mode)
+                    staging = output.Staging(self.destination, self.options.mode, self.inputs)
             root = Path(team.share(staging and str(staging.path))[0])
             self.paths = {name: root / Path(name).relative_to(self.own_folder) for name in self.files}
             with team.together():

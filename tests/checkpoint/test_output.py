@@ -1,16 +1,15 @@
 """The output appears whole or not at all, and nothing else is ever changed."""
 
 import errno
+import itertools
 import os
 import signal
 import stat
-import subprocess
 import sys
 from pathlib import Path
 
 import pytest
 
-import layoutmath
 from layoutmath import checkpoint
 from layoutmath.checkpoint import output
 from tests.checkpoint.files import arange, assert_same, everything_in, item, put, read, refused, tp, write
@@ -180,17 +179,91 @@ def test_short_reads_and_writes_are_continued(monkeypatch):
     assert_same(read("new"), NEW)
 
 
-def test_a_killed_run_leaves_the_old_output_and_the_next_one_tidies_up():
-    program = (
-        "import os; from layoutmath import checkpoint;"
-        "checkpoint.reshard('source', 'old', overwrite=True, memory=256, progress=lambda *_: os.kill(os.getpid(), 9))"
-    )
-    env = {**os.environ, "PYTHONPATH": str(Path(layoutmath.__file__).parent.parent)}
-    assert subprocess.run([sys.executable, "-c", program], env=env, timeout=60).returncode == -signal.SIGKILL
-    assert_same(read("old"), OLD)
+def killed_at(event, count):
+    """Replace the old output in a child, which dies on reaching this audit event for the `count`th time."""
+    if child := os.fork():
+        assert os.waitstatus_to_exitcode(os.waitpid(child, 0)[1]) == -signal.SIGKILL
+        return
+    try:
+        seen = itertools.count(1)
+        sys.addaudithook(lambda name, _: name == event and next(seen) == count and os.kill(os.getpid(), signal.SIGKILL))
+        checkpoint.reshard("source", "old", overwrite=True)
+    finally:
+        os._exit(0)
+
+
+@pytest.mark.parametrize(
+    ("event", "count", "kept"),
+    [
+        pytest.param("os.chmod", 2, OLD, id="while files are made"),
+        pytest.param("ctypes.dlopen", 1, OLD, id="before the swap"),
+        pytest.param("shutil.rmtree", 1, NEW, id="after the swap"),
+        pytest.param("os.remove", 2, NEW, id="while the old files go"),
+        pytest.param("os.rmdir", 1, NEW, id="when they are gone"),
+    ],
+)
+def test_what_a_killed_run_left_is_tidied_up_by_the_next_run(event, count, kept):
+    killed_at(event, count)
+    assert_same(checkpoint.load("old"), kept)
     assert len(os.listdir()) == 3
     checkpoint.reshard("source", "new")
     assert sorted(os.listdir()) == ["new", "old", "source"]
+
+
+@pytest.mark.parametrize("renames", [1, 2])
+def test_a_kill_between_the_renames_loses_nothing_and_is_explained(renames, monkeypatch):
+    monkeypatch.setattr(output, "_exchange", lambda *_: False)
+    killed_at("os.rename", 2 + renames)  # the very first names the staging folder
+    (aside,) = Path().glob("old.replaced-*")
+    if renames == 1:
+        with refused("old is missing", "killed", f"rename {aside} back"):
+            checkpoint.load("old")
+    with pytest.warns(UserWarning, match=f"killed left the earlier old as .*{aside}"):
+        checkpoint.reshard("source", "old", overwrite=True)
+    assert sorted(os.listdir()) == ["old", aside.name, "source"]
+    assert_same(read(aside), OLD)
+    assert_same(read("old"), NEW)
+
+
+def test_a_failure_between_the_renames_brings_the_old_output_back(monkeypatch):
+    def rename(path, target, rename=Path.rename):
+        if path.name.startswith(".") and Path(target).name == "old":
+            raise KeyboardInterrupt
+        return rename(path, target)
+
+    monkeypatch.setattr(output, "_exchange", lambda *_: False)
+    monkeypatch.setattr(Path, "rename", rename)
+    with pytest.raises(KeyboardInterrupt):
+        checkpoint.reshard("source", "old", overwrite=True)
+    assert sorted(os.listdir()) == ["old", "source"]
+    assert_same(read("old"), OLD)
+
+
+def test_what_a_killed_run_left_is_kept_while_it_is_the_source():
+    killed_at("shutil.rmtree", 1)
+    (left,) = Path().glob(".layoutmath-*")
+    checkpoint.reshard(left, "rescued")
+    assert_same(read(left), OLD)
+
+
+def test_another_hosts_folder_is_left_alone_and_named_once_it_is_old(recwarn):
+    theirs = put(f".layoutmath-partial-{'0' * 16}-on-elsewhere/model.ckpt", "")
+    checkpoint.reshard("source", "new")
+    assert not recwarn
+    os.utime(theirs.parent, (0, 0))
+    with pytest.warns(UserWarning, match="a run on elsewhere left .*delete it"):
+        checkpoint.reshard("source", "newer")
+    assert theirs.exists()
+
+
+def test_an_old_output_that_cannot_be_removed_is_named(monkeypatch):
+    def denied(*arguments, **options):
+        raise PermissionError
+
+    monkeypatch.setattr(os, "unlink", denied)
+    with pytest.warns(UserWarning, match="layoutmath-partial.* could not be removed"):
+        checkpoint.reshard("source", "old", overwrite=True)
+    assert_same(read("old"), NEW)
 
 
 def test_a_live_runs_folder_is_not_tidied_away():
