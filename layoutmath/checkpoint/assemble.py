@@ -117,9 +117,13 @@ def first_gap(tensor: Tensor, holding: Holding) -> int | None:
 
 def describe_gap(checkpoint: Checkpoint, tensor: Tensor, rank: int) -> str:
     placement = tensor._holdings[0].placement
-    where = shapes.describe_shard(placement.layout, placement.transposed(tensor.shape), rank)
-    why = "is missing" if rank in checkpoint._missing_ranks else "lacks it"
-    return f"{checkpoint.path}: no file holds {where} of tensor {tensor.name!r}: rank_{rank} {why}"
+    layout, shape = placement.layout, placement.transposed(tensor.shape)
+    missing = sorted({*layout.copies(shape, rank)} & {*checkpoint._missing_ranks})  # any of them may have kept it
+    why = f"rank_{missing[0]} is missing" if missing else f"rank_{rank} lacks it"
+    if missing[1:]:
+        why += f", as is rank {listing(missing[1:])}"
+    where = shapes.describe_shard(layout, shape, rank)
+    return f"{checkpoint.path}: no file holds {where} of tensor {tensor.name!r}: {why}"
 
 
 def _check_coverage(checkpoint: Checkpoint) -> None:

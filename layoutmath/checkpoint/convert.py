@@ -211,18 +211,31 @@ def _copy(
     stream.check_sums(team)
 
 
-def source_ranks(src: Spec, dst: Spec, rank: int) -> list[int]:
-    """The least source ranks whose files the target `rank` needs, from two MindSpore strategies alone.
+def source_ranks(
+    src: Spec,
+    dst: Spec,
+    rank: int,
+    *,
+    source: PathLike | None = None,
+    model: PathLike | None = None,
+    skip: Collection[str] = (),
+) -> list[int]:
+    """The least source ranks whose files the target `rank` needs. The arguments are as for `reshard`.
 
-    `None` stands for whole tensors. For other layouts, and for a source that was saved without copies, the files
-    decide: see `reshard(..., rank=rank, dry_run=True).source_ranks`.
+    Two MindSpore strategies tell that alone, with `None` for whole tensors. Other layouts, and a source that was saved
+    without copies, need the `source`, for its names and shapes. Only its headers are read; of one that we wrote, only
+    `layoutmath.json`, which may be there without the rank folders.
 
     >>> from layoutmath import checkpoint
     >>> tp8, tp4 = ({"w": {"dev_matrix": [tp], "tensor_map": [0, -1]}} for tp in (8, 4))
     >>> checkpoint.source_ranks(tp8, tp4, 1)
     [2, 3]
     """
-    before, after = _strategy(src, "src"), _strategy(dst, "dst")
+    if source is not None:
+        return _source_ranks_of(source, src, dst, integer_option(rank, "rank"), model, reading.all_but(skip))
+    if model is not None or skip:
+        raise LayoutError("--model and --skip (model=, skip=) go with a checkpoint; give SRC (source=) too")
+    before, after = _strategy(src, "--from (src)"), _strategy(dst, "--to (dst)")
     rank = integer_option(rank, "rank", 0, ((after and after.ranks) or 1) - 1)
     if before is None:
         return [0]
@@ -237,15 +250,30 @@ def source_ranks(src: Spec, dst: Spec, rank: int) -> list[int]:
     return sorted(fewest(group for groups in needs.values() for group in groups)) or [0]
 
 
+def _source_ranks_of(
+    source: PathLike, src: Spec, dst: Spec, rank: int, model: PathLike | None, wanted: reading.Wanted
+) -> list[int]:
+    checkpoint = reading.read(source, src, model, wanted, outline=True)
+    if checkpoint.ranks is None:
+        raise LayoutError(f"{checkpoint.path} has no folder for each rank, so there are none to choose; bring it all")
+    scheme = schemes.resolve(dst, reading.model_folder(checkpoint.path, model))
+    placements = moves.placements(checkpoint, scheme)
+    integer(rank, "rank", 0, (scheme.ranks or 1) - 1)
+    queue = [
+        moves.move_to(checkpoint, checkpoint.tensors[name], to, rank) for name in placements for to in placements[name]
+    ]
+    return moves.choose_sources(queue) or [0]
+
+
 def _strategy(spec: Spec, name: str) -> StrategyScheme | None:
     if spec is None:
         return None
-    scheme = schemes.resolve(spec, None)
-    if not isinstance(scheme, StrategyScheme):
+    if schemes.is_table(spec) or schemes.is_rules(spec):
         raise LayoutError(
-            f"{name} is no MindSpore strategy, so shapes matter: reshard with --rank and --dry-run instead"
+            f"{name} is no MindSpore strategy, so the answer depends on the tensors' names and shapes;"
+            " give the checkpoint, or just its layoutmath.json, as SRC (source=)"
         )
-    return scheme
+    return schemes.of_strategy(spec)
 
 
 def _stand_in(*layouts: Layout) -> Shape:

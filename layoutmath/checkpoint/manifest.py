@@ -21,7 +21,7 @@ from layoutmath.checkpoint.parsing import (
     same_value,
 )
 from layoutmath.checkpoint.schemes.base import Scheme
-from layoutmath.checkpoint.stored import Checksum, Contents, Placement, Shape
+from layoutmath.checkpoint.stored import Checksum, Contents, Holding, Placement, Shape, Stored, Tensor
 from layoutmath.core.layout import Layout
 from layoutmath.errors import LayoutError
 
@@ -117,6 +117,24 @@ class Manifest(Scheme):
         for name, stored in contents.tensors.items():
             checksum = Checksum(path, f"tensor {name!r}", checksums[name], stored.extents, self.advice)
             contents.tensors[name] = stored._replace(checksum=checksum)
+
+    def outline(self, paths: Sequence[Path]) -> Contents:
+        """What these files hold by this manifest alone, and so without byte ranges."""
+        contents = Contents()
+        for path in paths:
+            rank = self.files[path].rank
+            for stored_name in self.files[path].checksums:
+                with blame(f"{self.label}: tensor {stored_name!r}"):
+                    dtype, shape, placements = self.records[self.identify(stored_name, 0, rank)]
+                    own = next(placement for placement in placements if rank in placement.layout.mesh)
+                    contents.tensors[stored_name] = Stored(
+                        path, dtype, own.layout.local_shape(own.transposed(shape), rank), ()
+                    )
+        return contents
+
+    def without_shards(self, name: str) -> Tensor:
+        dtype, shape, placements = self.records[name]
+        return Tensor(name, shape, dtype, tuple(Holding(placement, {}) for placement in placements))
 
     def place(self, name: str, ndim: int) -> list[Placement]:
         return self.records[name].placements

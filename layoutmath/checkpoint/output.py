@@ -90,7 +90,9 @@ def check_destination(path: Path, sources: Iterable[Path], overwrite: bool) -> N
     if not (nearest := next(parent for parent in (*path.parents, path) if parent.exists())).is_dir():
         raise LayoutError(f"the output {path} cannot be made, since {nearest} is no folder")
     for old in folders.replaced(path):
-        warnings.warn(f"a run that was killed left the earlier {path.name} as {old}; keep it or delete it", stacklevel=4)
+        warnings.warn(
+            f"a run that was killed left the earlier {path.name} as {old}; keep it or delete it", stacklevel=4
+        )
     _check_replaceable(path, overwrite)
     if os.path.ismount(path) or (path.exists() and path.samefile(os.curdir)):
         what = "a mount point" if os.path.ismount(path) else "the current folder"

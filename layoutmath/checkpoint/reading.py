@@ -67,9 +67,13 @@ def read(
     wanted: Wanted,
     *,
     partial: bool = False,
+    outline: bool = False,
     option: str = "--from",
 ) -> Checkpoint:
-    """With `partial`, a checkpoint with a folder for each rank may lack some. `option` is the one that gives `src`."""
+    """With `partial`, a checkpoint with a folder for each rank may lack some. `option` is the one that gives `src`.
+
+    An `outline` takes a manifest's word for what the files hold. It serves for planning, and has no byte ranges.
+    """
     path = Path(source)
     if not (path.is_dir() or path.is_file()):
         if old := folders.replaced(path):
@@ -87,7 +91,7 @@ def read(
     manifest = _manifest(path)
     listed = None
     if manifest is not None:
-        files = _files_of_manifest(path, manifest)
+        files = _files_of_manifest(path, manifest, outline)
     elif (found := _index(path)) is not None:
         listed = index.read(found)
         whole = found.with_name("model.safetensors")
@@ -103,7 +107,10 @@ def read(
     if src is None and manifest is None and listed is None and path not in (paths[0], paths[0].parent):
         _check_lone_rank(path, paths[0].parent, option)
 
-    ranks = {rank: _join(own, manifest, listed) for rank, own in files.items()}
+    ranks = {
+        rank: manifest.outline(own) if manifest and outline else _join(own, manifest, listed)
+        for rank, own in files.items()
+    }
     scheme = manifest if manifest and src is None else schemes.resolve(src, model_folder(path, model))
     checkpoint = assemble(path, _format(paths[0]), ranks, scheme, wanted, partial)
     if manifest is not None:
@@ -111,6 +118,9 @@ def read(
             consistency.check_layouts(manifest, checkpoint, option)
             if checkpoint._missing_ranks:
                 checkpoint._missing_names += manifest.absent({*checkpoint.tensors, *scheme.names}, wanted)
+        else:  # a rank whose shard of a tensor is empty can be written without any file that has it
+            checkpoint.tensors |= {name: manifest.without_shards(name) for name in checkpoint._missing_names}
+            checkpoint._missing_names = []
         if manifest.in_parts:
             consistency.check_copies(checkpoint)
         checkpoint.values |= {name: value for name, value in manifest.values.items() if wanted(name)}
@@ -160,14 +170,14 @@ def _manifest(path: Path) -> Manifest | None:
     return Manifest(path, paths) if paths else None
 
 
-def _files_of_manifest(folder: Path, manifest: Manifest) -> dict[int, list[Path]]:
+def _files_of_manifest(folder: Path, manifest: Manifest, outline: bool) -> dict[int, list[Path]]:
     files: dict[int, list[Path]] = {}
     for path, file in manifest.files.items():
-        if path.is_file():
+        if outline or path.is_file():
             files.setdefault(file.rank, []).append(path)
         elif manifest.ranks is None:
             raise LayoutError(f"{path} is missing, and with it {listing(file.checksums)}")
-    homes = {path.parent for own in files.values() for path in own}
+    homes = {path.parent for own in files.values() for path in own if not outline}
     if others := [
         str(path) for home in sorted(homes) for path in folders.weight_files(home) if path not in manifest.files
     ]:

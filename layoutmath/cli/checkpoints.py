@@ -7,8 +7,10 @@ from layoutmath.checkpoint.stream import MEMORY
 LAYOUTS = "a MindSpore strategy (file or folder), a .toml rule file, or sizes such as tp=4 for a known model"
 
 
-def add_source(parser: argparse.ArgumentParser) -> None:
-    parser.add_argument("source", metavar="SRC", help="a checkpoint's folder, or one weight file")
+def add_source(parser: argparse.ArgumentParser, *, optional: bool = False) -> None:
+    parser.add_argument(
+        "source", metavar="SRC", nargs="?" if optional else None, help="a checkpoint's folder, or one weight file"
+    )
     parser.add_argument(
         "--from", dest="src", metavar="LAYOUTS", help=f"those of SRC, unless it records them: {LAYOUTS}"
     )

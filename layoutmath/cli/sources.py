@@ -1,16 +1,24 @@
-"""List the least source ranks whose files one target rank needs, from two MindSpore strategies alone."""
+"""List the least source ranks whose files one target rank needs.
+
+layoutmath sources --from a.json --to b.json --rank 1        two MindSpore strategies tell that alone
+layoutmath sources SRC --from a.toml --to b.toml --rank 1    rule files need the shapes, from the headers of SRC
+layoutmath sources layoutmath.json --to tp=4 --rank 1        of our own output, the manifest is enough
+"""
 
 import argparse
 
 from layoutmath import checkpoint
+from layoutmath.cli.checkpoints import LAYOUTS, add_source
 
 
 def add_arguments(parser: argparse.ArgumentParser) -> None:
     parser.add_argument("--rank", metavar="N", type=int, required=True, help="the target rank")
-    parser.add_argument("--from", dest="src", metavar="STRATEGY", help="of the source; without it, whole tensors")
-    parser.add_argument("--to", dest="dst", metavar="STRATEGY", help="of the target; without it, whole tensors")
+    add_source(parser, optional=True)
+    parser.add_argument("--to", dest="dst", metavar="LAYOUTS", help=f"those of the target, if not whole: {LAYOUTS}")
 
 
 def run(arguments: argparse.Namespace) -> int:
-    print(*checkpoint.source_ranks(arguments.src, arguments.dst, arguments.rank))
+    options = vars(arguments).copy()
+    del options["run"]
+    print(*checkpoint.source_ranks(**options))
     return 0

@@ -138,8 +138,17 @@ def test_the_manifest_shows_what_only_an_absent_rank_has(src):
     layouts = dict.fromkeys("ab", tp(2))
     checkpoint.reshard(write("a.ckpt", dict.fromkeys("ab", arange(2))), "b", dst=layouts, copies=False)
     shutil.rmtree("b/rank_1")
-    with refused("no file holds tensor 'b'", "rank 1 is missing"):
+    with refused("no file holds", "tensor 'b'", "1 is missing"):
         checkpoint.reshard("b", "c", src=src, dst=layouts, rank=0)
+
+
+def test_the_missing_ranks_that_may_have_kept_a_shard_are_named():
+    layouts = dict.fromkeys("abc", tp(3))
+    checkpoint.reshard(write("a.ckpt", dict.fromkeys("abc", arange(2))), "b", dst=layouts, copies=False)
+    shutil.rmtree("b/rank_1")
+    shutil.rmtree("b/rank_2")
+    with refused("no file holds [0, 2) of tensor 'b': rank_1 is missing, as is rank 2"):
+        checkpoint.reshard("b", "c", dst=layouts, rank=0)
 
 
 def test_ranks_that_were_written_from_different_steps():
@@ -490,3 +499,19 @@ def test_a_file_that_shrinks_during_the_run():
     with refused("a.safetensors was truncated while it was read"):
         checkpoint.reshard(source, "b", memory=256, progress=lambda *_: cut_short(source, 1))
     assert os.listdir() == ["a.safetensors"]
+
+
+@pytest.mark.parametrize("copies", [True, False])
+def test_the_manifest_alone_tells_the_source_ranks_that_will_do(copies):
+    """The rules have stages, padding, renaming and a transposition."""
+    checkpoint.reshard(SAMPLES / "manifest-v1", "a", dst=SAMPLES / "rules-v1.toml", copies=copies)
+    rules = put("r.toml", 'uneven = "ceil"\nmesh.dp = 5\ndefault.dims = ["dp"]')
+    found = []
+    for rank in range(5):
+        manifest = put(f"host{rank}/layoutmath.json", Path("a/layoutmath.json").read_bytes())
+        found.append(checkpoint.source_ranks(None, rules, rank, source=manifest))
+        for source in found[-1]:
+            shutil.copytree(f"a/rank_{source}", f"host{rank}/rank_{source}")
+        assert list(checkpoint.reshard(f"host{rank}", "b", dst=rules, rank=rank).source_ranks) == found[-1]
+    checkpoint.verify("a", "b")
+    assert [len(ranks) for ranks in found] == [4, 4, 1, 1, 1]

@@ -33,7 +33,7 @@ FORMATS = pytest.mark.parametrize("name", ["net-1_1.ckpt", "net-1_1.safetensors"
 
 def convert(ranks, src, dst, name="net-1_1.safetensors", **options):
     """The arrays of each target rank, as lists; or of the whole model."""
-    checkpoint.reshard(write_ranks("a", ranks, name), "b", src=src, dst=dst, **options)
+    checkpoint.reshard(write_ranks("a", ranks, name) / ("" if src else "rank_0"), "b", src=src, dst=dst, **options)
     return list(map(lists, read_ranks("b"))) if dst else lists(read("b"))
 
 

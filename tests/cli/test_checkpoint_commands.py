@@ -53,7 +53,20 @@ def test_source_ranks(run):
     assert run("sources", "--from", "tp2.json", "--to", "tp3.json", "--rank", "1") == (0, "0 1\n", "")
     run("reshard", "model", "two", "--to", "tp2.json")
     assert "source ranks: 1\n" in run("reshard", "two", "out", "--to", "tp3.json", "--rank", "2", "--dry-run")[1]
-    assert "--dry-run" in run("sources", "--to", SAMPLES / "rules-v1.toml", "--rank", "0")[2]
+
+
+def test_source_ranks_by_rules(run):
+    rules = put("r.toml", 'mesh.tp = 2\nrule = [{ match = "w", dims = [[], "tp"] }]\n[default]')
+    run("reshard", "model", "two", "--to", rules)
+    os.remove("two/layoutmath.json")
+    words = "--from", rules, "--to", "r.toml:tp=3", "--rank"
+    assert [run("sources", "two", *words, rank)[1] for rank in range(3)] == ["0\n", "0 1\n", "1\n"]
+    assert run("sources", "two", *words, 1, "--skip", "w")[1] == "0\n"
+    assert "rank must be from 0 to 2, not 3" in run("sources", "two", *words, 3)[2]
+    assert "give the checkpoint" in run("sources", *words, 0)[2]
+    assert "give the checkpoint" in run("sources", "--to", "tp=4", "--rank", 0)[2]
+    assert "give SRC" in run("sources", "--from", "tp2.json", "--rank", 0, "--skip", "w")[2]
+    assert "no folder for each rank" in run("sources", "model", "--to", rules, "--rank", 0)[2]
 
 
 def test_a_terminal_gets_a_progress_bar(run, monkeypatch):

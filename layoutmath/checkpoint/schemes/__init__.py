@@ -20,6 +20,18 @@ def is_table(spec: Spec) -> TypeGuard[Mapping[str, Layout | None]]:
     return isinstance(spec, Mapping) and all(layout is None or isinstance(layout, Layout) for layout in spec.values())
 
 
+def is_rules(spec: Spec) -> TypeGuard[str | os.PathLike[str]]:
+    return isinstance(spec, str | os.PathLike) and (Path(spec).suffix.lower() == ".toml" or bool(_sizes_in(spec)))
+
+
+def _sizes_in(spec: str | os.PathLike[str]) -> re.Match[str] | None:
+    return None if Path(spec).exists() else _SIZES.fullmatch(os.fspath(spec))
+
+
+def of_strategy(spec: str | os.PathLike[str] | Strategy | Mapping[str, Any]) -> StrategyScheme:
+    return StrategyScheme(spec if isinstance(spec, Strategy) else Strategy(spec))
+
+
 def files_of(*specs: Spec) -> list[Path]:
     """The strategy files and rule files that these name."""
     paths = [Path(spec) for spec in specs if isinstance(spec, str | os.PathLike)]
@@ -35,16 +47,12 @@ def resolve(spec: Spec, model: Path | None, ranks: int = 1) -> Scheme:
         return Scheme()
     if is_table(spec):
         return Table({name: [] if layout is None else [layout] for name, layout in spec.items()}, ranks)
-    if not isinstance(spec, str | os.PathLike):
-        return StrategyScheme(spec if isinstance(spec, Strategy) else Strategy(spec))
-    path = Path(spec)
-    sized = None if path.exists() else _SIZES.fullmatch(os.fspath(spec))
-    if sized is None and path.suffix.lower() != ".toml":
-        return StrategyScheme(Strategy(path))
+    if not is_rules(spec):
+        return of_strategy(spec)
 
     from layoutmath.checkpoint.schemes import rule_files  # a TOML parser is start-up time that strategies can spare
 
-    if sized is None:
-        return rule_files.read(path, {}, model)
+    if (sized := _sizes_in(spec)) is None:
+        return rule_files.read(Path(spec), {}, model)
     sizes = {axis: int(size) for axis, size in re.findall(r"(\w+)\s*=\s*([0-9]+)", sized[2])}
     return rule_files.read(rule_files.find(sized[1], model), sizes, model)
