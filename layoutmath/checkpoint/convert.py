@@ -242,11 +242,11 @@ def source_ranks(
     needs: dict[tuple[Layout, Layout], list[Group]] = {}
     for name in before.staged if after is None else filter(before.staged.__contains__, after.staged):
         stage, item = next(iter(before.staged[name].items()))
-        source = before.strategy._layout(item, stage)
+        origin = before.strategy._layout(item, stage)
         for target in [WHOLE] if after is None else after.strategy.layouts(name).values():
-            if rank in target.mesh and (source, target) not in needs:
+            if rank in target.mesh and (origin, target) not in needs:
                 with blame(f"parameter {name!r}"):
-                    needs[source, target] = moves.route(_stand_in(source, target), source, target, None, rank).sources
+                    needs[origin, target] = moves.route(_stand_in(origin, target), origin, target, None, rank).sources
     return sorted(fewest(group for groups in needs.values() for group in groups)) or [0]
 
 

@@ -86,7 +86,22 @@ def test_what_cannot_be_saved():
         checkpoint.save("a", {"w": arange(1)}, {"w": tp(2, "tp")})
     with refused("'typo'", "no rank gave"):
         checkpoint.save("a", {"w": arange(1)}, {"typo": tp(1, "tp")})
+    with refused("'w'", "spends a byte on each float4_e2m1fn", "uint8"):
+        checkpoint.save("a", {"w": arange(2, dtype="float4_e2m1fn")})
+    with pytest.raises(TypeError, match="shards must be a dict of arrays and values by name"):
+        checkpoint.save("a", [arange(1)])
     assert os.listdir() == []
+
+
+def test_values_may_nest_within_limits():
+    groups = [{"lr": 0.5, "betas": [0.9, 0.99], "fused": None}]
+    checkpoint.save("a", {"groups": groups})
+    assert checkpoint.load("a") == {"groups": groups}
+    loop = []
+    loop.append(loop)
+    for value in (loop, [[0] * (1 << 21)]):
+        with pytest.raises(TypeError, match="'groups'"):
+            checkpoint.save("b", {"groups": value})
 
 
 @pytest.fixture(scope="module")
@@ -247,6 +262,20 @@ def test_ranks_share_a_conversion_by_bytes(call):
     (error,) = set(call(convert, "cccc"))
     assert "checksum of tensor 'w'" in error
     assert sorted(os.listdir()) == ["a", "b", "w.ckpt"]
+
+
+def save_apart(comm):
+    os.chdir(f"host{comm.rank // 2}")
+    with pytest.MonkeyPatch.context() as patch:
+        patch.setattr(os.path, "realpath", os.fspath)  # as if both were mounted at one path
+        checkpoint.save("saved", {"w": arange(1)}, comm=comm)
+
+
+def test_ranks_that_do_not_share_a_file_system(call):
+    for host in ("host0", "host1"):
+        os.mkdir(host)
+    assert set(call(save_apart)) == {"LayoutError: rank 2: . is not on a file system that all ranks share"}
+    assert os.listdir("host0") == []
 
 
 def test_the_command_under_mpiexec(tmp_path):

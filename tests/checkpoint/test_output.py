@@ -1,5 +1,6 @@
 """The output appears whole or not at all, and nothing else is ever changed."""
 
+import ctypes
 import errno
 import itertools
 import os
@@ -7,11 +8,12 @@ import signal
 import stat
 import sys
 from pathlib import Path
+from types import SimpleNamespace
 
 import pytest
 
 from layoutmath import checkpoint
-from layoutmath.checkpoint import output
+from layoutmath.checkpoint import output, writing
 from tests.checkpoint.files import arange, assert_same, everything_in, item, put, read, refused, tp, write
 
 OLD, NEW = {"w": arange(100)}, {"w": arange(100, start=1)}
@@ -278,3 +280,32 @@ def test_an_interruption_leaves_nothing():
     with pytest.raises(KeyboardInterrupt):
         checkpoint.reshard("source", "new", progress=interrupt)
     assert sorted(os.listdir()) == ["old", "source"]
+
+
+def test_an_output_with_a_hole_is_never_published(monkeypatch):
+    write_some = writing.Writer.write
+    monkeypatch.setattr(writing.Writer, "write", lambda *given: given[3] == 192 or write_some(*given))
+    with pytest.raises(AssertionError, match=r"bytes \(192, 192\) of a shard were never written"):
+        checkpoint.reshard("source", "new", memory=256)
+    assert sorted(os.listdir()) == ["old", "source"]
+
+
+def test_a_parent_that_another_process_makes_first(monkeypatch):
+    def second(path, mode, mkdir=Path.mkdir):
+        mkdir(path, mode)
+        if path.name == "parent":
+            raise FileExistsError
+
+    monkeypatch.setattr(Path, "mkdir", second)
+    checkpoint.reshard("source", "parent/new")
+    assert_same(read("parent/new"), NEW)
+    with pytest.raises(FileExistsError):
+        output.make_folder(Path("old/model.ckpt"), 0o700)
+
+
+def test_macos_is_asked_for_a_swap(monkeypatch):
+    calls = []
+    monkeypatch.setattr(sys, "platform", "darwin")
+    monkeypatch.setattr(ctypes, "CDLL", lambda _: SimpleNamespace(renamex_np=lambda *given: calls.append(given) or 0))
+    assert output._exchange(Path("a"), Path("b"))
+    assert calls == [(b"a", b"b", 2)]

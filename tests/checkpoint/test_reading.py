@@ -1,5 +1,6 @@
 """Each format as it is really kept, and each way in which it can be broken."""
 
+import errno
 import json
 import os
 import pickle
@@ -11,6 +12,7 @@ import pytest
 
 import layoutmath as lm
 from layoutmath import checkpoint
+from layoutmath.checkpoint.formats import ckpt, protobuf
 from tests.checkpoint.files import (
     BFLOAT16,
     SAMPLES,
@@ -207,6 +209,19 @@ def test_shards_that_disagree(second, words):
         checkpoint.inspect(write_ranks("a", [{"w": arange(3)}, second]), src={"w": tp(2, "tp")})
 
 
+@pytest.mark.parametrize(
+    ("layout", "words"),
+    [
+        (lm.Layout(lm.Mesh({}, ranks=[1])), "rank 0 has it, but is not in its layout"),
+        (tp(2, flat="tp"), "it is flattened, so its shards do not tell its shape"),
+        (tp(2, None, "tp"), "its shards have 1 dims, but its layout is for 2"),
+    ],
+)
+def test_layouts_that_the_shards_cannot_have(layout, words):
+    with refused("tensor 'w'", words):
+        checkpoint.inspect(write_ranks("a", [{"w": arange(3)}] * 2), src={"w": layout})
+
+
 # .ckpt
 
 
@@ -221,6 +236,23 @@ def test_split_entries_strings_and_old_scalars():
         checkpoint.reshard("b", "c", format="safetensors")
     checkpoint.reshard("c", "d", format="ckpt")
     assert read("d")["note"] == "héllo"
+
+
+def test_dims_may_be_packed_as_newer_protobuf_writes_them():
+    tensor = field(1, b"\x02\x80\x01") + field(2, b"UInt8") + field(3, bytes(range(256)))
+    source = put("a.ckpt", field(1, field(1, b"w") + field(2, tensor)))
+    assert_same(checkpoint.load(source), {"w": arange(2, 128, dtype=np.uint8)})
+    with refused("longer than the limit of 1"):
+        protobuf.Message(tensor, (0, len(tensor))).integers(1, limit=1)
+
+
+def test_the_limits_on_strings_and_on_descriptions(monkeypatch):
+    monkeypatch.setattr(ckpt, "MAX_HEADER", 8)
+    with refused("'note'", "limit of 8 bytes"):
+        checkpoint.inspect(write("a.ckpt", {"note": "abc"}))
+    os.truncate(put("s.json", "{}"), 100_000_001)
+    with refused("s.json", "larger than the limit of 100,000,000 bytes"):
+        checkpoint.Strategy("s.json")
 
 
 def test_a_hash_table_is_state_that_cannot_be_resharded():
@@ -252,6 +284,10 @@ ONE = ckpt_entry("w", "Float32", [2], bytes(8))
         (ckpt_entry("w", "Int8", [1 << 40, 1 << 40], b""), ["tensor 'w'", "2^56"]),
         (b"\x7f\x3a\x5e\xd8" + bytes(20), ["encrypted"]),
         (b"", ["holds nothing"]),
+        (ONE + b"\x0a\x7f", ["truncated", "ends at byte 30"]),
+        (ckpt_entry("note", "str", [0], b"abc"), ["'note'", "not UTF-32"]),
+        (field(1, b"\x08\x01"), ["field 1 is a number"]),
+        (ckpt_entry("w" * 70_000, "Int8", [], b"1"), ["an entry's name", "limit of 65,536 bytes"]),
     ],
     ids=lambda value: value[-1] if isinstance(value, list) else "",
 )
@@ -283,6 +319,7 @@ def entry(start, stop, **changes):
         (with_header(b'{"w": 1, "w": 2}'), ["'w' appears twice"]),
         (with_header(b"[" * 100_000), ["nested deeper than the limit of 32"]),
         ((1 << 60).to_bytes(8, "little"), ["the limit is 100,000,000"]),
+        (with_header({"__metadata__": {"crc_num": "0x1f"}}), ["crc_num is '0x1f'"]),
         (b"version https://git-lfs.github.com/spec/v1\n", ["git lfs pull"]),
     ],
     ids=lambda value: value[-1] if isinstance(value, list) else "",
@@ -338,6 +375,27 @@ def test_an_index_that_points_astray(name, words):
         checkpoint.inspect("a")
 
 
+def test_the_index_decides_between_files_that_have_one_name():
+    indexed("a")
+    write("a/m.safetensors", {"m": STATE["m"], "w": arange(1)})
+    assert_same(checkpoint.load("a"), STATE)
+    write("b/net_part0.ckpt", {"w": arange(1)})
+    write("b/net_part1.ckpt", {"w": arange(1)})
+    with refused("tensor 'w' is in both b/net_part0.ckpt and b/net_part1.ckpt"):
+        checkpoint.inspect("b")
+
+
+def test_the_standard_names_win_over_others():
+    shutil.copy(indexed("a") / "model.safetensors.index.json", "a/ema.safetensors.index.json")
+    assert_same(checkpoint.load("a"), STATE)
+    os.rename("a/model.safetensors.index.json", "a/base.safetensors.index.json")
+    with refused("several indexes", "name one"):
+        checkpoint.inspect("a")
+    write("b/adapter.safetensors", {"w": arange(1)})
+    with pytest.warns(UserWarning, match="taking model.safetensors, and not 'adapter.safetensors'"):
+        assert_same(checkpoint.load(write("b/model.safetensors", STATE).parent), STATE)
+
+
 def test_a_hub_caches_links_are_followed():
     Path("repo/snapshots/abc").mkdir(parents=True)
     for path in indexed("repo/blobs").iterdir():
@@ -375,6 +433,11 @@ def test_distcp_with_strides_empty_shards_and_values(distcp, memory):
     checkpoint.verify("b", distcp, skip=["object"], memory=memory)
     columns = checkpoint.load(distcp, {"turned": tp(3, None, None, "tp", uneven="ceil")}, rank=1, memory=memory)
     assert_same(columns, {"turned": expected["turned"][..., 14:28]})
+
+
+def test_load_names_the_objects_that_it_leaves_out():
+    with pytest.warns(UserWarning, match="never loaded, so these are left out: 'object'"):
+        assert "object" not in checkpoint.load(SAMPLES / "distcp")
 
 
 def test_distcp_that_is_missing_truncated_or_damaged(distcp):
@@ -452,6 +515,13 @@ def test_sharded_safetensors_with_a_gap_or_an_overlap():
         checkpoint.inspect(shard_files((0, whole[:2]), (2, arange(2, 2))))
 
 
+def test_a_sharded_file_may_be_missing_without_a_gap():
+    shard_files((0, arange(0, 2)), (0, arange(3, 2)))
+    os.remove("a/shard-00001-model-00001-of-00001.safetensors")
+    with pytest.warns(UserWarning, match="no file is numbered shard 1; any tensor that only it held is missing"):
+        assert checkpoint.inspect("a").tensors["w"].shape == (3, 2)
+
+
 # Our manifest
 
 
@@ -492,6 +562,59 @@ def test_files_that_no_longer_match_their_manifest(ours):
     put(ours / "layoutmath.json", '{"version": 2}')
     with refused("layoutmath.json", "version is 2"):
         checkpoint.inspect(ours)
+
+
+def test_the_layout_of_a_tensor(ours):
+    assert checkpoint.inspect(ours / "layoutmath.json").tensors["w"].layout == tp(2, "tp")
+
+
+@pytest.mark.parametrize(
+    ("old", "new", "words"),
+    [
+        ('{"layout":0}', '{"layout":0,"transpose":[0,0]}', "each of its 2 dims once"),
+        ('{"layout":0}', "", "it has no placement"),
+        ('"tensors":{', '"tensors":{"v":{"dtype":"bool","shape":[2],"placements":[{"layout":0}]},', "no file has"),
+    ],
+)
+def test_a_manifest_that_was_edited(ours, old, new, words):
+    put(ours / "layoutmath.json", (ours / "layoutmath.json").read_text().replace(old, new))
+    with refused("layoutmath.json", words):
+        checkpoint.inspect(ours)
+
+
+@pytest.mark.parametrize(
+    ("second", "layout", "words"),
+    [
+        ({}, tp(4, "tp"), "it is for 4 ranks, but b/rank_0/layoutmath.rank.json is for 2"),
+        ({"w": arange(8)}, tp(2, "tp"), "'w': the manifest of another rank describes it differently"),
+        ({"note": "later"}, tp(2, "tp"), "another value for 'note'"),
+    ],
+)
+def test_ranks_that_were_written_with_different_arguments(second, layout, words):
+    first = {"w": arange(4), "note": "earlier"}
+    checkpoint.reshard(write("0.ckpt", first), "b", dst={"w": tp(2, "tp")}, rank=0)
+    checkpoint.reshard(write("1.ckpt", first | second), "b", dst={"w": layout}, rank=1)
+    with refused("rank_1/layoutmath.rank.json", words):
+        checkpoint.inspect("b")
+
+
+def test_layouts_that_contradict_the_manifest_on_a_tensors_stage():
+    layouts = {"w": lm.Layout(lm.Mesh({}, ranks=[1])), "v": tp(2)}
+    checkpoint.reshard(write("a.ckpt", dict.fromkeys("wv", arange(2))), "b", dst=layouts)
+    document = json.loads(Path("b/layoutmath.json").read_text())
+    document["layouts"][0] = lm.Layout(lm.Mesh({})).to_dict()
+    put("b/layoutmath.json", json.dumps(document))
+    with refused("tensor 'w' in another layout than --from says"):
+        checkpoint.inspect("b", src=layouts)
+
+
+def test_a_failing_disk_is_named(monkeypatch):
+    def fail(*arguments):
+        raise OSError(errno.EIO, "Input/output error")
+
+    monkeypatch.setattr(os, "preadv", fail)
+    with pytest.raises(OSError, match=r"Input/output error: 'a.ckpt'"):
+        checkpoint.load(write("a.ckpt", STATE))
 
 
 def test_a_file_that_shrinks_during_the_run():

@@ -15,7 +15,7 @@ import layoutmath as lm
 from layoutmath import checkpoint
 from layoutmath.checkpoint import boxes, moves, stream
 from layoutmath.checkpoint.copies import fewest
-from layoutmath.checkpoint.formats import ckpt
+from layoutmath.checkpoint.formats import ckpt, safetensors
 from layoutmath.checkpoint.schemes.base import Table
 from layoutmath.checkpoint.stored import Placement
 from layoutmath.core.values import Box
@@ -56,7 +56,8 @@ def test_any_layouts_give_the_references_shards(case, memory, form, dtype, copie
     turned = whole if case.axes is None else whole.transpose(case.axes)
     src, dst = case.src.build(), case.dst.build()
     shards = {rank: expected_shard(case.src, whole, rank, padding=77) for rank in range(max(src.mesh.ranks) + 1)}
-    before, after = Table({"w": [src]}, shapes={"w": case.shape}), Table({"w": [dst]})
+    before, after = Table({"w": [src]}), Table({"w": [dst]})
+    before.place = lambda name, ndim: [Placement(name, src, declared=case.shape)]
     after.place = lambda name, ndim: [Placement(name, dst, case.axes)]
     with tempfile.TemporaryDirectory() as name, pytest.MonkeyPatch.context() as patch:
         patch.setattr(checkpoint.schemes, "resolve", lambda spec, *_: spec or checkpoint.schemes.Scheme())
@@ -227,6 +228,18 @@ def test_elements_below_a_byte_move_in_whole_bytes(code, bits, memory):
         checkpoint.reshard(source, "d", dst={"w": tp(16, None, "tp")})
     with refused("'w'", "packed below a byte"):
         checkpoint.load(source)
+    with refused("'w'", "shape (1,) does not fill whole bytes"):
+        checkpoint.inspect(put("odd.safetensors", with_header({"w": {**entry, "shape": [1]}})))
+
+
+def test_what_safetensors_cannot_hold(monkeypatch):
+    with refused("reserves the name '__metadata__'"):
+        checkpoint.save("a", {"__metadata__": arange(1)})
+    with refused("'w' is complex128", "cannot hold"):
+        checkpoint.save("a", {"w": arange(1, dtype=complex)})
+    monkeypatch.setattr(safetensors, "MAX_HEADER", 100)
+    with refused("a header of", "past the limit of safetensors, 100"):
+        checkpoint.save("a", {"w" * 100: arange(1)})
 
 
 def test_the_safetensors_library_reads_what_we_write():
@@ -306,6 +319,12 @@ def test_without_copies_the_ranks_keep_even_shares():
         checkpoint.reshard("a.safetensors", "c", dst=dict.fromkeys(arrays, tp(3)), copies=False, rank=rank)
     assert list(map(lists, read_ranks("c"))) == list(map(lists, read_ranks("b")))
     assert_same(checkpoint.load("c"), arrays)
+
+
+def test_one_rank_without_copies_needs_the_whole_source():
+    layouts = {"w": tp(2, "tp")}
+    with refused("without copies needs all the source's ranks"):
+        checkpoint.reshard(write_ranks("a", [{"w": arange(1)}]), "b", src=layouts, dst=layouts, rank=0, copies=False)
 
 
 def test_choices_among_copies():

@@ -13,6 +13,7 @@ from tests.checkpoint.files import (
     BFLOAT16,
     arange,
     assert_same,
+    item,
     lists,
     put,
     read,
@@ -216,6 +217,8 @@ def test_unmatched_dropped_and_colliding_names():
         checkpoint.reshard(source, "b", dst=rules('[[rule]]\nmatch = "w"'))
     with refused("'w' and 'mask' one name", "'w'"):
         checkpoint.reshard(source, "b", dst=rules('[[rule]]\nmatch = ["w", "mask"]\nrename = "w"'))
+    with refused("tensor 'w'", "the rules give this name to 'mask' too"):
+        checkpoint.load(source, "rules.toml")
     checkpoint.reshard(source, "b", dst=rules('[[rule]]\nmatch = "mask"\ndrop = true\n[default]'))
     assert list(read("b")) == list(checkpoint.load(source, src="rules.toml")) == ["w"]
     with refused("a.safetensors", "'mask'", "no rule matches"):
@@ -257,6 +260,11 @@ MESH = "[mesh]\npp = 2\ntp = 2\n"
         ('[values]\nx = "9 ** 9 ** 9"', ["only integers, names"]),
         ('[[rule]]\nmatch = "a.*"\nrename = "b"', ["so that it can be undone"]),
         ('[[rule]]\nmatch = "a.{b"', ["brace"]),
+        ('[[rule]]\nmatch = "{n}.{n}"', ["repeats a placeholder"]),
+        ('[[rule]]\nmatch = "{m}0{n}"', ["nothing that tells two of its numbers apart"]),
+        ('moments = ["ema"]', ["each of moments needs a *"]),
+        (f'[values]\nx = "{"1 + " * 50}1"', ["longer than 200 characters"]),
+        (MESH + '[pipeline]\nlayers = 2\n[[rule]]\nmatch = "{layer}"\nstage = 0', ["decides its stage"]),
         ("[default]\ntranspose = [0, 0]", ["transpose is [0, 0]"]),
         ("[default]\ntranspose = [1, 0]", ["'w'", "has 1 dims", "transposes by [1, 0]"]),
         ("[default]\nshape = [3]", ["'w'", "should be (3,), not (4,)"]),
@@ -338,6 +346,20 @@ def test_one_rank_is_not_written_without_the_layers_of_an_absent_stage():
     write("host/rank_0/model.safetensors", read("split/rank_0"))
     with refused("one rank of each stage", "bring rank 1"):
         checkpoint.reshard("host", "out", src="pp=2", dst="tp=2", model="model", rank=0)
+
+
+def test_one_rank_is_written_without_what_the_rules_give_to_other_stages():
+    strategy = {"0-h.0": item([1], [-1, -1]), "1-h.1": item([1], [-1, -1])}
+    text = 'mesh.pp = 2\npipeline.layers = 2\nrule = [{ match = "h.{layer}", transpose = [1, 0] }]'
+    checkpoint.reshard(write_ranks("a", [{"h.0": arange(1, 2)}]), "b", src=strategy, dst=rules(text), rank=0)
+    assert lists(read("b/rank_0")) == {"h.0": [[0], [1]]}
+    with refused("no file holds tensor 'h.1'", "rank 1 is missing"):
+        checkpoint.reshard("a", "b", src=strategy, dst="rules.toml", rank=1)
+
+
+def test_a_rule_file_that_is_not_there():
+    with refused("typo.toml: there is no such rule file"):
+        checkpoint.load(write("a.ckpt", {"w": arange(1)}), "typo.toml")
 
 
 def test_gpt2_gives_each_rank_its_heads_of_q_k_and_v():

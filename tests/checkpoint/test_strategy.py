@@ -363,3 +363,27 @@ def test_one_rank_at_a_time_from_only_the_sources_that_it_needs():
     shutil.rmtree("out/rank_6")
     with refused("no file holds [2, 3) of tensor 'b'", "rank_6 is missing"):
         checkpoint.inspect("out")
+
+
+def test_a_folder_of_strategies_without_a_pipeline():
+    os.mkdir("s")
+    for rank in range(2):
+        Strategy({"w": item([2], [0])}).write(f"s/strategy_{rank}.json")
+    assert repr(Strategy("s")) == "<Strategy of 1 parameters on 2 ranks in 1 stages>"
+    with refused("s has no parameter 'v'; it has 'w'"):
+        Strategy("s").layouts("v")
+    Strategy("s").write("s/strategy_0.ckpt")
+    with refused(".json files or .ckpt files, and not both"):
+        Strategy("s")
+
+
+def test_a_parameter_that_a_strategy_has_twice():
+    for ways in (2, 4):
+        Strategy({"w": item([ways], [0])}).write(f"{ways}.ckpt")
+    with refused("both.ckpt", "'w'", "twice, with different layouts"):
+        Strategy(put("both.ckpt", Path("2.ckpt").read_bytes() + Path("4.ckpt").read_bytes()))
+
+
+def test_a_tensor_map_with_other_dims_than_its_tensor():
+    with refused("'w'", "has 2 dims, but its tensor map is [0]"):
+        convert([{"w": arange(2, 2)}], None, {"w": item([2], [0])})

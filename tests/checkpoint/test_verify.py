@@ -53,6 +53,15 @@ def test_heads_that_fused_shards_repeat_must_agree():
         checkpoint.verify("a", src=layouts)
 
 
+def test_a_copy_of_only_some_rows_is_compared_where_it_has_them():
+    layouts = {"w": lm.Layout(MESH, ("tp",))}
+    write_split("a", {"w": arange(200, dtype=np.uint8)}, layouts)
+    write_ranks("a", {2: {}})
+    flip("a/rank_3/net-1_1.safetensors", -1)
+    with refused("differs at [199]: 199 in a/rank_1", "198 in a/rank_3"):
+        checkpoint.verify("a", src=layouts, memory=256)
+
+
 def test_alone_it_checks_every_checksum():
     checkpoint.reshard(write("a.ckpt", {"w": arange(4)}), "b", dst={"w": tp(2, "tp")})
     assert list(checkpoint.verify("b").tensors) == ["w"]

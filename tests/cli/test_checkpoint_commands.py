@@ -2,6 +2,7 @@
 
 import json
 import os
+import signal
 import subprocess
 import sys
 from pathlib import Path
@@ -10,6 +11,7 @@ import pytest
 
 import layoutmath as lm
 from layoutmath.cli import main
+from layoutmath.cli.checkpoints import in_units
 from tests.checkpoint.files import SAMPLES, arange, assert_same, flip, item, put, read, tp, write
 
 ARRAYS = {"w": arange(4, 6), "step": arange(dtype="int64")}
@@ -133,6 +135,31 @@ def test_errors_are_one_line(run, words, status, message):
     found, text, error = run(*words)
     assert (found, text, error.count("\n")) == (status, "", 1)
     assert message in error
+
+
+def test_an_interruption_is_one_line(run, monkeypatch):
+    monkeypatch.setattr(os, "preadv", lambda *_: signal.default_int_handler(signal.SIGINT, None))
+    assert run("reshard", "model", "out") == (130, "", "layoutmath: error: interrupted\n")
+    assert not os.path.exists("out")
+
+
+def test_a_reader_that_has_left_is_no_error(run, monkeypatch):
+    reader, writer = os.pipe()
+    os.close(reader)
+    with open(writer, "w") as pipe:
+        monkeypatch.setattr(sys, "stdout", pipe)
+        assert run("inspect", "model") == (141, "", "")
+
+
+def test_ranks_without_mpi_are_told_what_to_install(run, monkeypatch):
+    monkeypatch.setenv("PMI_SIZE", "2")
+    monkeypatch.setitem(sys.modules, "layoutmath.mpi", None)
+    assert "needs MPI (pip install 'layoutmath[mpi]')" in run("reshard", "model", "out")[2]
+    assert not os.path.exists("out")
+
+
+def test_sizes_are_shown_in_binary_units():
+    assert [in_units(size) for size in (1023, 1536, 3 << 29, 1 << 50)] == ["1023 B", "1.5 KiB", "1.5 GiB", "1024.0 TiB"]
 
 
 def test_no_framework_and_no_mpi_is_imported(run):

@@ -57,6 +57,8 @@ def test_files_out_and_in(capsys):
     assert mine == built | {"name": "best"}
     assert main(["schedule", "best.csv", "--trace", "./best.csv"]) == 1
     assert pipeline.read_csv("best.csv").stages == 2
+    assert main(["schedule", "best.csv", "--stages", "3"]) == 1
+    assert "best.csv has 2 stages, but the comparison is of 3" in capsys.readouterr().err
 
 
 def test_the_picture_has_every_kind_of_block():

@@ -42,7 +42,13 @@ def test_the_short_form(text, layout):
     "text",
     [
         *("tp", "tp:tp", "tp=2,tp=2:tp", "tp=2:tp,flat", "tp=2:tp) + (1", "tp=2:**x", "tp=2.5:tp", "tp=2:tp(1)"),
-        *("Layout(Mesh({'a': 2, 'a': 3}))", "Layout.__class__", "Layout(" * 5000, "tp=2:" + "+".join(["tp"] * 5000)),
+        *(
+            "Layout(Mesh({'a': 2, 'a': 3}))",
+            "Layout.__class__",
+            "Layout(Mesh({})), 1",
+            "Layout(" * 5000,
+            "tp=2:" + "+".join(["tp"] * 5000),
+        ),
     ],
     ids=lambda text: text[:30],
 )
@@ -130,6 +136,8 @@ def test_pictures(tmp_path, capsys):
     assert "<script>" not in (tmp_path / "plan.svg").read_text()
     assert main(["show", "8", "p=2:p", "--picture", str(tmp_path / "rows.txt")]) == 1
     assert ".png, .svg, .pdf" in capsys.readouterr().err
+    assert main(["show", "0x4", "p=2:p", "--picture", str(tmp_path / "empty.png")]) == 1
+    assert "nothing to draw" in capsys.readouterr().err
 
 
 def test_a_picture_without_matplotlib_says_what_to_install(tmp_path, capsys, monkeypatch):

@@ -158,3 +158,20 @@ def test_buffers_and_shards_are_checked():
         flat.pack({"a": np.zeros(1), "b": np.zeros(0)}, 0)
     with pytest.raises(lm.LayoutError, match="one dtype"):
         flat.pack({"a": np.zeros(3), "b": np.zeros(0, np.float32)}, 0)
+    with pytest.raises(TypeError, match="shards must be a dict of arrays by name, not list"):
+        flat.pack([np.zeros(3)], 0)
+    assert repr(flat) == "<FlatBuffer of 2 parameters, cut 2 ways by rule 'fsdp1'>"
+
+
+@pytest.mark.parametrize(
+    ("buckets", "options", "message"),
+    [
+        ([(4,)], {}, "a bucket must be a dict of shapes by name, not tuple"),
+        ({"w": (4,)}, {"rule": 2}, "rule must be one of .*, not int 2"),
+        ({"w": (4,)}, {"layouts": lm.Layout(MESH)}, "layouts must be a dict of Layouts by name, not Layout"),
+        ({"w": (4,)}, {"layouts": {"w": ("tp",)}}, "'w': its layout must be a Layout, not tuple"),
+    ],
+)
+def test_wrong_types(buckets, options, message):
+    with pytest.raises(TypeError, match=message):
+        FlatBuffer(buckets, MESH, "dp", **{"rule": "zero2", **options})

@@ -83,6 +83,19 @@ def test_the_mesh_and_the_order_of_ranks_are_found():
     assert layout_from_markers(shards, (8, 6)) == layout
 
 
+def test_dims_that_are_padded_but_not_cut_get_axes_of_size_one():
+    shards = {rank: np.pad(part, [(0, 0), (0, 1), (0, 3)]) for rank, part in enumerate(np.split(markers((2, 3, 5)), 2))}
+    found = layout_from_markers(shards, (2, 3, 5), mesh=lm.Mesh({"one": 2}))
+    assert found.mesh.axes == {"one": 2, "one_": 1, "one__": 1}
+    assert_makes(found, (2, 3, 5), shards)
+
+
+def test_a_first_piece_without_elements_shows_nothing_of_the_next_cut():
+    layout = lm.Layout(GRID, ((lm.Cut("dp", sizes=(0, 5)), lm.Cut("tp", uneven="pad")),))
+    shards = {rank: layout.shard(markers((5,)), rank) for rank in range(4)}
+    assert_makes(layout_from_markers(shards, (5,), mesh=GRID), (5,), shards)
+
+
 def test_halos_become_a_table_of_boxes():
     x = markers((10, 2))
     found = layout_from_markers({0: x[:6], 1: x[4:], 2: x[:0]}, x.shape)
@@ -139,3 +152,7 @@ def test_other_refusals():
         layout_from_markers({0: np.zeros(0)}, (0,))
     with pytest.raises(lm.LayoutError, match="they must be the same"):
         layout_from_markers({0: X}, X.shape, mesh=TP4)
+    with pytest.raises(TypeError, match="mesh must be a Mesh, not dict"):
+        layout_from_markers({0: X}, X.shape, mesh={"tp": 1})
+    with pytest.raises(TypeError, match="shards must be a dict of arrays by rank, not list"):
+        layout_from_markers([X], X.shape)

@@ -4,6 +4,7 @@ from hypothesis import given, settings
 
 import layoutmath as lm
 from layoutmath.models import plan_model
+from layoutmath.models.plans import pick, read_staging
 from tests.models.cases import assert_same, random_model
 from tests.strategies import generated
 
@@ -86,6 +87,7 @@ def test_equal_tensors_share_a_plan_however_they_are_spelled():
     plan = plan_model(shapes, dtypes, {name: lm.Layout(lm.Mesh({"tp": 2}), ("tp",)) for name in shapes}, on(2))
     assert plan["a"] is plan["b"] is plan["c"] is not plan["d"]
     assert list(plan) == ["a", "b", "c", "d"]
+    assert repr(plan) == "<ModelPlan for 4 tensors, which share 2 plans>"
 
 
 def test_a_million_copies_cost_nothing():
@@ -134,3 +136,15 @@ def test_a_rank_with_no_part_gets_no_rows_and_a_wrong_one_is_refused():
         plan.sends(-1)
     with pytest.raises(TypeError, match="rank must be an integer"):
         plan.receives(0.0)
+
+
+def test_what_an_executor_is_handed():
+    plan = plan_model({"mine": (4,), "theirs": (4,)}, "float32", {"mine": ROWS, "theirs": on(2)}, ROWS)
+    shards = plan._shards(0, receiving=False)
+    assert pick({"mine": 1, "theirs": None}, shards, plan.names, "shards") == [1]
+    with pytest.raises(lm.LayoutError, match="shards has 'theirs', whose mesh this rank is not in"):
+        pick({"mine": 1, "theirs": 2}, shards, plan.names, "shards")
+    with pytest.raises(TypeError, match="shards must map names to this rank's shards, not list"):
+        pick([1], shards, plan.names, "shards")
+    with pytest.raises(TypeError, match="staging_bytes must be an integer, not str '1M'"):
+        read_staging("1M")

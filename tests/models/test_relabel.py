@@ -74,6 +74,8 @@ def test_limits_and_a_missing_scipy(monkeypatch):
         relabel((4,), one, lm.Layout(lm.Mesh({"dp": 10**9})))
     with pytest.raises(lm.LayoutError, match=r"2\*\*62 bytes"):
         relabel_model({"w": (2**61,)}, "float64", one, one)
+    with pytest.raises(TypeError, match="layout must be a Layout, not Mesh"):
+        Relabelling({}, 0, 0).apply(one.mesh)
     monkeypatch.setitem(sys.modules, "scipy.optimize", None)
     with pytest.raises(ImportError, match=r"layoutmath\[relabel\]"):
         relabel((4,), one, one)

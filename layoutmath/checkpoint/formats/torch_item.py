@@ -45,9 +45,6 @@ class _Window(io.RawIOBase):
     def __init__(self, file: BinaryIO, extent: Extent) -> None:
         self.file, (self.start, self.size), self.position = file, extent, 0
 
-    def seekable(self) -> bool:
-        return True
-
     def seek(self, offset: int, whence: int = 0, /) -> int:
         self.position = max(offset + (0, self.position, self.size)[whence], 0)
         return self.position
@@ -110,15 +107,13 @@ def read_value(path: Path, extent: Extent, name: str) -> Any:
 
 
 def read_tensor(path: Path, extent: Extent, name: str, dtype: dtypes.Dtype, shape: Shape) -> Stored:
-    """The place of a shard's elements. The dtype and the shape are those that the checkpoint's metadata promised."""
+    """The place of a shard that has elements. The dtype and the shape are those that the metadata promised."""
     with _open(path, extent, name) as archive:
         if "byteorder" in archive.members and archive.read("byteorder") != b"little":
             raise LayoutError("the elements are big-endian; save the checkpoint again on a little-endian machine")
         key, found, first, sizes, strides = _describe(pickles.load(archive.read("data.pkl"), _ALLOWED))
         if (found, sizes) != (dtype, shape):
             raise LayoutError(f"the shard is {found.name} {sizes}, but the metadata says {dtype.name} {shape}")
-        if not prod(shape):
-            return Stored(path, dtype, shape, ((extent[0], 0),))
         (offset, size), crc = archive.locate(f"data/{key}")
         reach = 1 + sum((length - 1) * stride for length, stride in zip(shape, strides, strict=True))
         if (first + reach) * dtype.cell > size:

@@ -28,7 +28,7 @@ class Scheme:
 
     def may_give(self, name: str, rank: int) -> bool:
         """Whether `rank` could be meant to hold a tensor of which only the name is known."""
-        return True
+        return any(rank in placement.layout.mesh for placement in self.place(name, 0))
 
     def meet(self, names: Collection[str]) -> None:
         """Learn which names the other side has, before any is placed."""
@@ -81,6 +81,3 @@ class Table(Scheme):
         if not self.layouts.get(name):
             return [placement._replace(assumed=name not in self.layouts) for placement in self.assume_whole(name)]
         return [Placement(name, layout) for layout in self.layouts[name]]
-
-    def may_give(self, name: str, rank: int) -> bool:
-        return any(rank in placement.layout.mesh for placement in self.place(name, 0))
