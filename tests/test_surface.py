@@ -26,4 +26,4 @@ def test_every_public_name_has_an_example_that_runs(module, tmp_path, monkeypatc
 def test_an_import_loads_nothing_optional(module):
     program = f"import sys, {module}; print(*sys.modules)"
     loaded = subprocess.check_output([sys.executable, "-c", program], cwd=surface.ROOT, text=True).split()
-    assert not {"mpi4py", "torch", "jax", "mindspore", "scipy", "matplotlib"} & set(loaded)
+    assert not {"mpi4py", "torch", "jax", "mindspore", "scipy", "matplotlib", "ml_dtypes"} & set(loaded)

@@ -1,11 +1,11 @@
 """Learn a layout from what someone else's sharding code does to a tensor whose elements are their own numbers."""
 
 from collections.abc import Iterator, Mapping, Sequence
+from importlib import import_module
 from itertools import permutations
 from math import prod
 from typing import Any, TypeAlias
 
-import ml_dtypes
 import numpy as np
 from numpy.typing import DTypeLike, NDArray
 
@@ -80,8 +80,11 @@ def layout_from_markers(shards: Mapping[int, Any], shape: Sequence[int], *, mesh
 def _check_counts(dtype: np.dtype[Any], count: int, name: str) -> None:
     if dtype.kind not in "iu" and "float" not in dtype.name:
         raise TypeError(f"{name} must be of integers or floats, not {dtype}")
-    finfo: Any = ml_dtypes.finfo
-    most = int(np.iinfo(dtype).max) if dtype.kind in "iu" else 2 ** (finfo(dtype).nmant + 1)
+    if dtype.kind in "iu":
+        most = int(np.iinfo(dtype).max)
+    else:  # importing ml_dtypes takes up to a second, which whoever has one of its types has paid already
+        library = np if issubclass(dtype.type, np.floating) else import_module("ml_dtypes")
+        most = 2 ** (library.finfo(dtype).nmant + 1)
     if count > most:
         raise LayoutError(f"{name} is {dtype}, which counts exactly to {most}, not {count}; use int64 or float64")
 

@@ -171,4 +171,4 @@ def test_no_framework_and_no_mpi_is_imported(run):
         [sys.executable, "-c", program], env=env, capture_output=True, text=True, timeout=60, check=True
     )
     assert_same(read("out"), ARRAYS)
-    assert not {"mpi4py", "torch", "mindspore", "safetensors", "matplotlib"} & set(done.stdout.split())
+    assert not {"mpi4py", "torch", "mindspore", "safetensors", "matplotlib", "ml_dtypes"} & set(done.stdout.split())
