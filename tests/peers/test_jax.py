@@ -93,6 +93,8 @@ def test_refusals():
         to_layout(NamedSharding(mesh, PartitionSpec(PartitionSpec.UNCONSTRAINED)))
     with pytest.raises(lm.LayoutError, match="abstract"):
         to_layout(NamedSharding(AbstractMesh((2,), ("x",)), PartitionSpec("x")))
+    with pytest.raises(lm.LayoutError, match="reorders its mesh's devices by logical ids"):
+        to_layout(NamedSharding(mesh, PartitionSpec("x"), _logical_device_ids=tuple(range(7, -1, -1))))
     with pytest.raises(TypeError, match="must be a NamedSharding"):
         to_layout(np.ones(2))
     with pytest.raises(lm.LayoutError, match="rank 8, but no device"):

@@ -5,6 +5,7 @@ import random
 import socket
 import warnings
 from datetime import timedelta
+from functools import partial
 from types import SimpleNamespace
 
 import numpy as np
@@ -17,6 +18,7 @@ from torch.distributed.tensor.placement_types import _StridedShard
 
 import layoutmath as lm
 from layoutmath.interop.torch import describe, prepare_model, redistribute, reshard, single, to_layout
+from layoutmath.interop.torch.agreement import Group
 from layoutmath.interop.torch.messages import Schedule
 from layoutmath.models import plan_model
 from tests.models.cases import assert_same, random_model
@@ -268,6 +270,9 @@ def on_rank_aliases():
         move({"a": local, "b": local + 1}, out=tied if rank == 2 else None)
     with pytest.raises(lm.LayoutError, match="overlap in memory"):
         move({"a": local, "b": local}, out={"a": fused[:, :2], "b": fused[:, 1:3]})
+    mixed = prepare_model({"a": (8, 8), "b": (8, 8)}, {"a": torch.float32, "b": torch.int32}, ROWS, COLUMNS)
+    with pytest.raises(lm.LayoutError, match="overlap in memory; give each its own"):
+        mixed({"a": local, "b": local.int()}, out={"a": tied["a"], "b": tied["a"].view(torch.int32)})
     lazy = torch.complex(local, local).conj()
     assert torch.equal(move({"a": lazy.imag, "b": lazy.real})["a"], -expected)
 
@@ -291,10 +296,18 @@ def faulty(fault, odd):
             case "collision":
                 stage = init_device_mesh("cpu", (2, 2), mesh_dim_names=("pp", "tp"))["tp"]
                 describe({"layers.0": DTensor.from_local(local, stage, [Shard(0)])})
+            case "outside":
+                src = lm.Layout(lm.Mesh({}))
+                whole = torch.ones(4, 4) if odd or dist.get_rank() == 0 else None
+                reshard(whole, (4, 4), src, COLUMNS, dtype=torch.float32, out=out)
             case _:
                 reshard(**options | (CHANGES[fault] if odd else {}))
     finally:
         assert out.eq(5).all()
+
+
+class Quantized(torch.Tensor):
+    pass
 
 
 CHANGES = {
@@ -308,6 +321,13 @@ CHANGES = {
     "expanded": {"out": torch.ones(1, 1).expand(4, 1)},
     "op": {"reduce": "avg"},
     "reduce": {"reduce": "sum"},
+    "over": {"over": "tp"},
+    "none": {"local": None},
+    "text": {"dtype": "S4"},
+    "subclass": {"local": torch.ones(1, 4).as_subclass(Quantized)},
+    "lazy": {"local": torch.ones(1, 4, dtype=torch.cfloat), "out": torch.ones(4, 1, dtype=torch.cfloat).conj()},
+    "mean": {"local": torch.ones(1, 4).int(), "out": None, "reduce": "mean"},
+    "max": {"local": torch.ones(1, 4, dtype=torch.cfloat), "out": None, "reduce": "max"},
 }
 
 
@@ -331,6 +351,14 @@ def on_rank_fault(fault):
         ("expanded", "may share memory"),
         ("op", "reduce is 'avg'"),
         ("reduce", "rank 2 has sum, but rank 0 has None"),
+        ("over", "rank 2: over is 'tp', but there is nothing to reduce"),
+        ("none", "rank 2: local is no tensor, so the dtype is unknown"),
+        ("text", "rank 2: dtype is |S4, which torch lacks"),
+        ("subclass", "rank 2: local is a Quantized, whose memory may not hold its values"),
+        ("lazy", "rank 2: out is a lazily conjugated or negated view"),
+        ("mean", "rank 2: a mean of torch.int32 would be rounded"),
+        ("max", "rank 2: torch has no max of torch.complex64"),
+        ("outside", "rank 2: local must be None on a rank that is outside the mesh"),
         ("names", "ranks disagree on 'v', 'w'"),
         ("missing", "on rank 2: shards lacks 'w'"),
         ("call", "rank 2 called describe, but rank 0 reshard"),
@@ -340,6 +368,36 @@ def on_rank_fault(fault):
 def test_one_ranks_fault_is_every_ranks_error_and_the_group_goes_on(run, fault, message):
     (error,) = set(run(on_rank_fault, fault))
     assert message in error
+
+
+def on_rank_misused():
+    line = DeviceMesh("cpu", [0, 1, 2, 3])
+    x, terms = (DTensor.from_local(torch.ones(1, 4), line, [placement]) for placement in (Shard(0), Partial()))
+    for call, arguments, error, message in [
+        (redistribute, (x.to_local(), line, [Replicate()]), TypeError, "x must be a DTensor, not Tensor"),
+        (redistribute, (x, line, Replicate()), TypeError, "a list of placements, not DeviceMesh and Replicate"),
+        (redistribute, (x, line, [Partial()]), lm.LayoutError, "a result cannot be Partial"),
+        (describe, ([x],), TypeError, "must map names to tensors, not list"),
+        (describe, ({"step": 7},), TypeError, "but has 'step': int"),
+        (describe, ({"w": terms},), lm.LayoutError, "'w': it is Partial"),
+        (reshard, (x, (8, 4), ROWS, COPIES), lm.LayoutError, r"of shape \(4, 4\), but the shape is \(8, 4\)"),
+        (reshard, (terms, (1, 4), COPIES, COPIES), lm.LayoutError, "local is Partial; use redistribute"),
+        (partial(describe, group=line), ({},), TypeError, "group must be a ProcessGroup"),
+    ]:
+        with pytest.raises(error, match=message):
+            call(*arguments)
+
+
+def test_dtensors_that_are_misused(run):
+    run(on_rank_misused)
+
+
+def test_a_group_that_serves_an_accelerator_uses_the_current_one(monkeypatch):
+    monkeypatch.setattr(torch.accelerator, "current_accelerator", lambda **_: torch.device("cuda"))
+    monkeypatch.setattr(torch.accelerator, "current_device_index", lambda: 3)
+    group = SimpleNamespace(device_types=["cpu", "cuda"])
+    found = [str(Group.device(group, device)) for device in (None, "cuda", "cuda:1", "cpu:0")]
+    assert found == ["cuda:3", "cuda:3", "cuda:1", "cpu"]
 
 
 def test_data_stays_on_its_device(monkeypatch):

@@ -185,6 +185,20 @@ def test_placements_without_a_layout(mesh, placements, error, message):
         to_terms(mesh, placements)
 
 
+def test_options_that_mean_nothing(mesh):
+    with pytest.raises(lm.LayoutError, match="strided is 'auto', but must be 'fsdp', 'literal' or None"):
+        to_layout(mesh, [Shard(0), Shard(0)], strided="auto")
+    with pytest.raises(TypeError, match="mesh must be a DeviceMesh, not Mesh"):
+        from_layout(lm.Layout(MESH), mesh=MESH)
+
+
+def test_three_plain_cuts_have_one_meaning():
+    whole = marked((11, 3))
+    with as_rank(5, 8):
+        x = distributed(whole, init_device_mesh("cpu", (2, 2, 2)), [Shard(0), Shard(0), Shard(1)])
+        assert_holds(x, to_layout(x), whole, 5)
+
+
 @settings(max_examples=200)
 @given(st.data(), generated(random_placed, world=8), st.booleans())
 def test_the_way_back_is_exact_or_refused(data, case, with_shape):

@@ -85,6 +85,7 @@ def test_any_layouts_are_resharded_or_refused(case):
     ("src", "dst"),
     [
         (lm.Layout(GRID, ((lm.Cut("tp", parts=2), "dp"),)), lm.Layout(GRID, (lm.Cut("dp", cyclic=3),))),
+        (lm.Layout(lm.Mesh({"a": 2, "b": 4}), ((lm.Cut("a", parts=2), "b"),)), TP8),  # b's pieces lie around a's
         (lm.Layout(GRID, (None, "tp"), flat="dp"), TP4),
         (lm.Layout.from_tensor_map([2, 3], [-1], opt_shard_size=2), lm.Layout.from_tensor_map([3, 2], [1, 0])),
         (lm.Layout.from_tensor_map([6], [0]), TP4),
@@ -116,6 +117,21 @@ def test_a_reshape_on_the_way():
     nested, flat = lm.Layout.from_tensor_map([2, 2, 2], [[2, 0], 1]), lm.Layout.from_tensor_map(dev_matrix, tensor_map)
     assert check_lists((8, 4), nested, flat, shape)[0][3] == [("Reshape", [1, 2, 2])]
     check_lists((4, 6), lm.Layout(GRID, (None, "tp")), lm.Layout(GRID, ("dp", "tp")), (6, 4))
+
+
+def test_the_lists_are_a_mapping_by_rank():
+    lists = OperatorLists((8,), TP4, TP2)
+    assert (len(lists), 3 in lists, 4 in lists) == (4, True, False)
+    assert repr(OperatorLists((8,), TP2, lm.Layout(TP2.mesh))) == "<OperatorLists for 2 ranks: AllConcat>"
+
+
+def test_arguments_that_make_no_lists():
+    with pytest.raises(lm.LayoutError, match=r"dst_shape is \(4,\), but must have the 8 elements"):
+        OperatorLists((8,), TP4, TP2, dst_shape=(4,))
+    with pytest.raises(TypeError, match=r"src must be a Layout, not tuple .*to_layout"):
+        OperatorLists((8,), ([4], [0]), TP2)
+    with pytest.raises(TypeError, match="shards must be a dict by rank, not list"):
+        apply_operators(GATHER, [TWO, TWO], 0)
 
 
 def test_a_tensor_without_elements():
@@ -228,6 +244,11 @@ TWO = np.zeros(2)
         (GATHER, {0: TWO, 1: np.zeros(2, np.int8)}, "dtype int8"),
         ({1: []}, {0: TWO}, "no operators for rank 0"),
         ({0: [("Reshape", [2]), *GATHER[0]], 1: GATHER[1]}, {0: TWO, 1: TWO}, "must agree"),
+        (
+            {rank: [("StridedSlice", [0, 1 + rank, 1]), *GATHER[rank]] for rank in (0, 1)},
+            {0: TWO, 1: TWO},
+            "operator 0 gives ranks 1 and 0 arrays of different shapes",
+        ),
         ({0: [("Broadcast", [0])]}, {0: TWO}, "'Broadcast' is not one of"),
         ({0: [("Reshape", [3])]}, {0: TWO}, "does not fit"),
         ({0: [("StridedSlice", [0, 3, 1])]}, {0: TWO}, "does not fit"),

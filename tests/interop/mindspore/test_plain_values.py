@@ -72,6 +72,7 @@ def test_a_named_layout_keeps_its_names_and_ranks():
         (NAMED, {"stage": 1}, "use its rank_list"),
         ({**NAMED, "alias_name": ("dp", "interleaved_parallel")}, {}, "within a device"),
         ({**NAMED, "alias_name": ("dp", "dp")}, {}, "a name of its own"),
+        ({"device_matrix": (2,)}, {}, r"lacks \['alias_name', 'tensor_map'\]"),
     ],
 )
 def test_to_layout_refuses(x, options, message):
@@ -120,6 +121,23 @@ def test_parameter_shape(layout, expected, rank):
 def test_parameter_shape_never_rounds(shape, message):
     with pytest.raises(lm.LayoutError, match=message):
         ms.parameter_shape(([4, 2], [0, -1], [], 0, True, "g", []), shape, 0, opt_group_size=4)
+
+
+@pytest.mark.parametrize(
+    ("call", "error", "message"),
+    [
+        (lambda: ms.parameter_shape(NAMED, (4,), 0), TypeError, "must be a parameter's layout tuple, not dict"),
+        (lambda: ms.parameter_shape(([2], [0]), (4,), 0), lm.LayoutError, "has 2 entries, but must begin with"),
+        (lambda: ms.parameter_shape(([2], [0], [], 0, True, 2, []), (4,), 0), TypeError, "a group's name"),
+        (lambda: ms.parameter_redundancy([([2], [0])]), TypeError, "a dict of layouts by name, not list"),
+        (lambda: ms.parameter_redundancy({"w": ms.to_layout(NAMED)}), TypeError, "'w'.*use models.copy_groups"),
+        (lambda: ms.remove_redundancy([[0, 1]]), TypeError, "groups must be a dict"),
+        (lambda: ms.from_layout(NAMED), TypeError, "layout must be a Layout, not dict"),
+    ],
+)
+def test_one_form_in_place_of_another(call, error, message):
+    with pytest.raises(error, match=message):
+        call()
 
 
 def test_expand_layout():

@@ -108,3 +108,15 @@ def test_the_size_of_a_group_is_asked_of_mindspore_only_while_it_runs(monkeypatc
     monkeypatch.setattr(mindspore.communication.GlobalComm, "INITED", True)
     monkeypatch.setattr(mindspore.communication, "get_group_size", {"group": 4}.get)
     assert ms.parameter_shape(layout, (8,), 0) == (2,)
+
+
+@pytest.mark.parametrize(
+    ("axes", "cut", "names"),
+    [
+        ({"dp": 2, "tp": 2}, lm.Cut(("dp", "tp"), ways=2), ("dp", "tp")),
+        ({"tp_copies": 2, "tp": 4}, lm.Cut("tp", ways=2), ("tp_copies", "tp_copies_", "tp")),
+    ],
+)
+def test_ways_become_the_fastest_axis(axes, cut, names):
+    made = ms.from_layout(lm.Layout(lm.Mesh(axes), (cut,))).to_dict()
+    assert (made["alias_name"], made["device_matrix"], made["tensor_map"]) == (names, (2,) * len(names), (0,))
