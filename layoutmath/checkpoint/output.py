@@ -8,8 +8,10 @@ import os
 import re
 import shutil
 import sys
+import threading
 import time
 import warnings
+from collections import Counter
 from collections.abc import Iterable, Sequence
 from pathlib import Path
 from typing import BinaryIO
@@ -22,6 +24,7 @@ _PARTIAL = ".layoutmath-partial-"
 # A staging folder is named for its host once it is locked. No other host sweeps it, since locks may not reach there.
 _STAGING = re.compile(re.escape(_PARTIAL) + "[0-9a-f]{16}-on-(.*)")
 _HOST = re.sub(r"[^\w.-]", "_", os.uname().nodename, flags=re.ASCII)
+_WORTH_A_SYNC = 16 << 20  # bytes
 _ABANDONED = 24 * 3600  # seconds after which another host's folder is worth a warning
 
 
@@ -34,6 +37,40 @@ def sync(path: Path) -> None:
             raise OSError(error.errno, error.strerror, str(path)) from None
     finally:
         os.close(descriptor)
+
+
+class EarlySync:
+    """Syncs files while they are written, one at a time on another thread, so that the last sync has little to do."""
+
+    def __init__(self) -> None:
+        self.lock = threading.Lock()
+        self.unsynced: Counter[Path] = Counter()
+        self.thread: threading.Thread | None = None
+        self.failure: OSError | None = None
+
+    def count(self, path: Path, written: int) -> None:
+        with self.lock:
+            self.unsynced[path] += written
+            if self.unsynced[path] >= _WORTH_A_SYNC and not (self.thread and self.thread.is_alive()):
+                del self.unsynced[path]
+                self.thread = threading.Thread(target=self._sync, args=(path,))
+                self.thread.start()
+
+    def _sync(self, path: Path) -> None:
+        try:
+            sync(path)
+        except OSError as error:
+            self.failure = error
+
+    def wait(self) -> None:
+        if self.thread is not None:
+            self.thread.join()
+
+    def finish(self) -> None:
+        """Raise what a sync did. The system reports a failed write only once, so a later sync would succeed."""
+        self.wait()
+        if self.failure is not None:
+            raise self.failure
 
 
 def make_folder(path: Path, mode: int, *, durable: bool = True) -> None:

@@ -109,6 +109,7 @@ class Writer:
                 self.sinks[slot].append((name, file.frame.slots[stored_name]))
         self.written: Ledger[int] = Ledger()
         self.paths: dict[str, Path] = {}
+        self.early = output.EarlySync()
 
     @property
     def nbytes(self) -> int:
@@ -165,6 +166,7 @@ class Writer:
             for offset, length in locate(extents, start, len(data)):
                 worker.write_file(self.paths[name], offset, rest[:length])
                 rest = rest[length:]
+            self.early.count(self.paths[name], len(data))
 
     @contextmanager
     def open(self, team: Team) -> Iterator[None]:
@@ -188,6 +190,7 @@ class Writer:
                     self._create(self.paths[name], self.files[name].frame)
             yield
             with team.together():
+                self.early.finish()
                 for name in {*mine, *(name for slot, _ in self.written.items() for name, _ in self.sinks[slot])}:
                     output.sync(self.paths[name])
             pieces = team.share(list(self.written.items()))
@@ -196,6 +199,7 @@ class Writer:
                     self._add_small_files(root, pieces)
                     staging.commit(self.options.overwrite)
         finally:
+            self.early.wait()
             if staging is not None:
                 staging.close()
 

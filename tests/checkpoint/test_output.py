@@ -7,6 +7,7 @@ import os
 import signal
 import stat
 import sys
+import threading
 from pathlib import Path
 from types import SimpleNamespace
 
@@ -170,6 +171,19 @@ def test_a_full_disk_leaves_the_old_output(call, monkeypatch):
     with pytest.raises(OSError, match=r"No space left.*model.safetensors"):
         checkpoint.reshard("source", "old", overwrite=True)
     assert everything_in() == before
+    assert_same(read("old"), OLD)
+
+
+def test_a_failed_write_that_only_an_early_sync_is_told_of_stops_the_run(monkeypatch):
+    def fail_in_the_background(descriptor):
+        if threading.current_thread() is not threading.main_thread():
+            raise OSError(errno.EIO, os.strerror(errno.EIO))
+
+    monkeypatch.setattr(os, "fsync", fail_in_the_background)
+    checkpoint.reshard("source", "small", memory=256)
+    monkeypatch.setattr(output, "_WORTH_A_SYNC", 300)
+    with pytest.raises(OSError, match=r"Input/output error.*model.safetensors"):
+        checkpoint.reshard("source", "old", overwrite=True, memory=256)
     assert_same(read("old"), OLD)
 
 
