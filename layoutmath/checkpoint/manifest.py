@@ -88,8 +88,8 @@ class Manifest(Scheme):
                 self.by_stored_name.setdefault(placement.name, []).append((name, placement.layout))
 
     def _add(self, folder: Path, document: dict[str, Any], first: bool) -> None:
-        if document.get("version") != VERSION:
-            raise LayoutError(f"its version is {document.get('version')!r:.40}, but this layoutmath reads {VERSION}")
+        if (version := integer(document.get("version"), "version")) != VERSION:
+            raise LayoutError(f"its version is {version}, but this layoutmath reads {VERSION}")
         ranks = None if document.get("ranks") is None else integer(document["ranks"], "ranks", 1, MAX_RANKS)
         if not first and ranks != self.ranks:
             raise LayoutError(f"it is for {ranks} ranks, but {self.label} is for {self.ranks}")

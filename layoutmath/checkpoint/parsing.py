@@ -145,6 +145,8 @@ def _without_conflicts(pairs: list[tuple[str, Any]]) -> dict[str, Any]:
 def parse_json(data: bytes) -> dict[str, Any]:
     """A JSON object."""
     text = decode_text(data)
+    if not text.strip():
+        raise LayoutError("it is empty, where JSON belongs; copy or save it again")
     outside_strings = b"".join(text.encode().replace(b"\\\\", b"").replace(b'\\"', b"").split(b'"')[::2])
     brackets = np.frombuffer(outside_strings.translate(None, _NOT_BRACKETS), np.int8)
     steps = (brackets & 2) - 1  # of the four brackets, the opening ones have this bit
@@ -152,6 +154,10 @@ def parse_json(data: bytes) -> dict[str, Any]:
         raise LayoutError(f"the JSON is nested deeper than the limit of {MAX_NESTING}")
     try:
         value = json.loads(text, object_pairs_hook=_without_conflicts)
+    except json.JSONDecodeError as error:
+        rest = text[error.pos :].strip()
+        why = f"{rest[:20]!r} (JSON has no comments, trailing commas or text around it)" if rest else "it is cut short"
+        raise LayoutError(f"not valid JSON: {error}: {why}") from None
     except ValueError as error:
         raise LayoutError(f"not valid JSON: {error}") from None
     return expect(value, dict, "the JSON")

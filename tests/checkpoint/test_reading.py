@@ -572,6 +572,7 @@ def test_the_layout_of_a_tensor(ours):
     ("old", "new", "words"),
     [
         ('{"layout":0}', '{"layout":0,"transpose":[0,0]}', "each of its 2 dims once"),
+        ('{"version":1,"ranks"', '{"version":"1","ranks"', "version must be an integer, not '1'"),
         ('{"layout":0}', "", "it has no placement"),
         ('"tensors":{', '"tensors":{"v":{"dtype":"bool","shape":[2],"placements":[{"layout":0}]},', "no file has"),
     ],

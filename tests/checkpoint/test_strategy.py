@@ -387,3 +387,28 @@ def test_a_parameter_that_a_strategy_has_twice():
 def test_a_tensor_map_with_other_dims_than_its_tensor():
     with refused("'w'", "has 2 dims, but its tensor map is [0]"):
         convert([{"w": arange(2, 2)}], None, {"w": item([2], [0])})
+
+
+@pytest.mark.parametrize(
+    ("key", "meant"),
+    [("opt_shard_size", "opt_weight_shard_size"), ("Field", "field"), ("param_split_shapes", "param_split_shape")],
+)
+def test_a_misspelt_key_is_not_taken_for_an_absent_one(key, meant):
+    entry = {"dev_matrix": [2], "tensor_map": [0], "comment": "by hand"}
+    assert Strategy({"w": entry}).ranks == 2
+    with refused("parameter 'w'", f"unknown key {key!r}; write {meant!r}"):
+        Strategy({"w": {**entry, key: 2}})
+
+
+@pytest.mark.parametrize(
+    ("text", "words"),
+    [
+        ("// tp2\n{}", ["line 1 column 1", "'// tp2\\n{}'", "no comments"]),
+        ('{"w": {"dev_matrix": [2],\n}}', ["not valid JSON", "trailing commas"]),
+        ('{"w": {"dev_matrix": [2', ["not valid JSON", "cut short"]),
+        ("\r\n", ["it is empty"]),
+    ],
+)
+def test_what_is_not_json_is_shown(text, words):
+    with refused("s.json", *words):
+        Strategy(put("s.json", text))

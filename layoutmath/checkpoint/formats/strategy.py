@@ -1,7 +1,7 @@
 """MindSpore's strategy files, as JSON and as protobuf."""
 
 import json
-from collections.abc import Mapping
+from collections.abc import Iterable, Mapping
 from functools import lru_cache
 from typing import Any, NamedTuple
 
@@ -31,6 +31,8 @@ def read_item(value: Any) -> Item:
     if isinstance(value, list | tuple):
         value = dict(zip(Item._fields[:6], value, strict=False))
     table = expect(value, dict, "a layout item")
+    if unknown := table.keys() - Item._fields:
+        _refuse_slips(unknown, [key for key in Item._fields if key not in table])
     tensor_map = table.get("tensor_map")
     entries = tensor_map if isinstance(tensor_map, tuple) else expect(tensor_map, list, "tensor_map")
     shape = table.get("tensor_shape")
@@ -47,6 +49,15 @@ def read_item(value: Any) -> Item:
         integers(table.get("indices_offset") or (), "indices_offset"),
         None if shape is None else integers(shape, "tensor_shape", -1),
     )
+
+
+def _refuse_slips(unknown: Iterable[object], absent: list[str]) -> None:
+    """Other keys may be a later MindSpore's. But without one that was misspelt, the item is another layout."""
+    from difflib import get_close_matches  # start-up time that a strategy without such keys can spare
+
+    for key in sorted(map(str, unknown)):
+        if meant := get_close_matches(key[:100].lower(), absent, n=1, cutoff=0.75):
+            raise LayoutError(f"it has the unknown key {key!r:.80}; write {meant[0]!r}, or remove it")
 
 
 def from_json(data: Mapping[str, Any]) -> Document:
