@@ -1,12 +1,12 @@
 """Write and read checkpoint files with code that shares nothing with layoutmath's."""
 
+import importlib
 import json
 import os
 import re
 import zlib
 from pathlib import Path
 
-import ml_dtypes
 import numpy as np
 import pytest
 
@@ -20,7 +20,14 @@ CODES = {
     **{"float8_e4m3fn": "F8_E4M3", "float8_e5m2": "F8_E5M2", "float8_e8m0fnu": "F8_E8M0"},
     **{"float8_e4m3fnuz": "F8_E4M3FNUZ", "float8_e5m2fnuz": "F8_E5M2FNUZ"},
 }
-BFLOAT16 = np.dtype(ml_dtypes.bfloat16)
+BFLOAT16 = "bfloat16"
+
+
+def known(dtype):
+    """Importing ml_dtypes takes a second, which MPI ranks that use none of its types can spare."""
+    if str(dtype).startswith(("bfloat", "float8", "float4")):
+        importlib.import_module("ml_dtypes")
+    return np.dtype(dtype)
 
 
 def refused(*words):
@@ -29,7 +36,7 @@ def refused(*words):
 
 
 def arange(*shape, dtype=np.float32, start=0):
-    return (start + np.arange(np.prod(shape, dtype=int))).reshape(shape).astype(dtype)
+    return (start + np.arange(np.prod(shape, dtype=int))).reshape(shape).astype(known(dtype))
 
 
 def put(path, data):
@@ -130,7 +137,7 @@ def _read_ckpt(path):
         *dims, kind, content = (value for _, value in _fields(tensor))
         found.setdefault(name.decode(), [kind.decode().lower(), dims, b""])[2] += content
     return {
-        name: content.decode("utf-32-le") if kind == "str" else np.frombuffer(content, kind).reshape(dims)
+        name: content.decode("utf-32-le") if kind == "str" else np.frombuffer(content, known(kind)).reshape(dims)
         for name, (kind, dims, content) in found.items()
     }
 
@@ -145,7 +152,7 @@ def read(folder):
         header.pop("__metadata__", None)
         for name, entry in header.items():
             dtype = next(dtype for dtype, code in CODES.items() if code == entry["dtype"])
-            arrays[name] = np.frombuffer(data[slice(*entry["data_offsets"])], dtype).reshape(entry["shape"])
+            arrays[name] = np.frombuffer(data[slice(*entry["data_offsets"])], known(dtype)).reshape(entry["shape"])
     return arrays
 
 

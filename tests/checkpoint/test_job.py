@@ -59,10 +59,9 @@ def test_a_restore_that_cannot_be_right_touches_nothing():
 @pytest.mark.parametrize("memory", [256, "1M"])
 def test_strided_and_byte_swapped_arrays(memory):
     whole = arange(30, 20)
-    checkpoint.save(
-        "a", {"w": np.asfortranarray(whole), "v": whole.astype(">f4")[::-1], "n": np.int8(3)}, {}, memory=memory
-    )
-    assert_same(read("a/rank_0"), {"w": whole, "v": whole[::-1], "n": np.array(3, np.int8)})
+    arrays = {"w": np.asfortranarray(whole), "half": arange(20, 10, dtype=BFLOAT16).T}
+    checkpoint.save("a", {**arrays, "v": whole.astype(">f4")[::-1], "n": np.int8(3)}, {}, memory=memory)
+    assert_same(read("a/rank_0"), {**arrays, "v": whole[::-1], "n": np.array(3, np.int8)})
     out = np.ones((20, 16), np.float32)
     checkpoint.load("a", {"w": tp(4, "tp", uneven="pad")}, rank=3, out={"w": out.T[::2]}, memory=memory)
     assert out.T[::2].tolist() == [*whole[24:].tolist(), [0] * 20, [0] * 20]
@@ -128,7 +127,7 @@ def call(ranks, tmp_path):
 
 
 MESH = lm.Mesh({"dp": 2, "tp": 2})
-MODEL = {"rows": arange(7, 4), "more": arange(7, 4, dtype=BFLOAT16), "padded": arange(5, 3), "copied": arange(9)}
+MODEL = {"rows": arange(7, 4), "more": arange(7, 4, dtype=np.float16), "padded": arange(5, 3), "copied": arange(9)}
 LAYOUTS = {
     **dict.fromkeys(["rows", "more"], lm.Layout(MESH, ("tp",), uneven="ceil")),
     "padded": lm.Layout(MESH, flat=lm.Cut(("dp", "tp"), uneven="pad")),

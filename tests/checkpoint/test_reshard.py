@@ -27,6 +27,7 @@ from tests.checkpoint.files import (
     assert_same,
     header_of,
     item,
+    known,
     lists,
     put,
     read,
@@ -202,7 +203,7 @@ def test_more_files_than_may_be_open():
 
 def test_every_dtype_keeps_its_bits_and_is_aligned():
     noise = np.random.default_rng(0).bytes(6 * 8 * 8)
-    arrays = {name: np.frombuffer(noise, name)[:42].reshape(7, 6) for name in CODES}
+    arrays = {name: np.frombuffer(noise, known(name))[:42].reshape(7, 6) for name in CODES}
     checkpoint.reshard(write("a.safetensors", arrays), "b", dst=dict.fromkeys(arrays, tp(2, None, "tp")))
     checkpoint.reshard("b", "c")
     assert_same(read("c"), arrays)

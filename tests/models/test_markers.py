@@ -94,6 +94,8 @@ def test_a_first_piece_without_elements_shows_nothing_of_the_next_cut():
     layout = lm.Layout(GRID, ((lm.Cut("dp", sizes=(0, 5)), lm.Cut("tp", uneven="pad")),))
     shards = {rank: layout.shard(markers((5,)), rank) for rank in range(4)}
     assert_makes(layout_from_markers(shards, (5,), mesh=GRID), (5,), shards)
+    with pytest.raises(lm.LayoutError, match="no cuts were found on this mesh"):
+        layout_from_markers({**shards, 2: np.array([5, 1]), 3: np.array([2, 4, 3])}, (5,), mesh=GRID)
 
 
 def test_halos_become_a_table_of_boxes():

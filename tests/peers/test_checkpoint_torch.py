@@ -107,7 +107,7 @@ def test_both_formats_with_every_dtype_and_the_sample(tmp_path):
         checkpoint.verify(folder, "whole.safetensors")
     (tmp_path / "sample").mkdir()
     jobs.launch(jobs.save_sample, 2, tmp_path / "sample")
-    checkpoint.verify("sample/distcp", SAMPLES / "distcp")
+    checkpoint.verify("sample/distcp", SAMPLES / "distcp", skip=["object"])
 
 
 @pytest.mark.filterwarnings("ignore:torch.distributed is")

@@ -192,10 +192,10 @@ def test_options_that_mean_nothing(mesh):
         from_layout(lm.Layout(MESH), mesh=MESH)
 
 
-def test_three_plain_cuts_have_one_meaning():
-    whole = marked((11, 3))
+def test_a_third_cut_on_another_dim_adds_no_doubt():
+    whole, placements = marked((8, 3)), [_StridedShard(0, split_factor=2), Shard(0), Shard(1)]
     with as_rank(5, 8):
-        x = distributed(whole, init_device_mesh("cpu", (2, 2, 2)), [Shard(0), Shard(0), Shard(1)])
+        x = distributed(whole, init_device_mesh("cpu", (2, 2, 2)), placements)
         assert_holds(x, to_layout(x), whole, 5)
 
 
