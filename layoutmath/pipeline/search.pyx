@@ -391,7 +391,7 @@ cdef class Search:
                 time = max(time, shared / takers * self.clock.units)
             if not self.beats_best(0, time):
                 return
-            time = self.simulate(self.best.time * (1 - ROUNDING))
+            time = self.simulate(INFINITY if self.best.shortfall else self.best.time * (1 - ROUNDING))
         if not self.beats_best(shortfall, time):
             return
         if piece + 1 < self.pieces:

@@ -2,7 +2,7 @@ from itertools import combinations, pairwise, product
 
 import numpy as np
 import pytest
-from hypothesis import given, settings
+from hypothesis import example, given, settings
 from hypothesis import strategies as st
 
 from layoutmath import LayoutError, pipeline
@@ -42,6 +42,7 @@ def random_layer(rng, options):
 @pytest.mark.parametrize("smoothing", [balancer.SMOOTHING, ()], ids=["annealed", "by the proof alone"])
 @settings(max_examples=settings.default.max_examples // 4)
 @given(schedules(2, 5, 2, 2) | schedules(4, 6, 1, 2).filter(lambda s: s.chunks == 1), st.integers(0, 2**32))
+@example(build("vpp", 2, 4, 2), 0)  # the first split that fits is the best, and comes after some that do not
 def test_equals_brute_force(monkeypatch, smoothing, schedule, seed):
     monkeypatch.setattr(balancer, "SMOOTHING", smoothing)
     rng = np.random.default_rng(seed)
