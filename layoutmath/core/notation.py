@@ -13,6 +13,7 @@ if TYPE_CHECKING:
     from layoutmath.core.layout import Layout
 
 VERSION = 1
+_STEP_KEYS = {Cut: {"axis", "uneven", "unit", "sizes", "parts", "cyclic", "ways"}, Interleave: {"parts", "groups"}}
 
 
 def to_text(layout: Layout) -> str:
@@ -81,13 +82,20 @@ def from_dict(layout_type: type[Layout], data: Mapping[str, Any]) -> Layout:
         if "boxes" in data:
             return layout_type.from_boxes(data["shape"], _unique(list(zip(data["ranks"], data["boxes"], strict=True))))
         ranks = range(*data["rank_range"]) if "rank_range" in data else data.get("ranks")
-        dims = [[Interleave(**step) if "groups" in step else Cut(**step) for step in steps] for steps in data["dims"]]
-        flat = Cut(**data["flat"]) if "flat" in data else None
+        dims = [[_step_from_dict(step) for step in steps] for steps in data["dims"]]
+        flat: Any = _step_from_dict(data["flat"]) if "flat" in data else None
         return layout_type(Mesh(_unique(data["axes"]), ranks=ranks), dims, flat=flat)
     except LayoutError:
         raise
     except (KeyError, TypeError, ValueError) as error:
         raise LayoutError(f"data is not as Layout.to_dict() writes it: {type(error).__name__}: {error}") from None
+
+
+def _step_from_dict(data: Mapping[str, Any]) -> Cut | Interleave:
+    kind = Interleave if "groups" in data else Cut
+    if unknown := set(data) - _STEP_KEYS[kind]:
+        raise LayoutError(f"a {kind.__name__} in data has the key {unknown.pop()!r:.40}, which it does not take")
+    return kind(**data)
 
 
 def _unique(pairs: list[Any]) -> dict[Any, Any]:

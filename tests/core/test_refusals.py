@@ -27,6 +27,10 @@ def copied(count, step=1):
         (lambda: lm.Layout(MESH, (lm.Cut("a", sizes=(1, 2, 3)),)), "must have 2 entries"),
         (lambda: lm.Layout.from_dict(WRITTEN | {"ranks": [0, 1], "rank_range": [2, 4]}), "both"),
         (lambda: lm.Layout.from_dict(WRITTEN | {"axes": [["a", 2], ["a", 2]]}), "twice"),
+        (
+            lambda: lm.Layout.from_dict(WRITTEN | {"dims": [[{"axis": "a", "cycle": 1}]]}),
+            "Cut in data has the key 'cycle'",
+        ),
         (lambda: lm.plan((2,), ROWS, ROWS).receives(2), "rank 2 is in neither mesh"),
         (lambda: cut_once(1, uneven="pad", unit=2**62).shard(np.zeros(1), 0), "NumPy cannot make"),
         (lambda: ROWS.pieces((4, 2), 0)[0].view(np.zeros((2, 4))[:, ::2]), "not C-contiguous"),
