@@ -195,8 +195,6 @@ cdef class Exchange:
     def run(self, inputs, outputs):
         """Run, and return the output arrays. Those given as None are allocated, unless this rank has none."""
         cdef list arrays = [*inputs, *outputs]
-        if len(inputs) != len(self.inputs) or len(outputs) != len(self.outputs):
-            raise ValueError(f"this exchange takes {len(self.inputs)} inputs and {len(self.outputs)} outputs")
         self.engine.begin(self.name)
         self.execute(arrays)
         return arrays[len(self.inputs):]
@@ -233,6 +231,8 @@ cdef class Exchange:
         cdef bint any_given = False
         cdef Buffer* buffer
         cdef list ties = None
+        if len(arrays) != first_output + len(self.outputs):
+            raise ValueError(f"this exchange takes {first_output} inputs and {len(self.outputs)} outputs")
         if self.apart and self.is_as_before(arrays):
             return None
         for index in range(len(arrays)):

@@ -5,6 +5,7 @@ import pytest
 
 import layoutmath as lm
 from tests.mpi.clusters import Cluster, make, one_node
+from tests.mpi.launch import mpi_name
 
 FOUR = Cluster((0, 1, 0, 1))
 
@@ -34,8 +35,11 @@ def named(_):
             call()
     comm.free_group("pair")
     assert list(comm.groups) == ["world"]
+    along = comm.along(lm.Mesh({"x": 4}), "x")
     comm.free()
-    for freed in filter(None, (group, comm)):
+    with pytest.raises(lm.LayoutError, match="has been freed"):
+        comm.along(lm.Mesh({"x": 1}, ranks=[comm.rank]), "x")
+    for freed in filter(None, (group, along, comm)):
         with pytest.raises(lm.LayoutError, match="has been freed"):
             freed.barrier()
         with pytest.raises(lm.LayoutError, match="has been freed"):
@@ -84,6 +88,25 @@ def many_groups(comm):
 
 def test_communicators_are_cached_or_given_back(ranks):
     one_node(1).run(ranks, many_groups)
+
+
+def too_many(_):
+    from mpi4py import MPI
+
+    from layoutmath.mpi import Communicator
+
+    held = []
+    with pytest.raises(lm.LayoutError, match="MPI cannot make another communicator; free those"):
+        while True:
+            held.append(Communicator(MPI.COMM_SELF))
+    held.clear()
+    assert Communicator(MPI.COMM_SELF).all_reduce(np.ones(1)) == 1
+
+
+def test_running_out_of_communicators_is_an_error_that_passes(ranks):
+    if mpi_name() != "MPICH":
+        pytest.skip("Open MPI has 65,532")
+    one_node(1).run(ranks, too_many)
 
 
 def a_stage_that_does_not_meet(world):

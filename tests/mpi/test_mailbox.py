@@ -127,6 +127,25 @@ def test_a_recv_that_timed_out_can_be_tried_again(ranks):
     one_node(2).run(ranks, late_sender)
 
 
+def late_receiver(comm):
+    impatient, big = make(one_node(2)), np.arange(1_000_000)
+    if comm.rank == 0:
+        impatient._mailbox.timeout = 0.05
+        with pytest.raises(TimeoutError, match=r"send on rank 0 has waited 0\.05 s for rank 1 to receive tag 0"):
+            impatient.send(big.copy(), 1)
+    comm.barrier()
+    if comm.rank == 1:
+        handle = impatient.recv(0, async_op=True)
+        impatient.free()
+        assert handle.test()
+        assert_same(handle.wait(), big)
+    comm.barrier()
+
+
+def test_a_send_that_timed_out_still_arrives_and_free_waits_for_it(ranks):
+    one_node(2).run(ranks, late_receiver)
+
+
 def outputs_that_meet(comm):
     out, one = np.zeros(3), np.ones(2)
     comm.send([one, 2 * one], 0)

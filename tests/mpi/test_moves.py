@@ -145,6 +145,11 @@ def unusual_arguments(comm):
     comm.all_to_all(pieces, out=pieces)
     assert_same(pieces, [np.full(50_000, 10 * peer + comm.rank) for peer in range(comm.size)])
 
+    one = np.zeros(2)
+    for value in range(3):  # tied outputs, in a call that is repeated
+        comm.broadcast([np.full(2, float(value))] * 2, out=[one, one])
+        assert (one == value).all()
+
     # Only one header is too long for the usual record.
     long = {"x" * 300: np.ones(1)}
     sent = [long if (comm.rank, peer) == (1, 0) else np.ones(1) for peer in range(comm.size)]

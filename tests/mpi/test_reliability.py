@@ -64,6 +64,38 @@ def test_the_timeout_holds_from_the_start(ranks):
     one_node(2).run(ranks, never_joined)
 
 
+def stalling(comm, when):
+    """Rank 1 makes no first call; or it agrees to one, and then sends nothing."""
+    from layoutmath.mpi.calls import Call
+    from layoutmath.mpi.exchange import Exchange
+    from layoutmath.mpi.steps import Receive, Spec, Step, whole
+
+    pair, spec = make(one_node(2), timeout=60), Spec("out", (1,), np.dtype(float))
+    if when == "after the vote":
+        pair.barrier()
+        steps = [Step([], [Receive([1], [whole(0, spec)])])] if comm.rank == 0 else []
+        exchange = Exchange(pair._engine, Call("a test"), [], [spec], steps)
+        pair._engine.transport.timeout = 60 if comm.rank else 0.5
+        comm.barrier()
+        if comm.rank == 1:
+            exchange.run([], [None])
+        else:
+            with pytest.raises(TimeoutError, match=r"a test on rank 0 has waited 0\.5 s for rank 1$"):
+                exchange.run([], [None])
+    elif comm.rank == 0:
+        from layoutmath.mpi import window
+
+        with mock.patch.object(window, "_open", side_effect=TimeoutError), pytest.raises(TimeoutError):
+            pair.barrier()
+        with pytest.raises(lm.LayoutError, match="an earlier barrier was cut short by TimeoutError"):
+            pair.barrier()
+
+
+@pytest.mark.parametrize("when", ["before the window", "after the vote"])
+def test_a_timeout_at_any_stage(ranks, when):
+    one_node(2).run(ranks, stalling, when)
+
+
 def interrupted(comm, cluster):
     waiting = make(cluster)
     waiting.barrier()
@@ -192,6 +224,17 @@ def test_a_window_is_at_most_4_mib_a_rank(count):
     from layoutmath.mpi.transport import region_bytes
 
     assert 0 < region_bytes(count) <= 4 << 20
+    assert region_bytes(1000 + count) == 0
+
+
+def test_another_containers_file_is_no_window(tmp_path):
+    from layoutmath.mpi import window
+
+    (tmp_path / "other").write_bytes(b"not ours")
+    status = (tmp_path / "other").stat()
+    with pytest.raises(FileNotFoundError):
+        window._attach((bytes(tmp_path / "other"), status.st_dev, status.st_ino + 1), 4, 0, 2)
+    assert (tmp_path / "other").read_bytes() == b"not ours"
 
 
 JOB = """
@@ -209,6 +252,24 @@ def test_an_uncaught_exception_ends_the_job_with_its_traceback():
     done = run_python(2, "-c", JOB.format("comm.recv(0, async_op=True), 1 / 0"), check=False)
     assert done.returncode != 0
     assert "ZeroDivisionError" in done.stderr
+
+
+@pytest.mark.parametrize(
+    ("last_words", "status", "printed"),
+    [
+        ("comm.abort(3)", 3, ""),
+        (
+            "from layoutmath.mpi import background; background.GRACE = 0.1; comm.recv(0, async_op=True); sys.exit()",
+            1,
+            "a call with async_op=True cannot finish",
+        ),
+    ],
+    ids=["abort", "exit"],
+)
+def test_one_rank_can_end_the_job(last_words, status, printed):
+    done = run_python(2, "-c", JOB.format(last_words), check=False)
+    assert done.returncode == status
+    assert printed in done.stderr
 
 
 def test_a_killed_job_leaves_no_files(tmp_path):
