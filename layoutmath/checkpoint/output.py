@@ -186,10 +186,10 @@ class Staging:
             self.destination.rename(old)
             self.path.rename(self.destination)
         finally:
-            if not self.path.exists():
-                old.rename(self.path)
-            elif not self.destination.exists() and old.exists():
+            if old.exists() and not self.destination.exists():
                 old.rename(self.destination)
+            elif old.exists() and os.path.samestat(os.fstat(self.lock), self.destination.stat()):
+                old.rename(self.path)
 
     def close(self) -> None:
         """Remove what is left: a failed output, or the one that was replaced."""

@@ -4,6 +4,7 @@ import ctypes
 import errno
 import itertools
 import os
+import shutil
 import signal
 import stat
 import sys
@@ -250,6 +251,14 @@ def test_a_failure_between_the_renames_brings_the_old_output_back(monkeypatch):
     monkeypatch.setattr(output, "_exchange", lambda *_: False)
     monkeypatch.setattr(Path, "rename", rename)
     with pytest.raises(KeyboardInterrupt):
+        checkpoint.reshard("source", "old", overwrite=True)
+    assert sorted(os.listdir()) == ["old", "source"]
+    assert_same(read("old"), OLD)
+
+
+def test_the_old_output_stays_if_somebody_removes_the_new_one(monkeypatch):
+    monkeypatch.setattr(output, "_exchange", lambda new, _: shutil.rmtree(new))
+    with pytest.raises(FileNotFoundError):
         checkpoint.reshard("source", "old", overwrite=True)
     assert sorted(os.listdir()) == ["old", "source"]
     assert_same(read("old"), OLD)
