@@ -9,7 +9,7 @@ from layoutmath.core.layout import Layout
 from layoutmath.core.mesh import Mesh
 from layoutmath.models.plans import STAGING_BYTES
 from layoutmath.models.tables import Layouts, Shapes
-from layoutmath.mpi import background, copies, model, moves, resharding
+from layoutmath.mpi import background, copies, duplicates, model, moves, resharding
 from layoutmath.mpi.calls import Call
 from layoutmath.mpi.entries import Reshard, all_reduce, move, reduction, reshard
 from layoutmath.mpi.groups import Groups
@@ -419,6 +419,7 @@ class Communicator:
         self._engine.close()
         self._mailbox.close()
         self._groups.free_all()
+        duplicates.give_back()
 
     def abort(self, status: int = 1) -> NoReturn:
         """End every rank of the job with this exit status. One rank is enough to call it.

@@ -15,6 +15,7 @@ from layoutmath.errors import LayoutError
 
 RESTING = 32  # communicators at most; MPICH has 2,046 in all
 _resting: deque[MPI.Intracomm] = deque()
+_short = False  # whether MPI has just run out
 
 
 class Duplicate(MPI.Intracomm):
@@ -24,17 +25,25 @@ class Duplicate(MPI.Intracomm):
         _resting.append(MPI.Intracomm(self))
 
 
-@contextmanager
-def making_communicators() -> Iterator[None]:
-    """Make room for new communicators, and explain it if MPI has none all the same."""
-    while len(_resting) > RESTING:
+def give_back(keep: int = RESTING) -> None:
+    """Free those that have rested longest."""
+    while len(_resting) > keep:
         oldest = _resting.popleft()
         if not (oldest.Iprobe() or oldest.Iprobe()):  # the first may only fetch the message
             oldest.Free()
+
+
+@contextmanager
+def making_communicators() -> Iterator[None]:
+    """Make room for new communicators, and explain it if MPI has none all the same."""
+    global _short
+    give_back(0 if _short else RESTING)
     try:
         yield
     except MPI.Exception as failure:
+        _short = True
         reason = str(failure).strip().splitlines()[-1]
         raise LayoutError(
             f"MPI cannot make another communicator; free those that are no longer needed ({reason})"
         ) from None
+    _short = False

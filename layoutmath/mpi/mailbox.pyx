@@ -120,11 +120,13 @@ cdef class Mailbox:
                     continue
                 except StopIteration as done:
                     result, error = done.value, None
-                except Exception as failure:
+                except BaseException as failure:
                     result, error = None, failure
                 del self.started[operation]
                 if handle is not None:
                     handle._finish(result, error)
+                if error is not None and not isinstance(error, Exception):  # Ctrl-C is for the caller too
+                    raise error
         return 0
 
     def _work(self):

@@ -99,8 +99,12 @@ def too_many(_):
     with pytest.raises(lm.LayoutError, match="MPI cannot make another communicator; free those"):
         while True:
             held.append(Communicator(MPI.COMM_SELF))
-    held.clear()
+    del held[-4:]
     assert Communicator(MPI.COMM_SELF).all_reduce(np.ones(1)) == 1
+    for comm in held:
+        comm.free()
+    for own in [MPI.COMM_SELF.Dup() for _ in range(len(held) - 50)]:
+        own.Free()
 
 
 def test_running_out_of_communicators_is_an_error_that_passes(ranks):

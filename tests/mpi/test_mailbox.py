@@ -4,6 +4,7 @@ import gc
 import random
 import time
 import weakref
+from unittest import mock
 
 import numpy as np
 import pytest
@@ -144,6 +145,21 @@ def late_receiver(comm):
 
 def test_a_send_that_timed_out_still_arrives_and_free_waits_for_it(ranks):
     one_node(2).run(ranks, late_receiver)
+
+
+def interrupted_in_the_background(_):
+    from layoutmath.mpi import headers
+
+    comm = make(one_node(1))
+    comm.send(np.ones(3), 0)
+    with mock.patch.object(headers, "decode", side_effect=KeyboardInterrupt), pytest.raises(KeyboardInterrupt):
+        comm.recv(0, async_op=True).wait()
+    assert not any(comm._mailbox.started.values()), "it would be taken for done the next time"
+    assert_same(comm.recv(0), np.ones(3))
+
+
+def test_ctrl_c_in_a_started_recv_is_no_success_and_loses_no_message(ranks):
+    one_node(1).run(ranks, interrupted_in_the_background)
 
 
 def outputs_that_meet(comm):
