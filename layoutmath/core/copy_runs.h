@@ -10,9 +10,9 @@
 
 #define LM_LONG_RUN 1024 /* bytes: past this, the C library is as fast as our own loop */
 
-/* Hide a pointer's value from the optimiser. It then keeps one register for it, and not one per unrolled step, and it
+/* Hide a value from the optimiser. It then keeps one register for it, and not one per unrolled step, and it
  * cannot turn a loop back into a call of memcpy. */
-#define LM_OPAQUE(pointer) __asm__("" : "+r"(pointer))
+#define LM_OPAQUE(value) __asm__("" : "+r"(value))
 
 typedef uint8_t lm_bytes16 __attribute__((vector_size(16), aligned(1), may_alias));
 typedef uint8_t lm_bytes32 __attribute__((vector_size(32), aligned(1), may_alias));
@@ -72,6 +72,17 @@ LM_INLINE void lm_move_thin(char *dst, const char *src, ptrdiff_t run, int width
         lm_move(dst + run - width, src + run - width, width, variant);
 }
 
+/* Four adjacent runs of 2 or 4 bytes, with one load for every 8 bytes. */
+LM_INLINE void lm_scatter_four(char *dst, const ptrdiff_t *offsets, const char *src, int width)
+{
+    uint64_t word = 0;
+    for (int i = 0; i < 4; i++, word >>= 8 * width) {
+        if (i * width % 8 == 0)
+            memcpy(&word, src + i * width, 8);
+        memcpy(dst + offsets[i], &word, width);
+    }
+}
+
 LM_INLINE void lm_copy_thin(char *dst, const char *src, lm_loop rows, lm_loop columns, ptrdiff_t run, int width,
                             lm_form form, int variant)
 {
@@ -91,6 +102,19 @@ LM_INLINE void lm_copy_thin(char *dst, const char *src, lm_loop rows, lm_loop co
         if (form == LM_GATHER && width <= 8 && src_step == 2 * width)
             for (; left > 16 / width; left -= 16 / width, to += 16, from += 32)
                 *(lm_bytes16 *)to = lm_evens(*(const lm_bytes16 *)from, *(const lm_bytes16 *)(from + 16), width);
+        if (form == LM_SCATTER && (width == 2 || width == 4) && __BYTE_ORDER__ == __ORDER_LITTLE_ENDIAN__) {
+            /* Or the compiler would add step after step, and each store would wait a cycle for its address. */
+            ptrdiff_t offsets[4] = {0, dst_step, 2 * dst_step, 3 * dst_step};
+            LM_OPAQUE(offsets[2]);
+            LM_OPAQUE(offsets[3]);
+            for (; left >= 8; left -= 8) {
+                lm_prefetch(to, ahead);
+                for (int half = 0; half < 2; half++, to += 4 * dst_step, from += 4 * width) {
+                    LM_OPAQUE(to);
+                    lm_scatter_four(to, offsets, from, width);
+                }
+            }
+        }
         for (; left >= unroll; left -= unroll) {
             for (int i = 0; i < unroll; i++, to += dst_step, from += src_step) {
                 if (prefetch_every && i % prefetch_every == 0)

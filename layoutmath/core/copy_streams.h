@@ -45,7 +45,8 @@ static void lm_plane_streamed(char *dst, const char *src, const lm_loop *rows, c
 {
     for (ptrdiff_t row = 0; row < rows->count; row++)
         for (ptrdiff_t column = 0; column < columns->count; column++)
-            lm_stream(dst + row * rows->dst + column * columns->dst, src + row * rows->src + column * columns->src, run);
+            lm_stream(dst + row * rows->dst + column * columns->dst,
+                      src + row * rows->src + column * columns->src, run);
 }
 
 /* Runs of one or two vectors, adjacent in dst. */
@@ -84,8 +85,29 @@ static void lm_plane_gathered(char *dst, const char *src, const lm_loop *rows, c
         }
 }
 
+/* A core has more lines on their way from memory if it follows two places at once, so long rows go by halves. */
+static void lm_plane_halves(char *dst, const char *src, const lm_loop *rows, const lm_loop *columns, ptrdiff_t run)
+{
+    const int streams = columns->dst == run && (run == 16 || run == 32);
+    lm_plane *const plane = !streams ? lm_plane_for(run) : run == 16 ? lm_plane_streamed_16 : lm_plane_streamed_32;
+    const lm_loop part = {(streams ? 1024 : 320) / run, columns->dst, columns->src};
+    const ptrdiff_t half = columns->count / 2 / part.count * part.count;
+    const lm_loop halves = {2, half * part.dst, half * part.src};
+    const lm_loop rest = {columns->count - 2 * half, part.dst, part.src};
+    for (ptrdiff_t row = 0; row < rows->count; row++) {
+        char *to = dst + row * rows->dst;
+        const char *from = src + row * rows->src;
+        for (ptrdiff_t at = 0; at < half; at += part.count)
+            plane(to + at * part.dst, from + at * part.src, &halves, &part, run);
+        if (rest.count)
+            plane(to + 2 * halves.dst, from + 2 * halves.src, &(lm_loop){1, 0, 0}, &rest, run);
+    }
+}
+
 static inline lm_plane *lm_plane_with(lm_stores stores, const lm_loop *columns, ptrdiff_t run)
 {
+    if (stores == LM_STREAMED && 16 <= run && run <= 64 && columns->count * run >= 1 << 20)
+        return lm_plane_halves;
     if (stores == LM_CACHED || (columns->dst == run ? columns->count * run : run) < LM_STREAM_STRETCH)
         return lm_plane_for(run);
     if (run >= LM_STREAM_STRETCH)

@@ -85,6 +85,7 @@ class Parameters:
         self._comm = comm
         self._entries: dict[str, _Entry] = {}
         self._prepared: dict[Call, _Prepared] = {}
+        self._plain: _Prepared | None = None  # for `average_gradients()`, once it is known to need no checks
 
     def __len__(self) -> int:
         return len(self._entries)
@@ -164,6 +165,10 @@ class Parameters:
         ranks at an infinity or a NaN. `norms=True` adds the norms; for a model that is sharded too, pass instead the
         communicator of all its ranks.
         """
+        plain = self._plain
+        if plain and gradients is None and missing == "error" and check_finite is norms is async_op is False:
+            plain.exchange.run(plain.arrays, plain.arrays)
+            return Gradients(plain.gradients.copy())
         if not isinstance(norms, Communicator) or norms is self._comm:
             return self._comm._run(async_op, self._average_gradients, gradients, missing, check_finite, norms)
         try:  # the model's other groups are on their way to `norms`, and must hear of a failure in this one
@@ -182,7 +187,7 @@ class Parameters:
 
     def _change(self) -> dict[str, _Entry]:
         self._comm._engine.worker.drain()
-        self._prepared.clear()
+        self._prepared, self._plain = {}, None
         return self._entries
 
     def _broadcast(self, engine: Engine, root: int) -> None:
@@ -243,6 +248,8 @@ class Parameters:
             prepared = self._prepared.get(call) or self._prepare_average(engine, call, "weight", "gradients")
             if given is None and prepared.arrays:
                 gradients, arrays = prepared.gradients.copy(), prepared.arrays
+                if not (check_finite or norms):
+                    self._plain = prepared
             else:
                 gradients = _complete(prepared, prepared.gradients if given is None else given, missing)
                 arrays = list(gradients.values())

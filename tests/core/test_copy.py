@@ -158,6 +158,18 @@ def test_an_output_beyond_the_caches(threads):
     assert_copies_like_numpy(lambda m: m[5:-5].reshape(src.shape), src.size + 10, src, threads=threads)
 
 
+@pytest.mark.parametrize(("run", "dst_step", "offset"), [(16, 16, 0), (32, 32, 1), (16, 48, 0), (41, 41, 0)])
+def test_long_rows_of_thin_runs_beyond_the_caches(run, dst_step, offset):
+    shape = (2, (8 << 20) // run + 77, run)
+    src = noise(math.prod(shape[:2]) * (run + 8) + 64)
+    src = np.ndarray(shape[:2], f"V{run}", src, 0, (shape[1] * (run + 8) + 64, run + 8))
+
+    def view(memory):
+        return np.ndarray(src.shape, src.dtype, memory, offset, (shape[1] * dst_step, dst_step))
+
+    assert_copies_like_numpy(view, 2 * shape[1] * dst_step + 8, src, threads=1)
+
+
 @pytest.fixture(scope="module")
 def fenced():
     """A page of noise between two that cannot be touched."""
