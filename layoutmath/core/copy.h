@@ -18,9 +18,6 @@ typedef struct {
 typedef enum { LM_SRC, LM_DST } lm_side;
 typedef enum { LM_CACHED, LM_STREAMED, LM_ALL_STREAMED } lm_stores;
 
-/* The stores for an output of so many bytes. One that would sweep the last cache had better pass it by. */
-static inline lm_stores lm_stores_for(int64_t bytes) { return bytes >= 16 << 20 ? LM_STREAMED : LM_CACHED; }
-
 static inline void lm_end_stores(lm_stores stores)
 {
 #ifdef __x86_64__
@@ -52,6 +49,14 @@ static inline int64_t lm_box_size(const int64_t *box, int loops)
     for (int i = 0; i < loops; i++)
         size *= lm_box_counts(box)[i];
     return size;
+}
+
+static inline int64_t lm_box_middle(const int64_t *box, int loops, lm_side side)
+{
+    int64_t element = box[side];
+    for (int i = 0; i < loops; i++)
+        element += lm_box_counts(box)[i] / 2 * lm_box_strides(box, loops, side)[i];
+    return element;
 }
 
 static inline int64_t lm_count_elements(const int64_t *boxes, ptrdiff_t count, int loops)

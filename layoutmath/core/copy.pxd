@@ -25,7 +25,6 @@ cdef extern from "layoutmath/core/copy.h" nogil:
         CACHED "LM_CACHED"
         STREAMED "LM_STREAMED"
         ALL_STREAMED "LM_ALL_STREAMED"  # even where thin runs must be gathered first
-    Stores stores_for "lm_stores_for"(int64_t output_bytes) noexcept
     # Later stores can overtake streamed ones. So whoever passes `stores` calls this before another core may look.
     void end_stores "lm_end_stores"(Stores stores) noexcept
 
@@ -38,6 +37,8 @@ cdef extern from "layoutmath/core/copy.h" nogil:
     View view_of_buffer "lm_view_of_buffer"(void* data, Py_ssize_t itemsize) noexcept
     # The elements in `count` boxes.
     int64_t count_elements "lm_count_elements"(const int64_t* boxes, Py_ssize_t count, int loops) noexcept
+    # The offset of the element in the middle of a box.
+    int64_t box_middle "lm_box_middle"(const int64_t* box, int loops, Side side) noexcept
     # A cursor at the first element of `count` boxes.
     Cursor box_cursor "lm_box_cursor"(
         const View* array, const int64_t* boxes, Py_ssize_t count, int loops, Side side
@@ -54,6 +55,9 @@ cdef int copy_boxes(cnp.ndarray dst, cnp.ndarray src, const int64_t* boxes, Py_s
 cdef void copy_views(
     const View* dst, const View* src, const int64_t* boxes, Py_ssize_t count, int loops, Stores stores
 ) noexcept nogil
+
+# The faster stores for writing so many bytes, among them the element of dst at this offset.
+cdef Stores stores_for(const View* dst, int64_t element, int64_t total_bytes) noexcept nogil
 
 # memcpy, but without its slow cases.
 cdef void copy_bytes(char* dst, const char* src, int64_t n, Stores stores) noexcept nogil

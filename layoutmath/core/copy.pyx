@@ -30,6 +30,7 @@ cdef extern from "layoutmath/core/copy_boxes.h" nogil:
         LM_PACK
         LM_UNPACK
         LM_SKIP
+    Stores lm_stores_for(const View*, int64_t, int64_t) noexcept
     void lm_copy_run(char*, const char*, Py_ssize_t, Stores) noexcept
     void lm_copy_boxes(const View*, const View*, const int64_t*, Py_ssize_t, int, Stores) noexcept
     void lm_copy_boxes_threaded(const View*, const View*, const int64_t*, Py_ssize_t, int, Stores, int) noexcept
@@ -120,6 +121,10 @@ cdef void copy_views(
     lm_copy_boxes(dst, src, boxes, count, loops, stores)
 
 
+cdef Stores stores_for(const View* dst, int64_t element, int64_t total_bytes) noexcept nogil:
+    return lm_stores_for(dst, element, total_bytes)
+
+
 cdef void copy_bytes(char* dst, const char* src, int64_t n, Stores stores) noexcept nogil:
     lm_copy_run(dst, src, n, stores)
 
@@ -155,10 +160,11 @@ cdef int copy_with_threads(
         lm_copy_boxes(&target, &source, boxes, count, loops, CACHED)
         return 0
     cdef int threads = min(most or current_threads(), size // BYTES_PER_THREAD)
+    cdef Stores stores = stores_for(&target, box_middle(boxes + count // 2 * (2 + 3 * loops), loops, DST_SIDE), size)
     keep_dims(&target, target_dims)
     keep_dims(&source, source_dims)
     with nogil:
-        lm_copy_boxes_threaded(&target, &source, boxes, count, loops, stores_for(size), threads)
+        lm_copy_boxes_threaded(&target, &source, boxes, count, loops, stores, threads)
     return 0
 
 

@@ -4,6 +4,8 @@
 
 #include <pthread.h>
 #include <stdatomic.h>
+#include <sys/mman.h>
+#include <unistd.h>
 
 #include "layoutmath/core/copy.h"
 #include "layoutmath/core/copy_nest.h"
@@ -21,6 +23,19 @@ static inline ptrdiff_t lm_bytes(const lm_view *array, int64_t elements)
         elements /= array->shape[axis];
     }
     return bytes + elements * array->strides[0];
+}
+
+/* An output that would sweep the last cache had better pass it by. Unless its memory is new: the system zeroes each
+ * page at the first store, which leaves it in the cache. One of the elements to be written stands for all. */
+static inline lm_stores lm_stores_for(const lm_view *dst, int64_t element, int64_t bytes)
+{
+    if (bytes < 16 << 20)
+        return LM_CACHED;
+    const uintptr_t address = (uintptr_t)(dst->data + lm_bytes(dst, element));
+    unsigned char present;
+    if (mincore((void *)(address - address % getpagesize()), 1, (void *)&present))
+        return LM_CACHED;
+    return present & 1 ? LM_STREAMED : LM_CACHED;
 }
 
 /* Copy elements [start, stop) of a nest of `size` elements: a ragged head, whole turns of the outermost loop, and a

@@ -27,7 +27,8 @@ cdef struct Stage:  # a steps.Step
     int task_count, send_count
     int64_t message
     bint lockstep
-    Stores stores  # for its copies
+    int64_t written  # bytes
+    const Span* largest  # of the spans that it writes, if any
 
 
 cdef struct Progress:  # of a task of the current stage
@@ -44,14 +45,15 @@ cdef class Program:
     cdef Py_ssize_t buffer_count, stage_count
     cdef Stage* stages
     cdef const Stage* current  # NULL until the vote is over
+    cdef Stores stores  # for the copies of the stage that was started last
     cdef Progress* progress
     cdef Link* links
     cdef const void** terms
     cdef char* workspace
 
     cdef void* allocate(self, Py_ssize_t count, Py_ssize_t size) except NULL
-    cdef const Span* compile_spans(self, object spans, int64_t* largest_item) except NULL
-    cdef int compile_task(self, Task* task, object stream, int rank, int64_t* largest_item) except -1
+    cdef const Span* compile_spans(self, object spans, int64_t* largest_item, Stage* writer) except NULL
+    cdef int compile_task(self, Stage* stage, Task* task, object stream, int rank, int64_t* largest_item) except -1
     cdef int64_t workspace_bytes(self) noexcept
     cdef int run(self, Transport transport, uint64_t digest, char* workspace) except -1 nogil
     cdef void start(self, Transport transport, const Stage* stage) noexcept nogil

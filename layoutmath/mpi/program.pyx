@@ -5,7 +5,7 @@ cimport numpy as cnp
 from libc.stdint cimport int64_t, uint64_t
 from libc.string cimport memset
 
-from layoutmath.core.copy cimport CACHED, DST_SIDE, SRC_SIDE, View, stores_for, view_of_buffer
+from layoutmath.core.copy cimport CACHED, DST_SIDE, SRC_SIDE, View, box_middle, stores_for, view_of_buffer
 from layoutmath.core.reduce cimport accumulate, begin, finish, op_code, reduce_terms, reduction_of
 from layoutmath.mpi.tapes cimport BOUNCE, Span, Tape, borrow, copy_some, rewind, stretch, transfer
 from layoutmath.mpi.transport cimport Link, Transport
@@ -44,7 +44,7 @@ cdef class Program:
 
         cdef Stage* stage
         cdef Task* task
-        cdef int64_t staged, written, largest_item = 0
+        cdef int64_t staged, largest_item = 0
         cdef Py_ssize_t i, links, most_tasks = 0, most_links = 0
         self.stages = <Stage*>self.allocate(len(waves), sizeof(Stage))
         for streams, message, lockstep in waves:
@@ -52,16 +52,14 @@ cdef class Program:
             self.stage_count += 1
             stage.tasks = task = <Task*>self.allocate(len(streams), sizeof(Task))
             stage.task_count, stage.message, stage.lockstep = len(streams), message, lockstep
-            staged = written = links = 0
+            staged = links = 0
             for stream in streams:
-                self.compile_task(task, stream, rank, &largest_item)
+                self.compile_task(stage, task, stream, rank, &largest_item)
                 stage.send_count += task.action == SEND
-                written += task.size if task.action != SEND else 0
                 links += task.peer_count
                 for i in range(task.peer_count):
                     staged += cost(task.peers[i], task.size)
                 task += 1
-            stage.stores = stores_for(written)
             self.staging = max(self.staging, staged)
             most_tasks, most_links = max(most_tasks, stage.task_count), max(most_links, links)
 
@@ -81,7 +79,8 @@ cdef class Program:
         self.blocks.append(block)
         return <char*>block
 
-    cdef const Span* compile_spans(self, object spans, int64_t* largest_item) except NULL:
+    cdef const Span* compile_spans(self, object spans, int64_t* largest_item, Stage* writer) except NULL:
+        """`writer` is the stage that writes them, or NULL if they are read."""
         cdef Span* first = <Span*>self.allocate(len(spans), sizeof(Span))
         cdef Span* span = first
         cdef cnp.ndarray table
@@ -98,17 +97,21 @@ cdef class Program:
                 self.blocks.append(table)
                 span.boxes = <const int64_t*>cnp.PyArray_DATA(table)
                 span.box_count, span.loops = table.shape[0], table.shape[1] // 3
+            if writer:
+                writer.written += span.size * span.itemsize
+                if not writer.largest or span.size > writer.largest.size:
+                    writer.largest = span
             span += 1
         return first
 
-    cdef int compile_task(self, Task* task, object stream, int rank, int64_t* largest_item) except -1:
+    cdef int compile_task(self, Stage* stage, Task* task, object stream, int rank, int64_t* largest_item) except -1:
         cdef list ranks = [stream.peer] if isinstance(stream, Send) else list(stream.peers)
         cdef int* peers = <int*>self.allocate(len(ranks), sizeof(int))
-        task.spans, task.size = self.compile_spans(stream.spans, largest_item), count_bytes(stream.spans)
-        task.peers, task.own_place = peers, -1
+        task.spans = self.compile_spans(stream.spans, largest_item, NULL if isinstance(stream, Send) else stage)
+        task.size, task.peers, task.own_place = count_bytes(stream.spans), peers, -1
         for peer in ranks:
             if peer == rank:
-                task.own, task.own_place = self.compile_spans(stream.own, largest_item), task.peer_count
+                task.own, task.own_place = self.compile_spans(stream.own, largest_item, NULL), task.peer_count
             else:
                 peers[task.peer_count] = peer
                 task.peer_count += 1
@@ -117,9 +120,9 @@ cdef class Program:
         elif stream.fold is None:
             task.action = RECEIVE if task.peer_count else COPY if task.own else ZERO
         else:
-            dtype, op, task.divisor, stage = stream.fold
+            dtype, op, task.divisor, part = stream.fold
             task.how = reduction_of(dtype, op_code(op, "op"), "the array")
-            task.action = WIDEN if stage == "widen" else NARROW if stage == "narrow" else FOLD
+            task.action = WIDEN if part == "widen" else NARROW if part == "narrow" else FOLD
             task.size = task.size // result_size(task) * term_size(task)
         return 0
 
@@ -153,6 +156,8 @@ cdef class Program:
         cdef const Task* task
         cdef Progress* progress
         cdef int index, i
+        if stage.largest:
+            self.stores = stores_for(&self.views[stage.largest.buffer], middle_of(stage.largest), stage.written)
         for index in range(stage.task_count):
             task, progress = &stage.tasks[index], &self.progress[index]
             rewind(&progress.tape, task.spans)
@@ -201,11 +206,11 @@ cdef class Program:
         elif action == RECEIVE:
             moved = transport.pull(link, &progress.tape)
             if link.available:
-                transfer(&progress.tape, link.head, link.available, stage.stores)
+                transfer(&progress.tape, link.head, link.available, self.stores)
                 transport.consume(link, link.available)
             progress.left = link.size - link.done
         elif action == COPY:
-            progress.left -= copy_some(&progress.tape, &progress.own, LOCAL_TURN, self.workspace, stage.stores)
+            progress.left -= copy_some(&progress.tape, &progress.own, LOCAL_TURN, self.workspace, self.stores)
         elif action == ZERO:
             progress.left -= zero_some(&progress.tape, progress.left, self.workspace)
         else:
@@ -257,6 +262,10 @@ cdef class Program:
                 if link.done < link.size and not link.available:
                     ranks.add(link.peer)
         return sorted(ranks)
+
+
+cdef inline int64_t middle_of(const Span* span) noexcept nogil:
+    return box_middle(span.boxes, span.loops, DST_SIDE) if span.boxes else span.start + span.size // 2
 
 
 cdef inline int64_t term_size(const Task* task) noexcept nogil:

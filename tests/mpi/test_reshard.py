@@ -106,6 +106,19 @@ def test_tensors_of_many_messages_and_in_place(ranks, cluster):
     cluster.run(ranks, large)
 
 
+def beyond_the_caches(comm):
+    mesh, whole = lm.Mesh({"x": 2}), np.arange(2050 * 4100, dtype=np.uint32).reshape(2050, 4100)
+    rows, columns = lm.Layout(mesh, ("x",)), lm.Layout(mesh, (None, "x"))
+    for src, dst in [(rows, columns), (columns, rows)]:
+        local, expected = src.shard(whole, comm.rank), dst.shard(whole, comm.rank)
+        for out in (None, np.ones_like(expected)):  # new memory and used memory get different stores
+            assert np.array_equal(comm.reshard(local, whole.shape, src, dst, out=out), expected)
+
+
+def test_shards_beyond_the_caches(ranks):
+    one_node(2).run(ranks, beyond_the_caches)
+
+
 def many_tensors(comm, staging):
     from layoutmath.mpi.calls import Call
     from layoutmath.mpi.resharding import Move, build
