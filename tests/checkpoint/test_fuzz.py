@@ -132,6 +132,7 @@ def make(kind):
     ],
     ids=lambda value: value if isinstance(value, str) else "",
 )
+@pytest.mark.hypothesis
 def test_damaged_files(kind, damages):
     path, arguments = make(kind)
     valid = path.read_bytes()

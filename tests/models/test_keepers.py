@@ -21,7 +21,7 @@ def test_groups_divide_the_mesh_into_ranks_with_equal_shards(case):
         assert all(np.array_equal(shard, shards[0]) for shard in shards)
 
 
-@settings(max_examples=50)
+@settings(max_examples=settings.default.max_examples // 2)
 @given(generated(random_model, world=8))
 def test_each_group_has_one_keeper_whatever_the_order_of_names(model):
     keepers = choose_keepers(model.shapes, model.dtypes, model.src)

@@ -21,7 +21,7 @@ def places(row, side):
     return row[f"{side}_offset"] + np.tensordot(row[f"{side}_strides"], np.indices(row["shape"]), 1).ravel()
 
 
-@settings(max_examples=60)
+@settings(max_examples=settings.default.max_examples * 3 // 5)
 @given(generated(random_model, world=WORLD))
 def test_a_transport_of_ones_own_needs_only_the_exported_arrays(model):
     plan = plan_model(model.shapes, model.dtypes, model.src, model.dst, axes=model.axes)

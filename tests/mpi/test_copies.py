@@ -23,6 +23,7 @@ def check_broadcast(comm, model):
     cases.assert_same(stale, expected)
 
 
+@pytest.mark.hypothesis
 def test_every_copy_gets_its_keepers_shard(ranks, path):
     @few(8)
     @given(generated(cases.random_model, world=path.size))
@@ -61,6 +62,7 @@ def check_gather(comm, case):
     assert_same(got, whole if comm.rank == root else None)
 
 
+@pytest.mark.hypothesis
 def test_gathering_matches_the_whole_array(ranks, path):
     @few(8)
     @given(generated(random_placed, world=path.size))

@@ -36,6 +36,7 @@ def pass_around(comm, form, specs, tag, seed):
 
 
 @pytest.mark.parametrize("cluster", [one_node(1), one_node(2), one_node(3, False, 4096)], ids=str)
+@pytest.mark.hypothesis
 def test_arrays_come_round_a_ring_unchanged(ranks, cluster):
     @few()
     @given(generated(random_message))

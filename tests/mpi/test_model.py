@@ -23,6 +23,7 @@ def check_model(comm, model):
     assert_same(out, after)
 
 
+@pytest.mark.hypothesis
 def test_a_model_matches_the_reference(ranks, path):
     @few(8)
     @given(generated(random_model, world=path.size))

@@ -117,6 +117,7 @@ def check_all_to_all(comm, seed, specs):
 
 
 @pytest.mark.parametrize("kind", [random_broadcast, random_gather, random_scatter, random_all_to_all])
+@pytest.mark.hypothesis
 def test_moves_match_the_reference(ranks, cluster, kind):
     @few(8 if kind is random_gather else 16)
     @given(generated(lambda rng: (rng.randrange(1000), kind(rng, cluster.size))))

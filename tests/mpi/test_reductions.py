@@ -65,6 +65,7 @@ def check_reduction(comm, name, form, arrays, options, buckets, output, seed):
         assert_same(x, original)
 
 
+@pytest.mark.hypothesis
 def test_reductions_match_the_reference(ranks, cluster):
     @few(4)
     @given(generated(random_reduction, cluster.size))

@@ -28,6 +28,7 @@ def check_reshard(comm, case, seed):
     assert_same(out, expected)
 
 
+@pytest.mark.hypothesis
 def test_reshard_matches_the_reference(ranks, cluster):
     @few(3)
     @given(generated(lambda rng: (random_reshard(rng, world=cluster.size), rng.randrange(64))))
@@ -66,6 +67,7 @@ def random_reducing(rng, world):
     return case, rng.randrange(1000)
 
 
+@pytest.mark.hypothesis
 def test_reducing_reshard_matches_the_reference(ranks, cluster):
     @few(8)
     @given(generated(random_reducing, cluster.size))
