@@ -152,7 +152,7 @@ class Writer:
     def _frame(self, file: _File, metadata: Mapping[str, str]) -> Frame:
         entries = {name: (self.slots[slot].dtype, self.slots[slot].shape) for name, slot in file.slots.items()}
         if self.options.format == "ckpt":
-            return ckpt.frame(entries, {name: value for name, value in self.values.items() if isinstance(value, str)})
+            return ckpt.frame(entries, {name: value for name, value in self.values.items() if ckpt.can_hold(value)})
         notes = {"format": "ms" if self.scheme.for_mindspore else "pt"}
         if not self.options.copies and self.scheme.ranks:
             notes["remove_redundancy"] = "True"
@@ -251,7 +251,7 @@ def _plain_values(source: Checkpoint, form: str) -> dict[str, Any]:
         warnings.warn(f"no output can hold pickled objects, so these are left out: {listing(lost, 1000)}", stacklevel=4)
     if form == "ckpt":
         values = {**source._metadata, **values}
-    aside = [name for name, value in values.items() if form != "ckpt" or not isinstance(value, str)]
+    aside = [name for name, value in values.items() if form != "ckpt" or not ckpt.can_hold(value)]
     if aside and source._files:  # a job that saves its own values gets them back from `load`
         warnings.warn(f"{form} cannot hold {listing(aside, 1000)}; only {folders.MANIFEST} keeps them", stacklevel=4)
     return values

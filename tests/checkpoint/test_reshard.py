@@ -371,3 +371,11 @@ def test_bad_options_write_nothing(options, words):
 def test_options_of_the_wrong_type(options):
     with pytest.raises(TypeError):
         checkpoint.reshard(write("a.ckpt", {"w": arange(4)}), "b", **{"dst": {"w": tp(2)}, **options})
+
+
+@pytest.mark.parametrize("text", ["half of a pair: \ud800", "ends in \0"])
+def test_text_that_a_ckpt_cannot_hold_is_kept_by_the_manifest(text):
+    checkpoint.save("a", {"w": arange(2), "note": text})
+    with pytest.warns(UserWarning, match="ckpt cannot hold 'note'"):
+        checkpoint.reshard("a", "b", format="ckpt")
+    assert checkpoint.load("b")["note"] == text

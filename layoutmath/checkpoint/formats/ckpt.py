@@ -116,6 +116,11 @@ def _head(name: str, kind: str, dims: Shape, size: int) -> bytes:
     return protobuf.nested(1, protobuf.nested(1, name.encode()) + protobuf.nested(2, tensor, size), size)
 
 
+def can_hold(value: object) -> bool:
+    """Whether a value is text that comes back as it was. An entry has no lone surrogates, and no NUL at its end."""
+    return isinstance(value, str) and not value.endswith("\0") and value.encode(errors="replace").decode() == value
+
+
 def frame(entries: Entries, strings: Mapping[str, str]) -> Frame:
     literals: list[tuple[int, bytes]] = []
     slots: dict[str, tuple[Extent, ...]] = {}
