@@ -31,7 +31,7 @@ def random_reduction(rng, size):
         elif way == "even":
             length += -length % size
         others = 60_000 // max(length, 1)
-        shapes = [[n if np.prod(shape) <= others else min(n, 2) for n in shape] for shape in shapes]
+        shapes = [[n if np.prod(np.maximum(shape, 1)) <= others else min(n, 2) for n in shape] for shape in shapes]
         for shape in shapes:
             shape[axis] = length
     arrays = [(tuple(shape), rng.choice(NUMBERS[: rng.choice((3, 4, 15))])) for shape in shapes]
