@@ -414,6 +414,8 @@ class Communicator:
     def free(self) -> None:
         """Release the communicator, its window and its groups now, on all ranks, and not when it is collected.
 
+        MPI gets its own communicator back a little later, so that no stray message can reach the next one.
+
         >>> Communicator().free()
         """
         self._engine.close()
