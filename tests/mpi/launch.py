@@ -75,16 +75,21 @@ def stop(process):
             process.wait()
 
 
+def finish(process, timeout):
+    """Its exit status, or None if it had to be stopped after `timeout` seconds."""
+    try:
+        with suppress(subprocess.TimeoutExpired):
+            process.wait(timeout)
+        return process.poll()
+    finally:
+        stop(process)
+
+
 def run_python(ranks, *arguments, timeout=TIMEOUT, env=None, cwd=None, check=True):
     """Run `python *arguments` on the ranks. A timeout always fails the test, and with `check` so does an error."""
     with tempfile.TemporaryFile("w+") as stdout, tempfile.TemporaryFile("w+") as stderr:
         process = start_python(ranks, *arguments, env=env, cwd=cwd, stdout=stdout, stderr=stderr)
-        try:
-            with suppress(subprocess.TimeoutExpired):
-                process.wait(timeout)
-            status = process.poll()
-        finally:
-            stop(process)
+        status = finish(process, timeout)
         done = subprocess.CompletedProcess(process.args, status, _read(stdout), _read(stderr))
     assert status is not None, f"still running after {timeout} s:\n{done.stdout}\n{done.stderr}"
     assert not check or status == 0, f"exit status {status}:\n{done.stdout}\n{done.stderr}"
@@ -127,9 +132,7 @@ class Ranks:
         if self._process is not None:
             for pipe in self._pipes:
                 pipe.close()
-            with suppress(subprocess.TimeoutExpired):
-                self._process.wait(patience)
-            stop(self._process)
+            finish(self._process, patience)
             self._output.close()
             self._process = None
 

@@ -4,10 +4,9 @@ import json
 import os
 import subprocess
 import tempfile
-from contextlib import suppress
 from pathlib import Path
 
-from tests.mpi.launch import stop
+from tests.mpi.launch import finish
 
 PROGRAMS = Path(__file__).parent / "programs"
 
@@ -18,12 +17,7 @@ def run(*command, env=None, cwd=None, timeout=180, check=True):
     with tempfile.TemporaryFile("w+", errors="replace") as output:
         streams = {"stdin": subprocess.DEVNULL, "stdout": output, "stderr": output}
         process = subprocess.Popen(command, env=env, cwd=cwd, preexec_fn=os.setpgrp, **streams)
-        try:
-            with suppress(subprocess.TimeoutExpired):
-                process.wait(timeout)
-            status = process.poll()
-        finally:
-            stop(process)
+        status = finish(process, timeout)
         output.seek(0)
         printed = output.read()
     assert status is not None, f"{command} is still running after {timeout} s:\n{printed}"
