@@ -46,9 +46,9 @@ def _pieces(transfers: Iterable[Transfer], end: str) -> list[Piece]:
 
 
 def reduction(
-    routes: Topology, rank: int, plan: Plan, over: Sequence[str], fold: Fold, src: int, dst: int
+    routes: Topology, rank: int, plan: Plan, outgoing: list[Piece], over: Sequence[str], fold: Fold, src: int, dst: int
 ) -> Iterator[Step]:
-    """From the terms in the buffer `src` to the result in `dst`.
+    """From the terms in the buffer `src` to the result in `dst`. `outgoing` is this rank's, from `pieces_of`.
 
     Ranks that want the same shard form a team. They share out the pieces that the plan has for the first of them, each
     folds its shares, and they all-gather the results. So each term of an element travels once for a team.
@@ -59,7 +59,7 @@ def reduction(
     axes = [axis for axis in plan.dst.copy_axes if axis not in apart]
 
     sends = []
-    for piece in pieces_of(plan, rank)[0]:
+    for piece in outgoing:
         if not any(map(mesh.coordinates(piece.peer).get, axes)):
             team = mesh.along(axes, piece.peer).ranks
             shares = zip(team, piece.shares(src, itemsize, len(team)), strict=False)

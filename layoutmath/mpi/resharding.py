@@ -71,7 +71,7 @@ def build(engine: Engine, call: Call, moves: Sequence[Move], staging: int = STAG
             padded.append(whole(dst, output))
         if move.op is not None:
             fold = Fold(move.dtype, move.op, move.plan.terms)
-            folds += pieces.reduction(engine.routes, rank, move.plan, move.over, fold, src, dst)
+            folds += pieces.reduction(engine.routes, rank, move.plan, outgoing, move.over, fold, src, dst)
             continue
         for piece in outgoing:
             sends.setdefault(piece.peer, []).append(piece.span(src, itemsize))

@@ -130,7 +130,10 @@ def test_a_reducing_reshard_to_copies_costs_no_more_than_a_ring(n, m, length):
     topology, copies = algorithms.Topology([rank // m for rank in range(p)]), lm.Layout(lm.Mesh({"x": p}))
     plan, fold = lm.plan((length,), copies, copies, over="x"), Fold(np.dtype(np.float32), "sum", p)
     sample = range(p) if p < 99 else (0, p - 1)
-    programs = [list(pieces.reduction(topology, rank, plan, ["x"], fold, 0, 1)) for rank in sample]
+    programs = [
+        list(pieces.reduction(topology, rank, plan, pieces.pieces_of(plan, rank)[0], ["x"], fold, 0, 1))
+        for rank in sample
+    ]
     for rank, steps in zip(sample, programs, strict=True):
         near, near_bytes, far, far_bytes = costs(rank, steps, topology)
         assert near + far <= (p - 1 if length > 1 else 1) + m - 1 + ceil(log2(n))
