@@ -16,7 +16,7 @@ from layoutmath.checkpoint.convert import Report, reshard, source_ranks
 from layoutmath.checkpoint.loading import load
 from layoutmath.checkpoint.reading import inspect
 from layoutmath.checkpoint.saving import save
-from layoutmath.checkpoint.schemes.strategy import Strategy
+from layoutmath.checkpoint.sharding.strategy import Strategy
 from layoutmath.checkpoint.stored import Checkpoint, Tensor
 
 __all__ = ["Checkpoint", "Report", "Strategy", "Tensor", "inspect", "load", "reshard", "save", "source_ranks", "verify"]

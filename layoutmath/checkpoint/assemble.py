@@ -7,7 +7,7 @@ from pathlib import Path
 from layoutmath.checkpoint import shapes
 from layoutmath.checkpoint.copies import every_group
 from layoutmath.checkpoint.parsing import as_shape, blame, listing, same_value
-from layoutmath.checkpoint.schemes.base import Scheme, check_shape
+from layoutmath.checkpoint.sharding.base import Sharding, check_shape
 from layoutmath.checkpoint.stored import Checkpoint, Contents, Holding, Opaque, Shape, Stored, Tensor
 from layoutmath.errors import LayoutError
 
@@ -17,7 +17,7 @@ Found = dict[int, tuple[str, Stored]]  # for each rank that has a tensor, its na
 
 
 def assemble(
-    path: Path, form: str, ranks: Mapping[int, Contents], scheme: Scheme, wanted: Callable[[str], bool], partial: bool
+    path: Path, form: str, ranks: Mapping[int, Contents], scheme: Sharding, wanted: Callable[[str], bool], partial: bool
 ) -> Checkpoint:
     """With `partial`, ranks and shards may be missing: whoever needs one will say so."""
     scheme.meet({name for contents in ranks.values() for name in contents.tensors})
@@ -46,7 +46,7 @@ def assemble(
     return checkpoint
 
 
-def _by_name(ranks: Mapping[int, Contents], scheme: Scheme, wanted: Callable[[str], bool]) -> dict[str, Found]:
+def _by_name(ranks: Mapping[int, Contents], scheme: Sharding, wanted: Callable[[str], bool]) -> dict[str, Found]:
     by_name: dict[str, Found] = {}
     for rank, contents in ranks.items():
         for stored_name, stored in contents.tensors.items():
@@ -70,7 +70,7 @@ def _values(path: Path, ranks: Mapping[int, Contents], wanted: Callable[[str], b
     return values
 
 
-def _tensor(name: str, found: Found, stated: Shape | None, scheme: Scheme, strays: list[str]) -> Tensor | None:
+def _tensor(name: str, found: Found, stated: Shape | None, scheme: Sharding, strays: list[str]) -> Tensor | None:
     """`stated` is the whole shape, with the dims in the shards' order, if the ranks gave it."""
     ndim = max(len(stored.shape) for _, stored in found.values()) if stated is None else len(stated)
     placements = scheme.place(name, ndim)

@@ -14,7 +14,7 @@ from layoutmath.checkpoint.assemble import PER_RANK_STATE
 from layoutmath.checkpoint.moves import BAND, Move, Step, choose_sources, in_windows, move_to, route
 from layoutmath.checkpoint.parsing import listing, same_value
 from layoutmath.checkpoint.reading import PathLike
-from layoutmath.checkpoint.schemes import Spec
+from layoutmath.checkpoint.sharding import Spec
 from layoutmath.checkpoint.stored import WHOLE, Checkpoint, Holding, Opaque, Placement, Stored, Tensor
 from layoutmath.checkpoint.stream import MEMORY, Bytes, Stream, Worker
 from layoutmath.checkpoint.team import Team

@@ -7,15 +7,16 @@ from math import prod
 from pathlib import Path
 from typing import TYPE_CHECKING, NamedTuple
 
-from layoutmath.checkpoint import assemble, folders, moves, reading, schemes, shapes
+from layoutmath.checkpoint import assemble, folders, moves, reading, shapes
+from layoutmath.checkpoint import sharding as schemes
 from layoutmath.checkpoint.compare import check_assumptions
 from layoutmath.checkpoint.copies import Group, fewest
 from layoutmath.checkpoint.moves import Move, Step
 from layoutmath.checkpoint.parsing import blame, integer, integer_option, listing
 from layoutmath.checkpoint.reading import PathLike
-from layoutmath.checkpoint.schemes import Spec
-from layoutmath.checkpoint.schemes.base import Scheme
-from layoutmath.checkpoint.schemes.strategy import StrategyScheme
+from layoutmath.checkpoint.sharding import Spec
+from layoutmath.checkpoint.sharding.base import Sharding
+from layoutmath.checkpoint.sharding.strategy import StrategySharding
 from layoutmath.checkpoint.stored import WHOLE, Checkpoint, Shape
 from layoutmath.checkpoint.stream import MEMORY, Stream, Worker, parse_size
 from layoutmath.checkpoint.team import Team
@@ -143,7 +144,7 @@ def reshard(
     )
 
 
-def _check_one_rank(checkpoint: Checkpoint, scheme: Scheme, rank: int, copies: bool) -> None:
+def _check_one_rank(checkpoint: Checkpoint, scheme: Sharding, rank: int, copies: bool) -> None:
     if scheme.ranks is None:
         raise LayoutError(f"rank is {rank}, but whole tensors have no ranks; give the ranks' layouts with --to")
     integer(rank, "rank", 0, scheme.ranks - 1)
@@ -265,7 +266,7 @@ def _source_ranks_of(
     return moves.choose_sources(queue) or [0]
 
 
-def _strategy(spec: Spec, name: str) -> StrategyScheme | None:
+def _strategy(spec: Spec, name: str) -> StrategySharding | None:
     if spec is None:
         return None
     if schemes.is_table(spec) or schemes.is_rules(spec):

@@ -7,12 +7,13 @@ from typing import TYPE_CHECKING, Any
 import numpy as np
 from numpy.typing import NDArray
 
-from layoutmath.checkpoint import assemble, boxes, moves, reading, schemes
+from layoutmath.checkpoint import assemble, boxes, moves, reading
+from layoutmath.checkpoint import sharding as schemes
 from layoutmath.checkpoint.compare import check_assumptions
 from layoutmath.checkpoint.moves import Move, Step
 from layoutmath.checkpoint.parsing import blame, integer, integer_option, listing
 from layoutmath.checkpoint.reading import PathLike
-from layoutmath.checkpoint.schemes import Spec
+from layoutmath.checkpoint.sharding import Spec
 from layoutmath.checkpoint.stored import Opaque
 from layoutmath.checkpoint.stream import MEMORY, Stream, Worker, bytes_of
 from layoutmath.checkpoint.team import Team

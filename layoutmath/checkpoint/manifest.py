@@ -20,7 +20,7 @@ from layoutmath.checkpoint.parsing import (
     read_limited,
     same_value,
 )
-from layoutmath.checkpoint.schemes.base import Scheme
+from layoutmath.checkpoint.sharding.base import Sharding
 from layoutmath.checkpoint.stored import Checksum, Contents, Holding, Placement, Shape, Stored, Tensor
 from layoutmath.core.layout import Layout
 from layoutmath.errors import LayoutError
@@ -68,7 +68,7 @@ def encode(
     return json.dumps(document, separators=(",", ":")).encode() + b"\n"
 
 
-class Manifest(Scheme):
+class Manifest(Sharding):
     """One manifest, or those of ranks that were written one at a time. It is also the scheme of its checkpoint."""
 
     def __init__(self, folder: Path, paths: Sequence[Path]) -> None:

@@ -10,7 +10,7 @@ from layoutmath.checkpoint import boxes
 from layoutmath.checkpoint.assemble import describe_gap
 from layoutmath.checkpoint.copies import Group, every_group, fewest, groups
 from layoutmath.checkpoint.parsing import blame, listing
-from layoutmath.checkpoint.schemes.base import Scheme
+from layoutmath.checkpoint.sharding.base import Sharding
 from layoutmath.checkpoint.stored import Checkpoint, Holding, Placement, Shape, Stored, Tensor
 from layoutmath.core.layout import Layout
 from layoutmath.core.plan import plan
@@ -109,7 +109,7 @@ def _splits(placement: Placement, shape: Shape) -> bool:
     return prod(shape) > 0 and len(groups(shape, layout)[layout.mesh.ranks[0]]) < layout.mesh.size
 
 
-def placements(checkpoint: Checkpoint, scheme: Scheme) -> dict[str, list[Placement]]:
+def placements(checkpoint: Checkpoint, scheme: Sharding) -> dict[str, list[Placement]]:
     """Where `scheme` puts each tensor, provided that no side has to guess at a tensor that the other one splits."""
     scheme.meet(checkpoint.tensors)
     found = {}
@@ -130,7 +130,7 @@ def placements(checkpoint: Checkpoint, scheme: Scheme) -> dict[str, list[Placeme
     return found
 
 
-def check_absent(checkpoint: Checkpoint, scheme: Scheme, rank: int) -> None:
+def check_absent(checkpoint: Checkpoint, scheme: Sharding, rank: int) -> None:
     """Refuse to write `rank` without a tensor that it may need, and that a missing source rank may have."""
     if not checkpoint._missing_ranks:
         return

@@ -7,7 +7,8 @@ from collections.abc import Callable, Collection, Mapping, Sequence
 from fnmatch import fnmatchcase
 from pathlib import Path
 
-from layoutmath.checkpoint import consistency, folders, schemes
+from layoutmath.checkpoint import consistency, folders
+from layoutmath.checkpoint import sharding as schemes
 from layoutmath.checkpoint.assemble import assemble
 from layoutmath.checkpoint.formats import ckpt, index, safetensors
 from layoutmath.checkpoint.manifest import Manifest

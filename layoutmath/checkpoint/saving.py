@@ -8,14 +8,15 @@ from typing import TYPE_CHECKING, Any
 import numpy as np
 from numpy.typing import NDArray
 
-from layoutmath.checkpoint import assemble, boxes, dtypes, folders, reading, schemes
+from layoutmath.checkpoint import assemble, boxes, dtypes, folders, reading
+from layoutmath.checkpoint import sharding as schemes
 from layoutmath.checkpoint.checksums import crc32
 from layoutmath.checkpoint.copies import every_group
 from layoutmath.checkpoint.moves import BAND
 from layoutmath.checkpoint.parsing import as_name, as_shape, blame, is_plain, listing
 from layoutmath.checkpoint.reading import PathLike
-from layoutmath.checkpoint.schemes import Spec
-from layoutmath.checkpoint.schemes.base import Scheme, Table
+from layoutmath.checkpoint.sharding import Spec
+from layoutmath.checkpoint.sharding.base import Sharding, Table
 from layoutmath.checkpoint.stored import Checkpoint, Contents, Placement, Shape, Stored
 from layoutmath.checkpoint.stream import MEMORY, Bytes, Stream, Worker, bytes_of
 from layoutmath.checkpoint.team import Team
@@ -157,7 +158,7 @@ def _contents(offers: Sequence[Mapping[str, Any]]) -> dict[int, Contents]:
     return ranks
 
 
-def _slots(job: Checkpoint, scheme: Scheme) -> tuple[dict[str, list[Placement]], list[Slot]]:
+def _slots(job: Checkpoint, scheme: Sharding) -> tuple[dict[str, list[Placement]], list[Slot]]:
     placements, slots = {}, []
     for tensor in sorted(job.tensors.values(), key=lambda tensor: -tensor._dtype.cell):
         holdings = [holding for holding in tensor._holdings if assemble.first_gap(tensor, holding) is None]

@@ -17,7 +17,7 @@ from layoutmath.checkpoint.dtypes import Dtype
 from layoutmath.checkpoint.formats import ckpt, index, safetensors
 from layoutmath.checkpoint.formats.frame import Frame
 from layoutmath.checkpoint.parsing import integer_option, listing
-from layoutmath.checkpoint.schemes.base import Scheme
+from layoutmath.checkpoint.sharding.base import Sharding
 from layoutmath.checkpoint.stored import Checkpoint, Extent, Opaque, Placement, Shape, locate
 from layoutmath.checkpoint.stream import Bytes, Worker
 from layoutmath.checkpoint.team import Team
@@ -41,7 +41,7 @@ class Slot(NamedTuple):
         return self.dtype.nbytes(self.shape)
 
 
-def without_copies(slots: Sequence[Slot], scheme: Scheme) -> list[Slot]:
+def without_copies(slots: Sequence[Slot], scheme: Sharding) -> list[Slot]:
     """Each slot on one of its ranks. MindSpore, though, expects on every rank what its strategy does not list."""
     tensors = groupby(slots, key=lambda slot: (slot.name, slot.placement))
     chosen = chain(*keepers_among(tuple((slot.nbytes, slot.ranks) for slot in own) for _, own in tensors))
@@ -77,7 +77,7 @@ class Writer:
         self,
         path: Path,
         source: Checkpoint,
-        scheme: Scheme,
+        scheme: Sharding,
         placements: Mapping[str, list[Placement]],
         slots: Sequence[Slot],
         model_files: Sequence[Path],

@@ -16,7 +16,7 @@ from layoutmath import checkpoint
 from layoutmath.checkpoint import boxes, moves, stream
 from layoutmath.checkpoint.copies import fewest
 from layoutmath.checkpoint.formats import ckpt, safetensors
-from layoutmath.checkpoint.schemes.base import Table
+from layoutmath.checkpoint.sharding.base import Table
 from layoutmath.checkpoint.stored import Placement
 from layoutmath.core.values import Box
 from layoutmath.models.keepers import keepers_among
@@ -61,7 +61,7 @@ def test_any_layouts_give_the_references_shards(case, memory, form, dtype, copie
     before.place = lambda name, ndim: [Placement(name, src, declared=case.shape)]
     after.place = lambda name, ndim: [Placement(name, dst, case.axes)]
     with tempfile.TemporaryDirectory() as name, pytest.MonkeyPatch.context() as patch:
-        patch.setattr(checkpoint.schemes, "resolve", lambda spec, *_: spec or checkpoint.schemes.Scheme())
+        patch.setattr(checkpoint.sharding, "resolve", lambda spec, *_: spec or checkpoint.sharding.Sharding())
         patch.setattr(stream, "GAP", 8)
         patch.setattr(stream, "LONG_RUN", 24)
         patch.setattr(ckpt, "ENTRY_BYTES", 40)

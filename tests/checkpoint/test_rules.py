@@ -8,7 +8,7 @@ import pytest
 
 import layoutmath as lm
 from layoutmath import checkpoint
-from layoutmath.checkpoint.schemes.patterns import Pattern
+from layoutmath.checkpoint.sharding.patterns import Pattern
 from tests.checkpoint.files import (
     BFLOAT16,
     arange,

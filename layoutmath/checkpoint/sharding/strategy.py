@@ -10,7 +10,7 @@ from typing import Any
 from layoutmath.checkpoint import folders, output
 from layoutmath.checkpoint.formats import strategy as files
 from layoutmath.checkpoint.parsing import MAX_RANKS, blame, integer, listing, parse_json, read_limited
-from layoutmath.checkpoint.schemes.base import Scheme
+from layoutmath.checkpoint.sharding.base import Sharding
 from layoutmath.checkpoint.stored import Placement
 from layoutmath.core.layout import Layout
 from layoutmath.errors import LayoutError
@@ -154,7 +154,7 @@ def _by_stage(items: Mapping[str, Item]) -> Stages:
     return staged
 
 
-class StrategyScheme(Scheme):
+class StrategySharding(Sharding):
     for_mindspore = True
 
     def __init__(self, strategy: Strategy) -> None:

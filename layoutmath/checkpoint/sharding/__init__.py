@@ -7,8 +7,8 @@ from pathlib import Path
 from typing import Any, TypeAlias, TypeGuard
 
 from layoutmath.checkpoint import folders
-from layoutmath.checkpoint.schemes.base import Scheme, Table
-from layoutmath.checkpoint.schemes.strategy import Strategy, StrategyScheme
+from layoutmath.checkpoint.sharding.base import Sharding, Table
+from layoutmath.checkpoint.sharding.strategy import Strategy, StrategySharding
 from layoutmath.core.layout import Layout
 
 Spec: TypeAlias = str | os.PathLike[str] | Strategy | Mapping[str, Any] | None
@@ -28,8 +28,8 @@ def _sizes_in(spec: str | os.PathLike[str]) -> re.Match[str] | None:
     return None if Path(spec).exists() else _SIZES.fullmatch(os.fspath(spec))
 
 
-def of_strategy(spec: str | os.PathLike[str] | Strategy | Mapping[str, Any]) -> StrategyScheme:
-    return StrategyScheme(spec if isinstance(spec, Strategy) else Strategy(spec))
+def of_strategy(spec: str | os.PathLike[str] | Strategy | Mapping[str, Any]) -> StrategySharding:
+    return StrategySharding(spec if isinstance(spec, Strategy) else Strategy(spec))
 
 
 def files_of(*specs: Spec) -> list[Path]:
@@ -38,19 +38,19 @@ def files_of(*specs: Spec) -> list[Path]:
     return [file for path in paths for file in (folders.files(path, "") if path.is_dir() else [path]) if file.is_file()]
 
 
-def resolve(spec: Spec, model: Path | None, ranks: int = 1) -> Scheme:
-    """The scheme that `--from` or `--to` names.
+def resolve(spec: Spec, model: Path | None, ranks: int = 1) -> Sharding:
+    """The sharding that `--from` or `--to` names.
 
     Rule files take their values from `config.json` in `model`. A table of layouts has at least `ranks` ranks.
     """
     if spec is None:
-        return Scheme()
+        return Sharding()
     if is_table(spec):
         return Table({name: [] if layout is None else [layout] for name, layout in spec.items()}, ranks)
     if not is_rules(spec):
         return of_strategy(spec)
 
-    from layoutmath.checkpoint.schemes import rule_files  # a TOML parser is start-up time that strategies can spare
+    from layoutmath.checkpoint.sharding import rule_files  # a TOML parser is start-up time that strategies can spare
 
     if (sized := _sizes_in(spec)) is None:
         return rule_files.read(Path(spec), {}, model)

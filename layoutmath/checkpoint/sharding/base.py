@@ -1,4 +1,4 @@
-"""What every scheme answers, and the two simplest."""
+"""What every sharding answers, and the two simplest."""
 
 from collections.abc import Callable, Collection, Container, Mapping, Sequence
 
@@ -9,7 +9,7 @@ from layoutmath.core.mesh import Mesh
 from layoutmath.errors import LayoutError
 
 
-class Scheme:
+class Sharding:
     """How ranks keep a model's tensors. This base class keeps them whole, in one place."""
 
     label = "whole tensors"
@@ -34,7 +34,7 @@ class Scheme:
         """Learn which names the other side has, before any is placed."""
 
     def check_complete(self, names: Collection[str]) -> None:
-        """Refuse a checkpoint in this scheme whose tensors are known not to be all."""
+        """Refuse a checkpoint in this sharding whose tensors are known not to be all."""
 
     def check_partial(self, ranks: Collection[int]) -> None:
         """Refuse to go on with only these ranks, if they cannot show which tensors there are."""
@@ -65,7 +65,7 @@ def check_shape(placement: Placement, shape: Shape, advice: str = "") -> None:
         raise LayoutError(advice or str(error)) from None
 
 
-class Table(Scheme):
+class Table(Sharding):
     """The layouts of each name, one for each stage that has it. A name with none is whole on every rank."""
 
     label = "the layouts"

@@ -1,12 +1,12 @@
-"""The scheme of a rule file: which rule a name falls under, its pipeline stage, and the name that a rank gives it."""
+"""The sharding of a rule file: which rule a name falls under, its pipeline stage, and the name that a rank gives it."""
 
 from collections.abc import Collection, Iterator, Sequence
 from dataclasses import dataclass
 from typing import NamedTuple
 
 from layoutmath.checkpoint.parsing import listing
-from layoutmath.checkpoint.schemes.base import Scheme
-from layoutmath.checkpoint.schemes.patterns import Fields, Pattern
+from layoutmath.checkpoint.sharding.base import Sharding
+from layoutmath.checkpoint.sharding.patterns import Fields, Pattern
 from layoutmath.checkpoint.stored import Placement, Shape
 from layoutmath.core.layout import Layout
 from layoutmath.core.mesh import Mesh
@@ -57,7 +57,7 @@ class _Reading(NamedTuple):
 
 
 @dataclass(kw_only=True)
-class Rules(Scheme):
+class Rules(Sharding):
     label: str
     ranks: int | None
     rules: Sequence[Rule]

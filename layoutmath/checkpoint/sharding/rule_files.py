@@ -19,9 +19,9 @@ from layoutmath.checkpoint.parsing import (
     parse_json,
     read_limited,
 )
-from layoutmath.checkpoint.schemes.expressions import evaluate
-from layoutmath.checkpoint.schemes.patterns import Pattern
-from layoutmath.checkpoint.schemes.rules import MOMENTS, Rule, Rules, Seat
+from layoutmath.checkpoint.sharding.expressions import evaluate
+from layoutmath.checkpoint.sharding.patterns import Pattern
+from layoutmath.checkpoint.sharding.rules import MOMENTS, Rule, Rules, Seat
 from layoutmath.checkpoint.stored import WHOLE
 from layoutmath.core.cuts import Cut, Interleave
 from layoutmath.core.layout import Layout
@@ -37,7 +37,7 @@ VERSION = 1
 MAX_BYTES = 1 << 20
 MAX_LAYERS = 1 << 16
 
-_SHIPPED = Path(__file__).parent / "models"
+_SHIPPED = Path(__file__).parent / "shipped"
 _FAMILIES = {"gpt2": "gpt2", **dict.fromkeys(("llama", "mistral", "qwen2", "qwen3", "phi3"), "llama")}
 _RULE_KEYS = ("dims", "flat", "stage", "rename", "transpose", "shape", "drop")
 
