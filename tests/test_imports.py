@@ -14,6 +14,7 @@ LAYERS = [
     {"cli"},
     {"interop", "checkpoint", "pipeline"},
     {"mpi"},
+    {"distributed"},
     {"models", "capi", "__init__"},
     {"core"},
     {"errors"},
