@@ -1,14 +1,17 @@
 """Rule files, ours and the user's."""
 
+import itertools
 import json
 import os
 
 import numpy as np
 import pytest
+from hypothesis import given
+from hypothesis import strategies as st
 
 import layoutmath as lm
 from layoutmath import checkpoint
-from layoutmath.checkpoint.sharding.patterns import Pattern
+from layoutmath.checkpoint.sharding.patterns import Pattern, PatternList
 from tests.checkpoint.files import (
     BFLOAT16,
     arange,
@@ -384,3 +387,60 @@ def test_gpt2_gives_each_rank_its_heads_of_q_k_and_v():
         (2, 4),
         (4, 8),
     ]
+
+
+PIECES = st.sampled_from(["a", "b.", ".", "0", "1", "12", "é"])
+
+
+@given(
+    st.lists(st.lists(PIECES | st.sampled_from(["*", ".{n}", "a{m}"]), max_size=4).map("".join), max_size=6),
+    st.lists(st.lists(PIECES, max_size=5).map("".join), max_size=6),
+)
+def test_a_list_of_patterns_answers_as_each_pattern_does(texts, names):
+    patterns = [Pattern(text) for text in texts if text.count("{n}") < 2 and text.count("{m}") < 2]
+    together = PatternList(patterns)
+    names += [pattern.fill(dict.fromkeys(pattern.fields, "1")) for pattern in patterns]
+    for name in [name.replace("1", digit) for name in names for digit in "201"]:
+        alone = [(position, pattern.match(name)) for position, pattern in enumerate(patterns)]
+        found = [(match.position, match.fields(name)) for match in together.matches(name)]
+        assert found == [(position, fields) for position, fields in alone if fields is not None]
+
+
+def test_rules_are_tried_once_for_each_kind_of_name(monkeypatch):
+    tried, spans = [], Pattern.spans
+    monkeypatch.setattr(Pattern, "spans", lambda pattern, name: tried.append(name) or spans(pattern, name))
+    experts = PatternList([Pattern("*.{layer}.experts.{expert}.w1"), Pattern("*.{layer}.experts.{expert}.w2")])
+    for layer, expert, matrix in itertools.product(range(10, 40), range(10, 40), (1, 2)):
+        assert experts.matches(f"layers.{layer}.experts.{expert}.w{matrix}")[0].position == matrix - 1
+    assert len(tried) <= 4
+    blocks = PatternList([Pattern(f"*block{number}.*") for number in range(200)])
+    assert [blocks.matches(f"block{number}.w")[0].position for number in range(200)] == list(range(200))
+    assert len(tried) <= 4 + 200
+
+
+@pytest.mark.parametrize("rename", [False, True])
+@pytest.mark.parametrize(
+    ("parameter", "moment"),
+    [
+        ("app.model.a.w", "app.optim.state.a.w.exp_avg"),
+        ("app.model.model.a.w", "app.optim.state.model.a.w.exp_avg"),
+        ("model.module._orig_mod.a.w", "optimizer.state.a.w.exp_avg"),
+        ("model.a.w", "optimizer.state.module.a._checkpoint_wrapped_module.w.exp_avg"),
+        ("model.a._orig_mod.w", "optimizer.state.a.w.exp_avg"),
+    ],
+)
+def test_moments_follow_their_parameter_under_any_wrapper(parameter, moment, rename):
+    new = parameter.replace(".w", ".v") if rename else parameter
+    path = rules(f'mesh.dp = 3\n[[rule]]\nmatch = "{parameter}"\nrename = "{new}"\ndims = ["dp"]\n[default]')
+    arrays = {parameter: arange(6), moment: arange(6), "other": arange(2)}
+    checkpoint.reshard(write("a.safetensors", arrays), "out", dst=path)
+    last = lists(read("out/rank_2"))
+    assert [last.pop(new), last.pop("other")] == [[4, 5], [0, 1]]
+    assert [(name.endswith(".v.exp_avg"), shard) for name, shard in last.items()] == [(rename, [4, 5])]
+    os.remove("out/layoutmath.json")
+    assert sorted(lists(checkpoint.load("out", src=path)).values()) == sorted(lists(arrays).values())
+
+
+def test_an_axis_has_one_size():
+    with refused("'tp' twice"):
+        checkpoint.reshard(write("a.ckpt", {"w": arange(4)}), "b", dst=f"{rules('mesh.tp = 1')}:tp=2,tp=4")

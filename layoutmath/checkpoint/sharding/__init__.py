@@ -10,6 +10,7 @@ from layoutmath.checkpoint import folders
 from layoutmath.checkpoint.sharding.base import Sharding, Table
 from layoutmath.checkpoint.sharding.strategy import Strategy, StrategySharding
 from layoutmath.core.layout import Layout
+from layoutmath.errors import LayoutError
 
 Spec: TypeAlias = str | os.PathLike[str] | Strategy | Mapping[str, Any] | None
 
@@ -54,5 +55,9 @@ def resolve(spec: Spec, model: Path | None, ranks: int = 1) -> Sharding:
 
     if (sized := _sizes_in(spec)) is None:
         return rule_files.read(Path(spec), {}, model)
-    sizes = {axis: int(size) for axis, size in re.findall(r"(\w+)\s*=\s*([0-9]+)", sized[2])}
+    sizes: dict[str, int] = {}
+    for axis, size in re.findall(r"(\w+)\s*=\s*([0-9]+)", sized[2]):
+        if axis in sizes:
+            raise LayoutError(f"{sized[0]!r} gives the axis {axis!r} twice; give each axis one size")
+        sizes[axis] = int(size)
     return rule_files.read(rule_files.find(sized[1], model), sizes, model)
