@@ -4,7 +4,7 @@ import numpy as np
 import pytest
 
 from layoutmath import get_threads
-from layoutmath.core.copy import copy_table
+from layoutmath.core.kernels.copy import copy_table
 
 MB = 1 << 20
 

@@ -4,7 +4,7 @@ import ml_dtypes
 import numpy as np
 import pytest
 
-from layoutmath.core import reduce
+from layoutmath.core.kernels import reduce
 
 DTYPES = [np.dtype(kind) for kind in (np.float32, np.float16, ml_dtypes.bfloat16, np.int8)]
 UFUNCS = {"sum": np.add, "max": np.maximum}

@@ -16,8 +16,8 @@ Importing this package loads NumPy and the compiled core: no MPI library and no 
 """
 
 from layoutmath import _launch  # noqa: F401  (before NumPy)
-from layoutmath.core.copy import get_threads, set_threads
 from layoutmath.core.cuts import Cut, Interleave
+from layoutmath.core.kernels.copy import get_threads, set_threads
 from layoutmath.core.layout import Layout
 from layoutmath.core.mesh import Mesh
 from layoutmath.core.opt_shards import opt_shard_layout, opt_shard_size

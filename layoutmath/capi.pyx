@@ -2,12 +2,12 @@
 
 from libc.stdint cimport int64_t
 
-from layoutmath.core cimport extents
+from layoutmath.core.indexing cimport extents
 from layoutmath.core.checks cimport MAX_DIMS, MAX_SIZE
-from layoutmath.core.geometry cimport Geometry
+from layoutmath.core.indexing.geometry cimport Geometry
 from layoutmath.core.layout cimport Layout
 from layoutmath.core.mesh cimport position_of
-from layoutmath.core.shapes cimport check_shape, shard_shape
+from layoutmath.core.indexing.shapes cimport check_shape, shard_shape
 
 from layoutmath.errors import LayoutError
 

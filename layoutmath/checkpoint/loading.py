@@ -18,7 +18,7 @@ from layoutmath.checkpoint.stored import Opaque
 from layoutmath.checkpoint.stream import MEMORY, Stream, Worker, bytes_of
 from layoutmath.checkpoint.team import Team
 from layoutmath.core.arrays import as_output
-from layoutmath.core.copy import copy_table
+from layoutmath.core.kernels.copy import copy_table
 from layoutmath.errors import LayoutError
 
 if TYPE_CHECKING:

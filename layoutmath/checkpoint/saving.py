@@ -22,7 +22,7 @@ from layoutmath.checkpoint.stream import MEMORY, Bytes, Stream, Worker, bytes_of
 from layoutmath.checkpoint.team import Team
 from layoutmath.checkpoint.writing import Options, Slot, Writer, without_copies
 from layoutmath.core.arrays import as_array
-from layoutmath.core.copy import copy_table
+from layoutmath.core.kernels.copy import copy_table
 from layoutmath.core.layout import Layout
 from layoutmath.errors import LayoutError
 

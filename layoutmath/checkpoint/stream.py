@@ -18,7 +18,7 @@ from layoutmath.checkpoint.moves import BAND, Step
 from layoutmath.checkpoint.parsing import integer, integer_option
 from layoutmath.checkpoint.stored import Checksum, Extent, Stored, locate
 from layoutmath.checkpoint.team import Team
-from layoutmath.core.copy import copy_table, get_threads
+from layoutmath.core.kernels.copy import copy_table, get_threads
 from layoutmath.core.values import Box
 from layoutmath.errors import LayoutError
 from layoutmath.models.keepers import keepers_among

@@ -1,7 +1,7 @@
 cimport cython
 from libc.stdint cimport int64_t
 
-from layoutmath.core.division cimport Rule
+from layoutmath.core.indexing.division cimport Rule
 
 
 @cython.final

@@ -5,7 +5,7 @@ from cpython.bytes cimport PyBytes_AS_STRING, PyBytes_FromStringAndSize
 from libc.stdint cimport int64_t
 
 from layoutmath.core.checks cimport MAX_SIZE, MAX_TABLE, read_int, snapshot
-from layoutmath.core.division cimport CEIL, CYCLIC, EQUAL_PARTS, PARTS, PLAIN, SIZES, Uneven
+from layoutmath.core.indexing.division cimport CEIL, CYCLIC, EQUAL_PARTS, PARTS, PLAIN, SIZES, Uneven
 from layoutmath.core.mesh cimport axis_names
 
 import reprlib

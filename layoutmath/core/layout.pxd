@@ -1,7 +1,7 @@
 cimport cython
 from libc.stdint cimport int64_t
 
-from layoutmath.core.geometry cimport Placement
+from layoutmath.core.indexing.geometry cimport Placement
 
 
 @cython.final

@@ -5,7 +5,7 @@ import numpy as np
 from numpy.typing import NDArray
 
 from layoutmath.core.cuts import Cut, Interleave
-from layoutmath.core.geometry import Placement
+from layoutmath.core.indexing.geometry import Placement
 from layoutmath.core.mesh import Mesh
 from layoutmath.core.values import Piece
 

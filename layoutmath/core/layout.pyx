@@ -8,18 +8,18 @@ from cpython.tuple cimport PyTuple_New, PyTuple_SET_ITEM
 from libc.stdint cimport int64_t
 
 from layoutmath.core.arrays cimport as_array, empty, like
-from layoutmath.core.box_index cimport BoxIndex
+from layoutmath.core.indexing.box_index cimport BoxIndex
 from layoutmath.core.checks cimport MAX_DIMS, MAX_TABLE, int_tuple, read_int, read_ints
-from layoutmath.core.copies cimport copy_positions
+from layoutmath.core.indexing.replicas cimport copy_positions
 from layoutmath.core.cuts cimport Cut, Interleave, read_uneven
-from layoutmath.core.extents cimport all_boxes, rank_box, rank_runs
+from layoutmath.core.indexing.extents cimport all_boxes, rank_box, rank_runs
 from layoutmath.core.mesh cimport Mesh
 from layoutmath.core.opt_shards cimport resolve_size
-from layoutmath.core.planner cimport Move, plan_part, prepare_move
-from layoutmath.core.shapes cimport check_shape, shard_shape
-from layoutmath.core.shards cimport assemble, read_shards
+from layoutmath.core.planner.matching cimport Move, plan_part, prepare_move
+from layoutmath.core.indexing.shapes cimport check_shape, shard_shape
+from layoutmath.core.in_memory cimport assemble, read_shards
 from layoutmath.core.tensor_maps cimport NO_AXIS, TensorMap, is_named, read_tensor_map
-from layoutmath.core.vectors cimport MAX_ITEMS, refuse_size
+from layoutmath.core.indexing.vectors cimport MAX_ITEMS, refuse_size
 
 from functools import partial
 from math import prod

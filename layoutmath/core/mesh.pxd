@@ -1,7 +1,7 @@
 cimport cython
 from libc.stdint cimport int64_t
 
-from layoutmath.core.vectors cimport count_below
+from layoutmath.core.indexing.vectors cimport count_below
 
 
 # The rank at each position of a mesh, positions being row-major: an arithmetic progression, or else a table.

@@ -7,12 +7,12 @@ from libc.stdint cimport int64_t, uint64_t
 
 from layoutmath.core.arrays cimport like
 from layoutmath.core.checks cimport MAX_DIMS, MAX_SIZE, MAX_TABLE, as_sequence, int_tuple, read_int, read_ints
-from layoutmath.core.geometry cimport Placement
+from layoutmath.core.indexing.geometry cimport Placement
 from layoutmath.core.mesh cimport axis_names, position_of, rank_at
-from layoutmath.core.planner cimport Move, plan_part, prepare_move
-from layoutmath.core.shards cimport assemble, read_shards
+from layoutmath.core.planner.matching cimport Move, plan_part, prepare_move
+from layoutmath.core.in_memory cimport assemble, read_shards
 from layoutmath.core.transfers cimport Transfers
-from layoutmath.core.vectors cimport MAX_ITEMS
+from layoutmath.core.indexing.vectors cimport MAX_ITEMS
 
 import reprlib
 from functools import partial

@@ -5,7 +5,7 @@ cimport numpy as cnp
 from libc.stdint cimport uint64_t
 
 from layoutmath.core.arrays cimport as_array, like
-from layoutmath.core.reduce cimport op_code, reduction_of
+from layoutmath.core.kernels.reduce cimport op_code, reduction_of
 from layoutmath.mpi.arguments cimport as_arrays, flatten, frozen, match, outline, read_rank, rebuild, signature
 from layoutmath.mpi.exchange cimport Engine, Exchange
 

@@ -16,7 +16,7 @@ from libc.stdint cimport int64_t, uint64_t
 from libc.stdlib cimport qsort
 
 from layoutmath.core.arrays cimport Span as Extent, as_array, as_output, empty, span
-from layoutmath.core.copy cimport view_of
+from layoutmath.core.kernels.copy cimport view_of
 from layoutmath.mpi.arguments cimport is_simple
 from layoutmath.mpi.program cimport Program
 from layoutmath.mpi.transport cimport REFUSAL

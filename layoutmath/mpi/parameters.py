@@ -10,7 +10,7 @@ from numpy.typing import NDArray
 
 from layoutmath.core.arrays import as_array, as_output, like
 from layoutmath.core.checks import as_int
-from layoutmath.core.reduce import is_finite, squared_norm
+from layoutmath.core.kernels.reduce import is_finite, squared_norm
 from layoutmath.errors import LayoutError
 from layoutmath.mpi import moves, reductions
 from layoutmath.mpi.arguments import as_arrays, extents, names, read_rank

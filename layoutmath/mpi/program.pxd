@@ -1,8 +1,8 @@
 cimport cython
 from libc.stdint cimport int64_t, uint64_t
 
-from layoutmath.core.copy cimport Stores, View
-from layoutmath.core.reduce cimport Reduction
+from layoutmath.core.kernels.copy cimport Stores, View
+from layoutmath.core.kernels.reduce cimport Reduction
 from layoutmath.mpi.tapes cimport Span, Tape
 from layoutmath.mpi.transport cimport Link, Transport
 

@@ -5,8 +5,8 @@ cimport numpy as cnp
 from libc.stdint cimport int64_t, uint64_t
 from libc.string cimport memset
 
-from layoutmath.core.copy cimport CACHED, DST_SIDE, SRC_SIDE, View, box_middle, stores_for, view_of_buffer
-from layoutmath.core.reduce cimport accumulate, begin, finish, op_code, reduce_terms, reduction_of
+from layoutmath.core.kernels.copy cimport CACHED, DST_SIDE, SRC_SIDE, View, box_middle, stores_for, view_of_buffer
+from layoutmath.core.kernels.reduce cimport accumulate, begin, finish, op_code, reduce_terms, reduction_of
 from layoutmath.mpi.tapes cimport BOUNCE, Span, Tape, borrow, copy_some, rewind, stretch, transfer
 from layoutmath.mpi.transport cimport Link, Transport
 

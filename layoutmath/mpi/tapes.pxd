@@ -1,6 +1,6 @@
 from libc.stdint cimport int64_t
 
-from layoutmath.core.copy cimport Cursor, Side, Stores, View
+from layoutmath.core.kernels.copy cimport Cursor, Side, Stores, View
 
 cdef enum:
     BOUNCE = 1 << 15  # bytes of a buffer that strided data passes through

@@ -3,7 +3,7 @@
 from libc.stdint cimport int64_t
 from libc.string cimport memcpy
 
-from layoutmath.core.copy cimport (
+from layoutmath.core.kernels.copy cimport (
     ALL_STREAMED,
     CACHED,
     DST_SIDE,

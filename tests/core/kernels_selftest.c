@@ -4,8 +4,8 @@
 #include <stdio.h>
 #include <stdlib.h>
 
-#include "layoutmath/core/copy_boxes.h"
-#include "layoutmath/core/reduce_kernels.h"
+#include "layoutmath/core/kernels/copy_boxes.h"
+#include "layoutmath/core/kernels/reduce_kernels.h"
 
 #define EXPECTED_HASH 0x18da504b5d00ad7a
 #define CHECK(condition) \

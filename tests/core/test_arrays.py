@@ -95,7 +95,8 @@ def test_dtypes():
 def test_ml_dtypes_is_imported_only_on_demand():
     program = """
 import sys
-from layoutmath.core import arrays, copy, reduce
+from layoutmath.core import arrays
+from layoutmath.core.kernels import copy, reduce
 assert "ml_dtypes" not in sys.modules
 assert arrays.as_dtype("bfloat16", "dtype").itemsize == 2
 assert "torch" not in sys.modules

@@ -14,7 +14,7 @@ from hypothesis import given
 from hypothesis import strategies as st
 
 import layoutmath as lm
-from layoutmath.core import copy
+from layoutmath.core.kernels import copy
 from layoutmath.reference import copy as reference
 from tests.core.oracle import outcome
 
@@ -246,7 +246,7 @@ def test_many_python_threads_copy_at_once():
 def test_threads_work_after_a_fork_and_the_environment_sets_them():
     program = """
 import os, numpy as np, layoutmath as lm
-from layoutmath.core.copy import copy_table
+from layoutmath.core.kernels.copy import copy_table
 def copied():
     src = np.arange(1 << 20)
     dst = np.zeros_like(src)

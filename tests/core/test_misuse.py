@@ -13,7 +13,7 @@ import pytest
 import layoutmath as lm
 from layoutmath import pipeline
 from layoutmath.core.checks import as_ints
-from layoutmath.core.geometry import Placement
+from layoutmath.core.indexing.geometry import Placement
 
 MESH = lm.Mesh({"a": 2})
 ROWS = lm.Layout(MESH, ("a",))

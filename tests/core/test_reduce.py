@@ -5,7 +5,7 @@ from hypothesis import given
 from hypothesis import strategies as st
 
 from layoutmath import LayoutError
-from layoutmath.core import reduce
+from layoutmath.core.kernels import reduce
 from layoutmath.reference import reduce as reference
 
 OPS = ["sum", "mean", "max", "min", "prod"]

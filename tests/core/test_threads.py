@@ -10,7 +10,7 @@ import pytest
 
 import layoutmath as lm
 from layoutmath import pipeline
-from layoutmath.core.reduce import reduce_arrays
+from layoutmath.core.kernels.reduce import reduce_arrays
 
 THREADS = 8
 

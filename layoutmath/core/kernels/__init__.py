@@ -1,0 +1,7 @@
+"""The loops over elements. They know arrays and strided boxes, and nothing of layouts.
+
+copy      strided boxes of any item size, between arrays of any strides
+reduce    element-wise reductions that give the same bits on every CPU
+
+The C headers hold the loops themselves. `variants.h` compiles them once for each instruction set.
+"""
