@@ -10,7 +10,7 @@ from typing import TYPE_CHECKING, NamedTuple
 from layoutmath.checkpoint import assemble, folders, moves, reading, shapes
 from layoutmath.checkpoint import sharding as schemes
 from layoutmath.checkpoint.compare import check_assumptions
-from layoutmath.checkpoint.copies import Group, fewest
+from layoutmath.checkpoint.copies import Group
 from layoutmath.checkpoint.moves import Move, Step
 from layoutmath.checkpoint.parsing import blame, integer, integer_option, listing
 from layoutmath.checkpoint.reading import PathLike
@@ -24,6 +24,7 @@ from layoutmath.checkpoint.writing import Options, Slot, Writer, without_copies
 from layoutmath.core.cuts import Cut
 from layoutmath.core.layout import Layout
 from layoutmath.errors import LayoutError
+from layoutmath.models.replicas import fewest
 
 if TYPE_CHECKING:
     from layoutmath.mpi import Communicator

@@ -1,12 +1,10 @@
-"""Which ranks hold the same shard, and which one of them is read."""
+"""Which ranks hold the same shard."""
 
-from collections import Counter
-from collections.abc import Iterable
 from functools import lru_cache
 
 from layoutmath.checkpoint.stored import Shape
 from layoutmath.core.layout import Layout
-from layoutmath.models.keepers import copy_groups
+from layoutmath.models.replicas import copy_groups
 
 Group = tuple[int, ...]
 
@@ -25,14 +23,3 @@ class Groups(dict[int, Group]):
 
 groups = lru_cache(maxsize=256)(Groups)
 every_group = lru_cache(maxsize=256)(copy_groups)
-
-
-def fewest(choices: Iterable[Group]) -> set[int]:
-    """Few ranks, among which each choice has one: the fewest, when any two choices are nested or disjoint."""
-    distinct = sorted(set(choices), key=lambda choice: (len(choice), choice))
-    uses = Counter(rank for choice in distinct for rank in choice)
-    chosen: set[int] = set()
-    for choice in distinct:
-        if chosen.isdisjoint(choice):
-            chosen.add(max(choice, key=uses.__getitem__))
-    return chosen

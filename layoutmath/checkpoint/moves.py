@@ -8,7 +8,7 @@ from typing import NamedTuple
 
 from layoutmath.checkpoint import boxes
 from layoutmath.checkpoint.assemble import describe_gap
-from layoutmath.checkpoint.copies import Group, every_group, fewest, groups
+from layoutmath.checkpoint.copies import Group, every_group, groups
 from layoutmath.checkpoint.parsing import blame, listing
 from layoutmath.checkpoint.sharding.base import Sharding
 from layoutmath.checkpoint.stored import Checkpoint, Holding, Placement, Shape, Stored, Tensor
@@ -16,6 +16,7 @@ from layoutmath.core.layout import Layout
 from layoutmath.core.plan import plan
 from layoutmath.core.values import Box
 from layoutmath.errors import LayoutError
+from layoutmath.models.replicas import fewest
 
 BAND = 4 << 20  # bytes: long enough for any disk, and short enough to stay in the cache between a read and a write
 LEAST_WRITE = 256 << 10  # what each of many shards that are made together should get of a band

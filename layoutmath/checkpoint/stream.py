@@ -21,7 +21,7 @@ from layoutmath.checkpoint.team import Team
 from layoutmath.core.kernels.copy import copy_table, get_threads
 from layoutmath.core.values import Box
 from layoutmath.errors import LayoutError
-from layoutmath.models.keepers import keepers_among
+from layoutmath.models.replicas import primaries_among
 
 Bytes = NDArray[np.uint8]
 Task = TypeVar("Task")
@@ -248,7 +248,7 @@ class Stream:
                 readers.setdefault(key, []).append(rank)
                 if rank != team.rank and key in mine:
                     pieces[key] += map(tuple, found)
-        owners = keepers_among(((1, tuple(ranks)),) for ranks in readers.values())
+        owners = primaries_among(((1, tuple(ranks)),) for ranks in readers.values())
 
         def check(worker: Worker, key: str) -> None:
             checksum = mine[key]

@@ -22,7 +22,7 @@ from layoutmath.checkpoint.stored import Checkpoint, Extent, Opaque, Placement, 
 from layoutmath.checkpoint.stream import Bytes, Worker
 from layoutmath.checkpoint.team import Team
 from layoutmath.errors import LayoutError
-from layoutmath.models.keepers import keepers_among
+from layoutmath.models.replicas import primaries_among
 
 FORMATS = ("safetensors", "ckpt")
 
@@ -44,7 +44,7 @@ class Slot(NamedTuple):
 def without_copies(slots: Sequence[Slot], scheme: Sharding) -> list[Slot]:
     """Each slot on one of its ranks. MindSpore, though, expects on every rank what its strategy does not list."""
     tensors = groupby(slots, key=lambda slot: (slot.name, slot.placement))
-    chosen = chain(*keepers_among(tuple((slot.nbytes, slot.ranks) for slot in own) for _, own in tensors))
+    chosen = chain(*primaries_among(tuple((slot.nbytes, slot.ranks) for slot in own) for _, own in tensors))
     return [
         slot if scheme.for_mindspore and slot.placement.assumed else slot._replace(ranks=(keeper,))
         for slot, keeper in zip(slots, chosen, strict=True)

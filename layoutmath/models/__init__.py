@@ -5,10 +5,10 @@ answer without a message. `layoutmath.mpi` and `layoutmath.interop.torch` run th
 """
 
 from layoutmath.models.buffers import FlatBuffer
-from layoutmath.models.keepers import choose_keepers, copy_groups
 from layoutmath.models.markers import layout_from_markers, markers
 from layoutmath.models.plans import ModelPlan, plan_model
 from layoutmath.models.relabel import Relabelling, relabel, relabel_model
+from layoutmath.models.replicas import choose_keepers, copy_groups
 
 __all__ = [
     "FlatBuffer",

@@ -1,26 +1,21 @@
 """The plan for a whole model, whatever carries its bytes."""
 
 from collections.abc import Iterator, Mapping, Sequence
-from heapq import heapreplace
 from itertools import product
-from math import gcd, prod
 from typing import Any, NamedTuple, final
 
 import numpy as np
 from numpy.typing import NDArray
 
-from layoutmath.core.cuts import Cut
-from layoutmath.core.layout import Layout
 from layoutmath.core.plan import Plan, plan
 from layoutmath.core.transfers import Transfer
 from layoutmath.core.values import Box
 from layoutmath.errors import LayoutError
-from layoutmath.models.tables import Kind, Layouts, Shapes, Table, naming, read_table, some
+from layoutmath.models.replicas import rotations_of
+from layoutmath.models.tables import Layouts, Shapes, Table, naming, read_table, some
 
 STAGING_BYTES = 16 << 20  # the default of every `prepare_model`
 LEAST_STAGING = 4096  # bytes
-
-_GOLDEN_RATIO = (5**0.5 - 1) / 2
 
 
 class Shard(NamedTuple):
@@ -50,7 +45,7 @@ class ModelPlan:
         self.names = table.names
         self._table = table
         self._members: dict[tuple[int, int], list[int]] = {}  # the tensors that share a plan, by kind and rotation
-        for tensor, key in enumerate(zip(table.kind_of, _rotations(table), strict=True)):
+        for tensor, key in enumerate(zip(table.kind_of, rotations_of(table), strict=True)):
             self._members.setdefault(key, []).append(tensor)
         self._plans: list[Plan] = []
         for number, rotate in self._members:
@@ -238,50 +233,3 @@ def read_staging(staging_bytes: Any) -> int:
     if staging_bytes < LEAST_STAGING:
         raise LayoutError(f"staging_bytes is {staging_bytes}, but must be at least {LEAST_STAGING}")
     return int(staging_bytes)
-
-
-def _rotations(table: Table) -> list[int]:
-    """A `rotate` for each tensor, under which the holders of copies send about as many bytes each.
-
-    Tensors with the same two layouts load the holders in the same pattern, which `rotate` turns. So the holders are
-    even once every rotation has as many bytes: from the largest down, each tensor takes the one that has fewest.
-    Rotations are first used in steps of the golden ratio, so that a few tensors also lie far apart, and each pair of
-    layouts goes on from where the last one stopped.
-    """
-    counts = [_rotation_count(kind) for kind in table.kinds]
-    rotations = [0] * len(table.names)
-    if all(count == 1 for count in counts):
-        return rotations
-    sizes = [kind.nbytes for kind in table.kinds]
-    pools: dict[Any, list[int]] = {}
-    pool_of = [pools.setdefault((kind.layouts, kind.axes), []) for kind in table.kinds]
-    for tensor in sorted(range(len(rotations)), key=lambda tensor: -sizes[table.kind_of[tensor]]):
-        pool_of[table.kind_of[tensor]].append(tensor)
-    used: dict[Any, int] = {}
-    for ((src, _), _), tensors in sorted(pools.items(), key=lambda pool: -sizes[table.kind_of[pool[1][0]]]):
-        count = counts[table.kind_of[tensors[0]]]
-        step = _golden_step(count)
-        first = used.get((src.mesh, count), 0)
-        loads = [(0, turn) for turn in range(first, first + min(count, len(tensors)))]
-        used[src.mesh, count] = first + (len(tensors) if len(tensors) < count else 1)
-        for tensor in tensors if count > 1 else ():
-            load, turn = loads[0]
-            heapreplace(loads, (load + sizes[table.kind_of[tensor]], turn))
-            rotations[tensor] = turn * step % count
-    return rotations
-
-
-def _golden_step(count: int) -> int:
-    """The step nearest to the golden section of `count` that reaches every rotation."""
-    ideal = round(count * _GOLDEN_RATIO)
-    return next(step for gap in range(count) for step in (ideal - gap, ideal + gap) if gcd(step, count) == 1)
-
-
-def _rotation_count(kind: Kind) -> int:
-    """A multiple of the number of holders of any piece; for explicit boxes, at least that number."""
-    src: Layout = kind.layouts[0]
-    count, sizes = src.mesh.size, src.mesh.axes
-    for step in [*(step for steps in src.dims for step in steps), src.flat]:
-        if isinstance(step, Cut) and step.uneven != "repeat":
-            count //= step.ways or prod(sizes[axis] for axis in step.axes)
-    return count

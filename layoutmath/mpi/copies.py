@@ -5,8 +5,8 @@ from typing import Any, NamedTuple
 
 from layoutmath.core.layout import Layout
 from layoutmath.core.mesh import Mesh
-from layoutmath.models.keepers import keepers_of
 from layoutmath.models.plans import Shard
+from layoutmath.models.replicas import primaries_of
 from layoutmath.models.tables import Table, read_table
 from layoutmath.mpi import algorithms, model, resharding
 from layoutmath.mpi.arguments import read_rank
@@ -38,7 +38,7 @@ def _build_broadcast(engine: Engine, table: Table) -> _Broadcast:
     The distance does not depend on where the keeper stands, so a round costs a rank one stream for each of its groups.
     """
     model.check_meshes(engine, table, ("layouts",))
-    rank, count, keepers = engine.rank, len(table.names), keepers_of(table)
+    rank, count, keepers = engine.rank, len(table.names), primaries_of(table)
     groups = [kind.layouts[0].copies(kind.shape, rank) if rank in kind.layouts[0].mesh else () for kind in table.kinds]
     round_count = (max(map(len, groups), default=1) - 1).bit_length()
     rounds: list[tuple[dict[int, list[Span]], dict[int, list[Span]]]] = [({}, {}) for _ in range(round_count)]

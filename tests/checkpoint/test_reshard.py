@@ -14,12 +14,11 @@ from hypothesis import strategies as st
 import layoutmath as lm
 from layoutmath import checkpoint
 from layoutmath.checkpoint import boxes, moves, stream
-from layoutmath.checkpoint.copies import fewest
 from layoutmath.checkpoint.formats import ckpt, safetensors
 from layoutmath.checkpoint.sharding.base import Table
 from layoutmath.checkpoint.stored import Placement
 from layoutmath.core.values import Box
-from layoutmath.models.keepers import keepers_among
+from layoutmath.models.replicas import fewest, primaries_among
 from tests.checkpoint.files import (
     BFLOAT16,
     CODES,
@@ -330,7 +329,7 @@ def test_one_rank_without_copies_needs_the_whole_source():
 
 def test_choices_among_copies():
     assert fewest([(0, 1, 2, 3), (1, 3), (3, 7), (4,)]) == {3, 4}
-    assert keepers_among([((5, (0, 1)),), ((4, (0,)),), ((1, (0, 1)), (1, (2,)))]) == [(1,), (0,), (0, 2)]
+    assert primaries_among([((5, (0, 1)),), ((4, (0,)),), ((1, (0, 1)), (1, (2,)))]) == [(1,), (0,), (0, 2)]
 
 
 def test_progress_counts_up_to_the_total():

@@ -11,7 +11,7 @@ from layoutmath.core.tensor_maps import tensor_strategy
 from layoutmath.errors import LayoutError
 from layoutmath.interop.mindspore.intake import read_item, read_stages
 from layoutmath.models import strategy_items
-from layoutmath.models.keepers import copy_groups
+from layoutmath.models.replicas import copy_groups
 from layoutmath.models.strategy_items import Ints, Item
 from layoutmath.models.tables import naming
 
