@@ -5,4 +5,5 @@ pickles         pickles as the formats use them: loading, and the plain values i
 zips            the members of an uncompressed zip
 torch_archive   what `torch.save` writes: a pickled tree, and where the bytes of its tensors are
 torch_tensors   the calls by which such a pickle rebuilds tensors, as records
+    torch_skeleton  lays out such an archive, with gaps for the tensors
 """
