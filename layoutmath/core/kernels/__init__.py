@@ -2,6 +2,7 @@
 
 copy      strided boxes of any item size, between arrays of any strides
 reduce    element-wise reductions that give the same bits on every CPU
+cast      between floating-point types, with the roundings of torch
 
 The C headers hold the loops themselves. `variants.h` compiles them once for each instruction set.
 """

@@ -1,0 +1,89 @@
+"""Casts between floating-point types, with the bits that torch gives, on every CPU.
+
+A value is rounded to nearest, and ties to even. float64 reaches a 16-bit type through float32, so it is rounded twice,
+as in torch. A NaN stays one, and keeps its sign and as much of its payload as fits, except that bfloat16 gets 0x7fc0.
+That is the bfloat16 NaN of torch's scalar code; its vector code, which takes a part of each tensor, writes 0xffff.
+"""
+
+cimport numpy as cnp
+from libc.stdint cimport int64_t
+
+from layoutmath.core.arrays cimport as_array, as_output, may_overlap
+
+import numpy as np
+
+from layoutmath.errors import LayoutError
+
+cnp.import_array()
+
+cdef extern from "layoutmath/core/kernels/variants.h":
+    enum:
+        LM_AVX2
+    int lm_use_variant(int) noexcept
+
+cdef extern from "layoutmath/core/kernels/cast.h" nogil:
+    enum:
+        LM_CAST_F8
+        LM_CAST_BF16
+        LM_CAST_F16
+        LM_CAST_F32
+        LM_CAST_F64
+    ctypedef struct lm_cast_job:
+        char* dst
+        const char* src
+        int64_t n
+        int dst_type, src_type
+        const float* table
+    int64_t lm_cast(lm_cast_job) noexcept
+
+cdef dict TYPES = {"bfloat16": LM_CAST_BF16, "float16": LM_CAST_F16, "float32": LM_CAST_F32, "float64": LM_CAST_F64}
+cdef dict KNOWN = {}  # for each dtype that has been seen, its type and, for a float8, its values
+
+TARGETS = tuple(TYPES)
+
+lm_use_variant(LM_AVX2)
+
+
+cdef tuple look_up(dtype, str name):
+    """NumPy takes microseconds to tell a dtype's name."""
+    if dtype not in KNOWN:
+        if dtype.name.startswith("float8_"):
+            KNOWN[dtype] = LM_CAST_F8, np.arange(256, dtype=np.uint8).view(dtype).astype(np.float32)
+        elif dtype.name in TYPES and dtype.isnative:
+            KNOWN[dtype] = TYPES[dtype.name], None
+        else:
+            raise LayoutError(f"{name} has dtype {dtype}, but a cast is to {', '.join(TYPES)}, from those or a float8")
+    return KNOWN[dtype]
+
+
+def cast(dst, src):
+    """Write the values of `src` into `dst`, in its dtype, and return how many finite ones became infinite.
+
+    Both are C-contiguous, at any alignment, and have one shape.
+    """
+    cdef cnp.ndarray target = as_output(dst, "dst"), source = as_array(src, "src"), table
+    cdef lm_cast_job job
+    cdef int64_t overflows
+    job.dst_type = look_up(target.dtype, "dst")[0]
+    job.src_type, table = look_up(source.dtype, "src")
+    if job.dst_type == LM_CAST_F8:
+        raise LayoutError(f"dst has dtype {target.dtype}, which needs a scale; a cast is to {', '.join(TYPES)}")
+    if not cnp.PyArray_SAMESHAPE(target, source):
+        raise LayoutError(f"dst has shape {(<object>target).shape}, but src has {(<object>source).shape}")
+    if not cnp.PyArray_IS_C_CONTIGUOUS(target) or not cnp.PyArray_IS_C_CONTIGUOUS(source):
+        raise LayoutError("dst and src must be C-contiguous")
+    if may_overlap(target, source):
+        raise LayoutError("dst overlaps src; pass separate memory")
+    if job.dst_type == job.src_type:
+        np.copyto(target, source)
+        return 0
+    job.dst, job.src, job.n = cnp.PyArray_BYTES(target), cnp.PyArray_BYTES(source), cnp.PyArray_SIZE(source)
+    job.table = NULL if table is None else <float*>cnp.PyArray_DATA(table)
+    with nogil:
+        overflows = lm_cast(job)
+    return overflows
+
+
+def _use_variant(int variant):
+    """For tests: switch to the portable kernel (0) or to AVX2 (1), and return whether this CPU can."""
+    return lm_use_variant(variant) == variant
