@@ -1,0 +1,5 @@
+"""One model of training state, which every format is read into and written from. N formats need no N² converters.
+
+state      the model: weights, ties, the optimizer's states and groups, and the rest
+spellings  finds that model among the names that a trainer saved
+"""
