@@ -69,13 +69,13 @@ def test_translating(versus, layouts):
     from torch.distributed.tensor._utils import _compute_local_shape_and_global_offset
     from torch.testing._internal.distributed.fake_pg import FakeStore
 
+    from layoutmath.distributed.dtensors import layout_of
     from layoutmath.interop.torch import to_layout
-    from layoutmath.interop.torch.layouts import _layout_of
 
     torch.distributed.init_process_group("fake", store=FakeStore(), rank=37, world_size=64)
     mesh = init_device_mesh("cpu", (8, 8), mesh_dim_names=("dp", "tp"))
     tensors = [DTensor.from_local(torch.empty(rows, 1), mesh, [Shard(0), Shard(1)]) for rows in range(1, 501)]
-    forget = _layout_of.cache_clear if layouts == "new" else int
+    forget = layout_of.cache_clear if layouts == "new" else int
 
     def ours():
         for x in tensors:

@@ -1,6 +1,7 @@
 """Imports point one way. This reads the sources, because import linters do not see into Cython."""
 
 import re
+from graphlib import CycleError, TopologicalSorter
 from pathlib import Path
 
 import pytest
@@ -47,7 +48,7 @@ def test_imports_point_one_way():
 @pytest.mark.parametrize(
     ("part", "source"),
     [
-        ("core", "from layoutmath.mpi.transport cimport Link"),
+        ("core", "from layoutmath.mpi.engine.transport cimport Link"),
         ("checkpoint", "def f():\n    from layoutmath import interop"),
         ("reference", "import layoutmath"),
         ("core", "from layoutmath import (\n    reference,\n)"),
@@ -55,3 +56,41 @@ def test_imports_point_one_way():
 )
 def test_a_wrong_import_is_seen(part, source):
     assert [allowed(part, imported) for imported in parts_imported(source)] == [False]
+
+
+STILL_IN_A_CIRCLE = ["layoutmath.core.notation", "layoutmath.pipeline.events"]
+
+
+def module_of(path):
+    return ".".join(path.relative_to(PACKAGE.parent).with_suffix("").parts).removesuffix(".__init__")
+
+
+def find_circle(sources):
+    """Modules that import each other in a circle, or None. Imports inside functions and for types count too."""
+    graph = {}
+    for module, source in sources.items():
+        graph[module] = set()
+        for origin, names, whole in IMPORT.findall(source):
+            for name in re.findall(r"(?:^|,)\s*(\w+)", names) or [None]:
+                graph[module].add(f"{origin}.{name}" if f"{origin}.{name}" in sources else origin or whole)
+        graph[module].discard(module)
+    try:
+        TopologicalSorter(graph).prepare()
+    except CycleError as error:
+        return error.args[1]
+    return None
+
+
+def test_no_modules_import_each_other_in_a_circle():
+    sources = {}
+    for path in PACKAGE.rglob("*"):
+        if path.suffix in (".py", ".pyx", ".pxd"):
+            sources[module_of(path)] = sources.get(module_of(path), "") + path.read_text()
+    for module in STILL_IN_A_CIRCLE:
+        del sources[module]
+    assert find_circle(sources) is None
+
+
+def test_a_circle_is_seen():
+    sources = {"p": "", "p.a": "from p import b, c", "p.b": "import numpy", "p.c": "def f():\n    from p.a import x"}
+    assert set(find_circle(sources)) == {"p.a", "p.c"}

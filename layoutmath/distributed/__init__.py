@@ -1,4 +1,11 @@
 """What the ranks of a job have in common, whichever library carries their messages. It imports neither MPI nor torch.
 
-group   the ranks that make a call together: one process, an MPI communicator, or a torch process group
+    calls         what ranks must agree on in a call, and the one error that all raise when they do not
+    group         the ranks that make a call together, and the consistency check that opens each call
+    background    calls that were started with `async_op=True`
+    waves         the order in which messages are opened under a cap on staging memory
+    dtensors      a DTensor's placements as a layout, and its local tensor as a shard
+    model_moves   the arguments and the results of a whole model's move
+
+`layoutmath.mpi` and `layoutmath.interop.torch` move the bytes.
 """

@@ -1,25 +1,48 @@
-"""The ranks that make a call together. All that a carrier of messages has to supply is `all_gather_bytes`."""
+"""The ranks that make a call together, and the one way in which they agree on an error.
 
-import hashlib
+Every call opens with a consistency check: each rank shows a digest of its call, or a refusal if it cannot use its own
+arguments. If they all show one digest, the call goes on. Otherwise they compare reports, and all raise the same error.
+
+    with group.checking(name):      # this rank's arguments; nothing in here communicates
+        call = Call(name, ...)
+    group.check(call)
+"""
+
 import json
 import sys
 from abc import ABC, abstractmethod
-from collections.abc import Iterator
+from collections.abc import Callable, Iterator, Sequence
 from contextlib import contextmanager
-from typing import Any
+from itertools import accumulate, pairwise
+from typing import Any, NoReturn
+from weakref import WeakKeyDictionary
 
-import numpy as np
-
+from layoutmath.core.layout import Layout
+from layoutmath.distributed.background import CallQueue, Handle
+from layoutmath.distributed.calls import (
+    REFUSAL,
+    Call,
+    Refusal,
+    digest_of,
+    disagreement_error,
+    name_ranks,
+    refusal_error,
+)
 from layoutmath.errors import LayoutError
 
-_ERRORS = (LayoutError, TypeError, OSError, RuntimeError)  # anything else is passed on as the last
+TORCH_TAG = 0x4C4D  # keeps our messages apart from the user's, on backends that have tags
+_torch_queues: "WeakKeyDictionary[Any, CallQueue]" = WeakKeyDictionary()  # by process group
 
 
 class Group(ABC):
-    """`rank` counts from 0 within the group. Every method is collective: all ranks call it, in the same order."""
+    """All that a carrier of messages has to supply is `all_gather_bytes`. Whatever uses it, all ranks must call.
 
-    rank: int
-    size: int
+    `rank` counts from 0 within the group. `ranks` has the numbers by which meshes and errors name its members.
+    """
+
+    def __init__(self, rank: int, ranks: Sequence[int], queue: CallQueue | None = None) -> None:
+        self.rank, self.ranks, self.size = rank, ranks, len(ranks)
+        self.queue = CallQueue() if queue is None else queue
 
     @abstractmethod
     def all_gather_bytes(self, data: bytes) -> list[bytes]:
@@ -32,96 +55,176 @@ class Group(ABC):
         return [json.loads(text) for text in self.all_gather_bytes(json.dumps(value).encode())]
 
     def agree(self, what: str, value: object) -> None:
-        """Raise on all ranks unless `value` prints the same on all."""
-        if self.size == 1:
-            return
-        digests = self.all_gather_bytes(hashlib.sha256(ascii(value).encode()).digest())
-        if others := [rank for rank, digest in enumerate(digests) if digest != digests[0]]:
-            raise LayoutError(f"rank {others[0]} and rank 0 disagree on {what}")
+        """Raise on all ranks unless `value` prints the same on all. Only its digest travels."""
+        if self.size > 1:
+            self.check(Call("", ((what, digest_of(ascii(value))),)))
 
     @contextmanager
-    def together(self) -> Iterator[None]:
+    def together(self, name: str = "") -> Iterator[None]:
         """For work that does not communicate. If it fails on any rank, every rank raises the same error."""
-        failure = report = None
+        if self.size == 1:
+            yield
+            return
+        with self.checking(name):
+            yield
+        self.check(Call(name))
+
+    def submit(self, function: Callable[..., Any], *arguments: Any) -> Handle:
+        """Start a call in the background, after those that were started before it."""
+        return self.queue.submit(function, arguments)
+
+    # The consistency check
+
+    def check(self, call: Call) -> None:
+        """Return once all ranks have made this call, or raise if they have not."""
+        self.queue.drain()
+        if len(set(self._all_gather_digests(call.digest()))) > 1:
+            raise self.explain(call)
+
+    @contextmanager
+    def checking(self, name: str) -> Iterator[None]:
+        """For reading the arguments of the call `name`. An exception in it takes the place of the next `check`."""
+        self.queue.drain()
         try:
             yield
         except Exception as error:
-            if self.size == 1:
-                raise
-            kind = next((index for index, kind in enumerate(_ERRORS) if isinstance(error, kind)), None)
-            failure, report = error, [-1, repr(error)] if kind is None else [kind, str(error)]
-        reports = self.share(report)
-        for rank, report in enumerate(reports):
-            if report is not None:
-                everywhere = reports.count(report) == self.size
-                raise _ERRORS[report[0]](report[1] if everywhere else f"rank {rank}: {report[1]}") from failure
+            self.refuse(name, error)
+
+    def refuse(self, name: str, error: Exception) -> NoReturn:
+        """Fail the check that the other ranks are making, and raise what they raise."""
+        self._all_gather_digests(REFUSAL)
+        raise self.explain(Refusal(name, error)) from error
+
+    def _all_gather_digests(self, digest: int) -> list[int]:
+        return [int.from_bytes(data, "little") for data in self.all_gather_bytes(digest.to_bytes(8, "little"))]
+
+    def explain(self, own: Call | Refusal) -> Exception:
+        """After a check that failed, the exception for all ranks to raise. One rank reports for all that are alike."""
+        alike: dict[tuple[bool, int], list[int]] = {}
+        summaries = self.share([isinstance(own, Refusal), own.digest()])
+        for rank, (refused, digest) in zip(self.ranks, summaries, strict=True):
+            alike.setdefault((refused, digest), []).append(rank)
+        refusing = [ranks for (refused, _), ranks in alike.items() if refused]
+        largest_first = sorted(refusing or alike.values(), key=len, reverse=True)
+        heard = largest_first[: 1 if refusing else 2]
+        others = [rank for ranks in largest_first[len(heard) :] for rank in ranks]
+
+        speakers = [self.ranks.index(ranks[0]) for ranks in heard]
+        reports = self.share(own.report() if self.rank in speakers else None)
+        if refusing:
+            return refusal_error(reports[speakers[0]], heard[0], others, self.size)
+        return disagreement_error(reports[speakers[0]], heard[0], reports[speakers[1]], heard[1], others)
+
+    def check_members(self, ranks: Sequence[int], name: str) -> None:
+        """Refuse ranks that are not in the group. This does not communicate."""
+        if isinstance(ranks, range) and isinstance(self.ranks, range):
+            ranks = ranks[0], ranks[-1]
+        members = self.ranks if isinstance(self.ranks, range) else set(self.ranks)
+        for rank in reversed(ranks):
+            if rank not in members:
+                raise LayoutError(f"{name} has rank {rank}, but the group has only {name_ranks(self.ranks)}")
+
+    def check_layout(self, layout: Layout, name: str) -> None:
+        if not isinstance(layout, Layout):
+            raise TypeError(f"{name} must be a Layout, not {type(layout).__name__}")
+        self.check_members(layout.mesh.ranks, f"the mesh of {name}")
 
 
 class SoloGroup(Group):
     """A process that is no part of a job."""
 
-    rank, size = 0, 1
+    def __init__(self) -> None:
+        super().__init__(0, range(1))
 
     def all_gather_bytes(self, data: bytes) -> list[bytes]:
         return [data]
 
 
-class MpiGroup(Group):
-    """The ranks of a `layoutmath.mpi.Communicator`."""
-
-    def __init__(self, comm: Any) -> None:
-        self.comm = comm
-        self.rank, self.size = comm.rank, comm.size
-
-    def all_gather_bytes(self, data: bytes) -> list[bytes]:
-        return [array.tobytes() for array in self.comm.all_gather(np.frombuffer(data, np.uint8))]
-
-
 class TorchGroup(Group):
-    """The ranks of a torch process group. Whoever has one has imported torch, so this only looks it up."""
+    """A torch process group. Whoever has one has imported torch, so this only looks it up.
+
+    It uses point-to-point messages alone. Their tag keeps a call in the background apart from the collectives that the
+    job makes on the same group meanwhile.
+    """
 
     def __init__(self, handle: Any) -> None:
         self._torch = torch = sys.modules["torch"]
+        ranks = torch.distributed.get_process_group_ranks(handle)
+        if ranks == list(range(len(ranks))):
+            ranks = range(len(ranks))
+        super().__init__(handle.rank(), ranks, _torch_queues.setdefault(handle, CallQueue()))
         self.handle = handle
-        self.rank, self.size = handle.rank(), handle.size()
         backends = [entry.split(":") for entry in torch.distributed.get_backend_config(handle).split(",")]
         self.device_types: list[str] = [kind for kind, backend in backends if backend != "gloo" or kind == "cpu"]
+        self._own_device = self.device("cpu" if "cpu" in self.device_types else None)
 
-    def default_device(self) -> Any:
-        """This process's accelerator if the group serves it, and otherwise the CPU."""
+    def device(self, device: Any) -> Any:
+        """A device that the group serves, with its index. By default the accelerator if it serves one, else the CPU."""
         torch = self._torch
-        accelerator = torch.accelerator.current_accelerator(check_available=True)
-        if accelerator is None or accelerator.type not in self.device_types:
+        if device is None:
+            accelerator = torch.accelerator.current_accelerator(check_available=True)
+            device = accelerator if accelerator is not None and accelerator.type in self.device_types else "cpu"
+        device = torch.device(device)
+        if device.type not in self.device_types:
+            raise LayoutError(f"the group sends only tensors on {self.device_types}, not on '{device}'; move them")
+        if device.type == "cpu":
             return torch.device("cpu")
-        return torch.device(accelerator.type, torch.accelerator.current_device_index())
+        if device.index is None:
+            return torch.device(device.type, torch.accelerator.current_device_index())
+        return device
+
+    def start(self, messages: Sequence[tuple[Any, int, bool]]) -> list[Any]:
+        """Start messages, each a tensor, a peer from `ranks` and whether it is received. Returns their requests."""
+        dist = self._torch.distributed
+        operations = [
+            dist.P2POp(dist.irecv if receiving else dist.isend, tensor, peer, self.handle, TORCH_TAG)
+            for tensor, peer, receiving in messages
+        ]
+        requests: list[Any] = dist.batch_isend_irecv(operations) if operations else []
+        return requests
+
+    def check_any(self, call: Call, digest: int, flag: bool) -> bool:
+        """`check` of a call whose digest is known, which also tells whether any rank sets `flag`."""
+        digests = self._all_gather_digests(digest | flag)
+        if len({shown & ~1 for shown in digests}) > 1:
+            raise self.explain(call)
+        return any(shown & 1 for shown in digests)
 
     def all_gather_bytes(self, data: bytes) -> list[bytes]:
-        lengths = [int(length[0]) for length in self._all_gather(np.array([len(data)], np.int64))]
-        padded = np.frombuffer(bytearray(data.ljust(max(*lengths, 1))), np.uint8)
-        return [row[:length].tobytes() for row, length in zip(self._all_gather(padded), lengths, strict=True)]
+        return self._all_gather(data, self._all_gather_digests(len(data)))
 
-    def _all_gather(self, array: Any) -> list[Any]:
-        torch = self._torch
-        own = torch.from_numpy(array).to(self.default_device())
-        parts = [torch.empty_like(own) for _ in range(self.size)]
-        torch.distributed.all_gather(parts, own, group=self.handle)
-        return [part.cpu().numpy() for part in parts]
+    def _all_gather_digests(self, digest: int) -> list[int]:
+        words = self._all_gather(digest.to_bytes(8, "little"), [8] * self.size)
+        return [int.from_bytes(word, "little") for word in words]
+
+    def _all_gather(self, data: bytes, lengths: list[int]) -> list[bytes]:
+        """Bruck's: a rank holds the blocks from its own on, and doubles them from the rank that is as many ahead."""
+        self.queue.drain()
+        rank, size = self.rank, self.size
+        starts = [0, *accumulate(lengths[rank:] + lengths[:rank])]
+        if size == 1 or not starts[-1]:
+            return [data] * size
+        held = self._torch.frombuffer(bytearray(data.ljust(starts[-1])), dtype=self._torch.uint8).to(self._own_device)
+        distance = 1
+        while distance < size:
+            count = min(distance, size - distance)
+            sent = held[: starts[count]], self.ranks[rank - distance], False
+            received = held[starts[distance] : starts[distance + count]], self.ranks[(rank + distance) % size], True
+            for request in self.start([message for message in (sent, received) if len(message[0])]):
+                request.wait()
+            distance *= 2
+        joined = held.cpu().numpy().tobytes()
+        blocks = [joined[start:stop] for start, stop in pairwise(starts)]
+        return blocks[size - rank :] + blocks[: size - rank]
 
 
 def as_group(comm: Any) -> Group:
     """The group of a `comm=` argument: None, a `layoutmath.mpi.Communicator`, or a torch process group."""
     if comm is None:
         return SoloGroup()
-    if isinstance(comm, Group):
-        return comm
-    if _is_instance(comm, "layoutmath.mpi", "Communicator"):
-        return MpiGroup(comm)
-    if _is_instance(comm, "torch.distributed", "ProcessGroup"):
+    group = getattr(comm, "_group", comm)
+    if isinstance(group, Group):
+        return group
+    if isinstance(comm, getattr(sys.modules.get("torch.distributed"), "ProcessGroup", ())):
         return TorchGroup(comm)
     raise TypeError(f"comm must be a layoutmath.mpi.Communicator or a torch process group, not {type(comm).__name__}")
-
-
-def _is_instance(value: Any, module: str, name: str) -> bool:
-    """`isinstance` without an import: nothing is an instance of a class whose module has not been loaded."""
-    kind = getattr(sys.modules.get(module), name, None)
-    return kind is not None and isinstance(value, kind)

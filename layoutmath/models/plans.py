@@ -12,10 +12,7 @@ from layoutmath.core.transfers import Transfer
 from layoutmath.core.values import Box
 from layoutmath.errors import LayoutError
 from layoutmath.models.replicas import rotations_of
-from layoutmath.models.tables import Layouts, Shapes, Table, naming, read_table, some
-
-STAGING_BYTES = 16 << 20  # the default of every `prepare_model`
-LEAST_STAGING = 4096  # bytes
+from layoutmath.models.tables import Layouts, Shapes, Table, naming, read_table
 
 
 class Shard(NamedTuple):
@@ -191,45 +188,3 @@ def plan_model(
     ([8, 8], 64)
     """
     return ModelPlan(read_table(shapes, dtypes, {"src": src, "dst": dst}, axes), nodes)
-
-
-class RankPart:
-    """What a prepared move knows of its rank's arrays, whatever carries the bytes."""
-
-    def __init__(self, plan: ModelPlan, rank: int) -> None:
-        self.plan = plan
-        self._inputs, self._outputs = plan._shards(rank, receiving=False), plan._shards(rank, receiving=True)
-
-    @property
-    def src_shapes(self) -> dict[str, tuple[int, ...]]:
-        """The shapes of the shards that this rank passes."""
-        return {shard.name: shard.shape for shard in self._inputs}
-
-    @property
-    def dst_shapes(self) -> dict[str, tuple[int, ...]]:
-        """The shapes of the shards that this rank gets."""
-        return {shard.name: shard.shape for shard in self._outputs}
-
-
-def pick(arrays: Any, shards: Sequence[Shard], names: Sequence[str], argument: str) -> list[Any]:
-    """The value for each of a rank's `shards`, from a dict that has those names and no others, unless as None."""
-    if not isinstance(arrays, Mapping):
-        raise TypeError(f"{argument} must map names to this rank's shards, not {type(arrays).__name__}")
-    values = [arrays.get(shard.name) for shard in shards]
-    if missing := [shard.name for shard, value in zip(shards, values, strict=True) if value is None]:
-        raise LayoutError(f"{argument} lacks {some(missing)}; give every shard of this rank, empty ones too")
-    if len(arrays) > len(shards):
-        given = {name for name, value in arrays.items() if value is not None} - {shard.name for shard in shards}
-        if unknown := given - set(names):
-            raise LayoutError(f"{argument} has {some(unknown)}, which shapes lacks; correct or remove them")
-        if given:
-            raise LayoutError(f"{argument} has {some(given)}, whose mesh this rank is not in; leave them out")
-    return values
-
-
-def read_staging(staging_bytes: Any) -> int:
-    if isinstance(staging_bytes, bool) or not isinstance(staging_bytes, int | np.integer):
-        raise TypeError(f"staging_bytes must be an integer, not {type(staging_bytes).__name__} {staging_bytes!r:.80}")
-    if staging_bytes < LEAST_STAGING:
-        raise LayoutError(f"staging_bytes is {staging_bytes}, but must be at least {LEAST_STAGING}")
-    return int(staging_bytes)

@@ -55,11 +55,6 @@ class Table(NamedTuple):
         """62 bits that are equal in every process, for equal tables and `others` that print alike."""
         return _digest(self.names, [kind.digest() for kind in self.kinds], self.kind_of, others)
 
-    def describe(self) -> dict[str, str]:
-        """A line for each name, from which to tell how two ranks' tables differ."""
-        lines = list(map(str, self.kinds))
-        return {name: lines[kind] for name, kind in zip(self.names, self.kind_of, strict=True)}
-
 
 def _digest(*values: object) -> int:
     return int.from_bytes(blake2b(ascii(values).encode(), digest_size=8).digest(), "little") >> 2

@@ -1,14 +1,11 @@
 """Reshard, move and reduce arrays between MPI ranks.
 
-One engine runs every collective:
-
-    communicator   the public calls
-    resharding, reductions, moves
-                   check a call's arguments and describe it as an exchange, which is cached
-    algorithms     who sends what to whom, as plain `steps` that need no MPI to be counted
-    exchange       binds arrays to those steps, and turns any rank's refusal into every rank's error
-    program        pumps the steps' bytes between `tapes` over the arrays and links to other ranks
-    transport      the links, through a node's shared `window` or as messages, and the vote that opens each call
+    communicator     the public calls
+    startup, groups  making a communicator, and smaller ones from it
+    parameters       a model's arrays, registered once for data-parallel training
+    collectives/     what each collective does, as plain steps
+    engine/          runs such steps on users' arrays
+    point_to_point   `send` and `recv`, which involve two ranks only, and so do without the engine
 
 Nothing here links against MPI: every message goes through mpi4py's objects, so one build serves every MPI.
 """
@@ -22,10 +19,10 @@ except (ImportError, RuntimeError) as error:  # mpi4py raises RuntimeError when 
         "already installed."
     ) from error
 
-from layoutmath.mpi.background import Handle
+from layoutmath.distributed.background import Handle
+from layoutmath.mpi.collectives.prepared import Reshard
+from layoutmath.mpi.collectives.whole_models import ModelReshard
 from layoutmath.mpi.communicator import Communicator
-from layoutmath.mpi.entries import Reshard
-from layoutmath.mpi.model import ModelReshard
 from layoutmath.mpi.parameters import Gradients, Parameters
 
 __all__ = ["Communicator", "Gradients", "Handle", "ModelReshard", "Parameters", "Reshard"]

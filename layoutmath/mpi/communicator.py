@@ -7,11 +7,15 @@ from mpi4py import MPI
 
 from layoutmath.core.layout import Layout
 from layoutmath.core.mesh import Mesh
-from layoutmath.models.plans import STAGING_BYTES
+from layoutmath.distributed import background
+from layoutmath.distributed.calls import Call
+from layoutmath.distributed.model_moves import STAGING_BYTES
 from layoutmath.models.tables import Layouts, Shapes
-from layoutmath.mpi import background, copies, duplicates, model, moves, resharding
-from layoutmath.mpi.calls import Call
-from layoutmath.mpi.entries import Reshard, all_reduce, move, reduction, reshard
+from layoutmath.mpi.collectives import movement, replicas, whole_models
+from layoutmath.mpi.collectives.entries import all_reduce, move, prepare, reduction, reshard
+from layoutmath.mpi.collectives.group import MpiGroup
+from layoutmath.mpi.collectives.prepared import Reshard
+from layoutmath.mpi.engine import duplicates, waiting
 from layoutmath.mpi.groups import Groups
 from layoutmath.mpi.startup import Settings, start
 
@@ -55,8 +59,11 @@ class Communicator:
         bucket_mb: float | Mapping[str, float] = 64,
         message_bytes: int | None = None,
     ) -> None:
-        self._engine, self._mailbox, settings = start(comm, Settings(timeout, shared_memory, bucket_mb, message_bytes))
-        self._groups = Groups(self._engine, settings.timeout, lambda comm: Communicator(comm, **settings._asdict()))
+        self._engine, self._point_to_point, settings = start(
+            comm, Settings(timeout, shared_memory, bucket_mb, message_bytes)
+        )
+        self._group = MpiGroup(self._engine)
+        self._groups = Groups(self._group, settings.timeout, lambda comm: Communicator(comm, **settings._asdict()))
 
     def __del__(self) -> None:
         if hasattr(self, "_engine"):  # the cache refers back to the engine; without it, all is freed at once
@@ -119,9 +126,7 @@ class Communicator:
         """
         if async_op:
             shape, axes = background.snapshot_numbers(shape), background.snapshot_numbers(axes)
-        return self._run(
-            async_op, reshard, resharding.look_up, local, out, (shape, dtype, src, dst, reduce, over, axes)
-        )
+        return self._run(async_op, reshard, local, out, shape, dtype, src, dst, reduce, over, axes)
 
     def prepare(
         self,
@@ -142,7 +147,7 @@ class Communicator:
         >>> move(np.ones(3), out=np.empty(3))
         array([1., 1., 1.])
         """
-        return resharding.prepare(self._engine, shape, dtype, src, dst, reduce, over, axes)
+        return prepare(self._engine, shape, dtype, src, dst, reduce, over, axes)
 
     def prepare_model(
         self,
@@ -153,7 +158,7 @@ class Communicator:
         *,
         axes: Mapping[str, Sequence[int]] | None = None,
         staging_bytes: int = STAGING_BYTES,
-    ) -> model.ModelReshard:
+    ) -> whole_models.ModelReshard:
         """`prepare` for a dict of tensors, with the arguments of `layoutmath.models.plan_model`.
 
         All that goes to one rank is one stream of messages, for which at most `staging_bytes` are set aside.
@@ -163,7 +168,7 @@ class Communicator:
         >>> Communicator().prepare_model({"w": (2, 1)}, "f8", whole, whole, axes={"w": (1, 0)})({"w": np.ones((2, 1))})
         {'w': array([[1., 1.]])}
         """
-        return model.prepare(self._engine, shapes, dtypes, src, dst, axes, staging_bytes)
+        return whole_models.prepare(self._group, shapes, dtypes, src, dst, axes, staging_bytes)
 
     # Copies
 
@@ -186,7 +191,7 @@ class Communicator:
         >>> Communicator().broadcast_copies({"w": np.ones(2)}, {"w": (2,)}, "float64", lm.Layout(lm.Mesh({"dp": 1})))
         {'w': array([1., 1.])}
         """
-        return self._run(async_op, copies.broadcast, shards, out, shapes, dtypes, layouts)
+        return self._run(async_op, replicas.broadcast, shards, out, shapes, dtypes, layouts)
 
     def gather_whole(
         self,
@@ -207,7 +212,7 @@ class Communicator:
         >>> Communicator().gather_whole(np.arange(4), (2, 2), lm.Layout(lm.Mesh({"dp": 1}), flat="dp"), root=0).tolist()
         [[0, 1], [2, 3]]
         """
-        return self._run(async_op, copies.gather_whole, local, out, shape, dtype, layout, root)
+        return self._run(async_op, replicas.gather_whole, local, out, shape, dtype, layout, root)
 
     # Reducing
 
@@ -240,7 +245,7 @@ class Communicator:
         >>> Communicator().reduce(np.array([1, 2]), root=0)
         array([1, 2])
         """
-        return self._run(async_op, reduction, "reduce", x, op, out, buckets, root)
+        return self._run(async_op, reduction, "reduce", x, op, out, buckets, root, None)
 
     def reduce_scatter(
         self,
@@ -265,7 +270,7 @@ class Communicator:
         shares = axis, counts, displs
         if async_op:
             shares = axis, background.snapshot_numbers(counts), background.snapshot_numbers(displs)
-        return self._run(async_op, reduction, "reduce_scatter", x, op, out, buckets, shares)
+        return self._run(async_op, reduction, "reduce_scatter", x, op, out, buckets, None, shares)
 
     # Moving
 
@@ -278,7 +283,7 @@ class Communicator:
         >>> Communicator().broadcast({"step": np.array(7)})
         {'step': array(7)}
         """
-        return self._run(async_op, move, "broadcast", moves.broadcast, x, out, (root, buckets))
+        return self._run(async_op, move, "broadcast", movement.broadcast, x, out, (root, buckets))
 
     def all_gather(
         self, x: Any, *, axis: int | None = None, out: Any = None, buckets: Buckets = None, async_op: bool = False
@@ -291,7 +296,7 @@ class Communicator:
         >>> Communicator().all_gather(np.array([1, 2]), axis=0)
         array([1, 2])
         """
-        return self._run(async_op, move, "all_gather", moves.gather, x, out, ("all_gather", None, axis, buckets))
+        return self._run(async_op, move, "all_gather", movement.gather, x, out, ("all_gather", None, axis, buckets))
 
     def gather(self, x: Any, *, root: int = 0, axis: int | None = None, out: Any = None, async_op: bool = False) -> Any:
         """What `all_gather` gives, on `root` alone. The other ranks get None, and their `out` is ignored.
@@ -300,7 +305,7 @@ class Communicator:
         >>> Communicator().gather(np.array([1, 2]), root=0)
         [array([1, 2])]
         """
-        return self._run(async_op, move, "gather", moves.gather, x, out, ("gather", root, axis, False))
+        return self._run(async_op, move, "gather", movement.gather, x, out, ("gather", root, axis, False))
 
     def scatter(
         self,
@@ -322,7 +327,7 @@ class Communicator:
         array([1, 2])
         """
         counts = background.snapshot_numbers(counts) if async_op else counts
-        return self._run(async_op, move, "scatter", moves.scatter, x, out, (root, axis, counts))
+        return self._run(async_op, move, "scatter", movement.scatter, x, out, (root, axis, counts))
 
     def all_to_all(self, x: Sequence[Any], *, out: Sequence[Any] | None = None, async_op: bool = False) -> Any:
         """Send `x[r]`, of any shape, to each rank `r`, and return the list of what each has sent to this one.
@@ -331,14 +336,14 @@ class Communicator:
         >>> Communicator().all_to_all([np.array([1, 2])])
         [array([1, 2])]
         """
-        return self._run(async_op, move, "all_to_all", moves.all_to_all, x, out, ())
+        return self._run(async_op, move, "all_to_all", movement.all_to_all, x, out, ())
 
     def barrier(self, *, async_op: bool = False) -> Any:
         """Wait until all ranks have come this far.
 
         >>> Communicator().barrier()
         """
-        return self._run(async_op, type(self._engine).agree, _BARRIER)
+        return self._run(async_op, type(self._engine).check, _BARRIER)
 
     def send(self, x: Any, dest: int, *, tag: int = 0, async_op: bool = False) -> Any:
         """Send arrays to the rank `dest`. This may wait until they are received, unless `dest` is this rank.
@@ -349,7 +354,7 @@ class Communicator:
         >>> comm.recv(0, tag=3)
         (array([1, 2]), array(0.5))
         """
-        return self._mailbox.send(x, dest, tag, async_op)
+        return self._point_to_point.send(x, dest, tag, async_op)
 
     def recv(self, source: int, *, tag: int = 0, out: Any = None, async_op: bool = False) -> Any:
         """The next arrays that the rank `source` has sent with this tag.
@@ -361,7 +366,7 @@ class Communicator:
         >>> coming.wait()
         array([1, 2])
         """
-        return self._mailbox.recv(source, tag, out, async_op)
+        return self._point_to_point.recv(source, tag, out, async_op)
 
     # Groups
 
@@ -371,7 +376,8 @@ class Communicator:
         >>> Communicator().create_group("first", [0])
         <Communicator: rank 0 of 1>
         """
-        return self._groups.create(name, ranks)
+        group: Communicator | None = self._groups.create(name, ranks)
+        return group
 
     def group(self, name: str) -> "Communicator | None":
         """The group of that name, or None if this rank is outside it. "world" is this communicator.
@@ -407,7 +413,8 @@ class Communicator:
         >>> Communicator().along(lm.Mesh({"dp": 1, "tp": 1}), "tp")
         <Communicator: rank 0 of 1>
         """
-        return self._groups.along(mesh, axes)
+        group: Communicator | None = self._groups.along(mesh, axes)
+        return group
 
     # Ending
 
@@ -419,7 +426,7 @@ class Communicator:
         >>> Communicator().free()
         """
         self._engine.close()
-        self._mailbox.close()
+        self._point_to_point.close()
         self._groups.free_all()
         duplicates.give_back()
 
@@ -431,4 +438,4 @@ class Communicator:
         >>> if not np.isfinite(loss):
         ...     comm.abort(3)
         """
-        background.abort(status)
+        waiting.abort(status)

@@ -11,14 +11,12 @@ from numpy.typing import NDArray
 from layoutmath.core.arrays import as_array, as_output, like
 from layoutmath.core.checks import as_int
 from layoutmath.core.kernels.reduce import is_finite, squared_norm
+from layoutmath.distributed.calls import Call
 from layoutmath.errors import LayoutError
-from layoutmath.mpi import moves, reductions
-from layoutmath.mpi.arguments import as_arrays, extents, names, read_rank
-from layoutmath.mpi.calls import Call, array_fields
+from layoutmath.mpi.collectives import movement, reductions
 from layoutmath.mpi.communicator import Communicator
-from layoutmath.mpi.entries import check_reduction
-from layoutmath.mpi.exchange import Engine, Exchange
-from layoutmath.mpi.steps import Spec
+from layoutmath.mpi.engine.arguments import as_arrays, check_reduction, extents, read_rank
+from layoutmath.mpi.engine.exchange import Engine, Exchange
 
 KINDS = ("weight", "statistic", "constant")
 
@@ -186,7 +184,7 @@ class Parameters:
         return self._comm._run(async_op, self._average_statistics, check_finite)
 
     def _change(self) -> dict[str, _Entry]:
-        self._comm._engine.worker.drain()
+        self._comm._engine.queue.drain()
         self._prepared, self._plain = {}, None
         return self._entries
 
@@ -196,15 +194,16 @@ class Parameters:
             call = Call("broadcast", (("root", root),))
             if call not in self._prepared:
                 entries = dict(sorted(self._entries.items()))
-                form, values = (dict, tuple(entries)), [entry.value for entry in entries.values()]
-                arrays = as_arrays(form, values, "parameters")
-                specs = [Spec(n, a.shape, a.dtype) for n, a in zip(names(form, "parameters"), arrays, strict=True)]
+                structure, values = (dict, tuple(entries)), [entry.value for entry in entries.values()]
+                arrays = as_arrays(structure, values, "parameters")
+                specs = reductions.specs_of(structure, arrays, "parameters")
                 rule = engine.bucket_mb["broadcast"]
                 described = Call(
-                    "broadcast", (*call.fields, *array_fields(form, arrays, "parameters"), ("buckets", rule))
+                    "broadcast",
+                    (*call.fields, *reductions.array_fields(structure, specs, "parameters"), ("buckets", rule)),
                 )
                 sides = (specs, []) if engine.rank == root else ([], specs)
-                exchange = moves.build_broadcast(engine, described, *sides, root, rule)
+                exchange = movement.build_broadcast(engine, described, *sides, root, rule)
                 self._prepared[call] = _Prepared(exchange, entries, values, {})
         exchange, _, arrays, _ = self._prepared[call]
         exchange.run(arrays if engine.rank == root else [], [] if engine.rank == root else arrays)
@@ -213,12 +212,10 @@ class Parameters:
         entries = {name: entry for name, entry in sorted(self._entries.items()) if entry.kind == kind}
         gradients = {name: entry.gradient for name, entry in entries.items()}
         values = [entry.value if entry.gradient is None else entry.gradient for entry in entries.values()]
-        form, rule = (dict, tuple(entries)), engine.bucket_mb["all_reduce"]
+        structure, rule = (dict, tuple(entries)), engine.bucket_mb["all_reduce"]
         copies = {str(name): entry.copies for name, entry in entries.items() if entry.copies != engine.size}
-        described, models = Call(call.name, (*call.fields, ("copies", copies))), as_arrays(form, values, label)
-        for name, model in zip(names(form, label), models, strict=True):
-            check_reduction(model.dtype, "mean", "op", name)
-        exchange = reductions.build(engine, described, form, models, "mean", rule, labels=(label, label))
+        described, models = Call(call.name, (*call.fields, ("copies", copies))), as_arrays(structure, values, label)
+        exchange = reductions.build(engine, described, structure, models, "mean", rule, labels=(label, label))
         complete = kind != "weight" or all(gradient is not None for gradient in gradients.values())
         prepared = self._prepared[call] = _Prepared(exchange, entries, values if complete else [], gradients)
         return prepared

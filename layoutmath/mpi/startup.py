@@ -8,13 +8,14 @@ import numpy as np
 from mpi4py import MPI
 
 from layoutmath.core.checks import as_int
+from layoutmath.distributed.calls import Call
 from layoutmath.errors import LayoutError
-from layoutmath.mpi import agreement, background, buckets, window
-from layoutmath.mpi.algorithms import Topology
-from layoutmath.mpi.calls import Call
-from layoutmath.mpi.duplicates import Duplicate, making_communicators
-from layoutmath.mpi.exchange import Engine
-from layoutmath.mpi.mailbox import LARGEST_MESSAGE, Mailbox
+from layoutmath.mpi.collectives import buckets, group
+from layoutmath.mpi.engine import waiting, window
+from layoutmath.mpi.engine.duplicates import Duplicate, making_communicators
+from layoutmath.mpi.engine.exchange import Engine
+from layoutmath.mpi.engine.steps import Topology
+from layoutmath.mpi.point_to_point import LARGEST_MESSAGE, PointToPoint
 
 MESSAGE_BYTES = 512 << 10  # few enough to be packed, sent and unpacked within the caches
 
@@ -26,8 +27,8 @@ class Settings(NamedTuple):
     message_bytes: Any = None
 
 
-def start(comm: MPI.Intracomm | None, given: Settings) -> tuple[Engine, Mailbox, Settings]:
-    """The engine and the mailbox of a new communicator, and its settings as they were understood."""
+def start(comm: MPI.Intracomm | None, given: Settings) -> tuple[Engine, PointToPoint, Settings]:
+    """The engine and the point-to-point half of a new communicator, and its settings as they were understood."""
     if not MPI.Is_initialized() or MPI.Is_finalized():
         raise LayoutError("MPI is not running; make a Communicator after MPI.Init() and before MPI.Finalize()")
     comm = MPI.COMM_WORLD if comm is None else comm
@@ -36,14 +37,14 @@ def start(comm: MPI.Intracomm | None, given: Settings) -> tuple[Engine, Mailbox,
     if comm == MPI.COMM_NULL:
         raise LayoutError("comm is COMM_NULL: it has been freed, or this rank is not in it")
     if MPI.COMM_WORLD.size > 1:
-        background.abort_on_uncaught_exception()
+        waiting.abort_on_uncaught_exception()
     try:
         settings, error = _check(given), None
     except (LayoutError, TypeError) as refusal:
         settings, error = _check(Settings()), refusal
 
     who = f"Communicator() on rank {comm.rank}"
-    background.wait_for(comm.Ibarrier(), settings.timeout, who, "the other ranks to make it too")
+    waiting.wait_for(comm.Ibarrier(), settings.timeout, who, "the other ranks to make it too")
     with making_communicators():
         own = Duplicate(comm.Dup())
         node = window.first_rank_of_node(own)
@@ -54,13 +55,13 @@ def start(comm: MPI.Intracomm | None, given: Settings) -> tuple[Engine, Mailbox,
 
     connect = partial(window.connect, own, topology, all(wanted), settings.timeout)
     message_bytes = limits[0] if sound and limits[0] else MESSAGE_BYTES
-    engine = Engine(own, topology, message_bytes, settings.bucket_mb, connect, agreement.explain)
+    engine = Engine(own, topology, message_bytes, settings.bucket_mb, connect, group.explain)
     if not sound:
         with engine.checking("Communicator"):
             if error is not None:
                 raise error
-        engine.agree(Call("Communicator", (("message_bytes", settings.message_bytes),)))
-    return engine, Mailbox(own, settings.timeout, settings.message_bytes), settings
+        engine.check(Call("Communicator", (("message_bytes", settings.message_bytes),)))
+    return engine, PointToPoint(own, settings.timeout, settings.message_bytes), settings
 
 
 def _check(given: Settings) -> Settings:

@@ -8,11 +8,11 @@ from collections.abc import Callable, Sequence
 from itertools import pairwise
 from typing import TYPE_CHECKING, Any
 
-import numpy as np
-
 from layoutmath.core.arrays import as_dtype
 from layoutmath.core.checks import as_ints
 from layoutmath.core.layout import Layout
+from layoutmath.distributed.calls import Call
+from layoutmath.distributed.group import Group, as_group
 from layoutmath.errors import LayoutError
 from layoutmath.pipeline.links import MessageLink, Parcel, ReshardLink, Shape
 from layoutmath.pipeline.schedules import Block, Schedule, require_schedule
@@ -61,7 +61,10 @@ def run(
     if not hasattr(comm, "reshard"):
         raise TypeError(f"comm must be a layoutmath.mpi.Communicator, not {type(comm).__name__}")
     functions = {"forward": forward, "backward": backward} | ({} if weight is None else {"weight": weight})
-    agree(comm, lambda: describe(schedule, comm.size, functions, layouts, shape, dtype, blocking))
+    group = as_group(comm)
+    with group.checking("run"):
+        call = read_call(schedule, group, functions, layouts, shape, dtype, blocking)
+    group.check(call)
 
     stage = comm.rank
     if layouts is not None:
@@ -77,23 +80,23 @@ def run(
             else:
                 links[a, b] = ReshardLink(comm, layouts[a], layouts[b], shape, dtype)
 
-    worker = Worker(schedule, stage, forward, backward, weight)
+    runner = StageRunner(schedule, stage, forward, backward, weight)
     if blocking:
-        worker.run_blocking(links)
+        runner.run_blocking(links)
     else:
-        worker.run_overlapped(links)
-    return [output for _, output in sorted(worker.outputs.items())]
+        runner.run_overlapped(links)
+    return [output for _, output in sorted(runner.outputs.items())]
 
 
-def describe(
+def read_call(
     schedule: Schedule,
-    size: int,
+    group: Group,
     functions: dict[str, Any],
     layouts: Sequence[Layout] | None,
     shape: Shape | None,
     dtype: Any,
     blocking: bool,
-) -> str:
+) -> Call:
     """Check one rank's arguments, and return all that the ranks must have in common."""
     require_schedule(schedule)
     for name, function in functions.items():
@@ -101,16 +104,16 @@ def describe(
             raise TypeError(f"{name} must be a function, not {type(function).__name__} {function!r:.80}")
     fields = [zlib.crc32(schedule._blocks[field].tobytes()) for field in schedule._blocks.dtype.names or ()]
     orders = zlib.crc32(repr((fields, schedule.placement)).encode())
-    common = f"orders {orders:08x} of {len(schedule)} blocks, blocking={bool(blocking)}"
+    common = ("the schedule", f"{len(schedule)} blocks in the orders {orders:08x}"), ("blocking", bool(blocking))
     if layouts is None:
         if shape is not None or dtype is not None:
             raise LayoutError("shape and dtype only serve to reshard; pass layouts too, or neither")
-        if schedule.stages != size:
+        if schedule.stages != group.size:
             raise LayoutError(
-                f"the schedule has {schedule.stages} stages, but the communicator has {size} ranks; run it on a group"
-                " of that size, or give each stage its ranks with layouts="
+                f"the schedule has {schedule.stages} stages, but the communicator has {group.size} ranks; run it on a"
+                " group of that size, or give each stage its ranks with layouts="
             )
-        return common
+        return Call("run", (*common, ("layouts", None)))
 
     if not isinstance(layouts, list | tuple) or not all(isinstance(layout, Layout) for layout in layouts):
         raise TypeError(f"layouts must be a list with a Layout for each stage, not {layouts!r:.80}")
@@ -120,32 +123,15 @@ def describe(
         raise LayoutError("layouts needs the shape and the dtype of the activations as well")
     stage_of: dict[int, int] = {}
     for stage, layout in enumerate(layouts):
+        group.check_members(layout.mesh.ranks, f"layouts[{stage}]")
         for rank in layout.mesh.ranks:
-            if rank >= size:
-                raise LayoutError(f"layouts[{stage}] has rank {rank}, but the communicator has only {size} ranks")
             if stage_of.setdefault(rank, stage) != stage:
                 raise LayoutError(f"rank {rank} is in stages {stage_of[rank]} and {stage}; give each mesh its ranks=")
         if not callable(shape):
             layout.local_shape(shape, layout.mesh.ranks[0])
-    digest = zlib.crc32(repr([layout._digest for layout in layouts]).encode())
+    stages = [(f"layouts[{stage}]", layout) for stage, layout in enumerate(layouts)]
     sizes = "a function" if callable(shape) else as_ints(shape, "shape")
-    return f"{common}, layouts {digest:08x}, shape {sizes}, dtype {as_dtype(dtype, 'dtype')}"
-
-
-def agree(comm: Communicator, check: Callable[[], str]) -> None:
-    """Raise the same error on all ranks if `check` fails on any, or gives them different answers."""
-    errors = {"L": LayoutError, "T": TypeError}
-    try:
-        mine = " " + check()
-    except (LayoutError, TypeError) as error:
-        mine = ("T" if isinstance(error, TypeError) else "L") + str(error)
-    answers = [bytes(answer).decode() for answer in comm.all_gather(np.frombuffer(mine.encode(), np.uint8))]
-    for rank, answer in enumerate(answers):
-        if answer[0] in errors:
-            raise errors[answer[0]](f"run on rank {rank}: {answer[1:]}")
-    for rank, answer in enumerate(answers):
-        if answer != answers[0]:
-            raise LayoutError(f"the ranks disagree on run: rank 0 has{answers[0]}, but rank {rank} has{answer}")
+    return Call("run", (*common, ("layouts", "given"), *stages, ("shape", sizes), ("dtype", as_dtype(dtype, "dtype"))))
 
 
 def input_of(block: Block) -> Parcel:
@@ -157,7 +143,7 @@ def output_of(parcel: Parcel) -> Parcel:
     return parcel._replace(piece=parcel.piece + (-1 if parcel.gradient else 1))
 
 
-class Worker:
+class StageRunner:
     """One rank's state during a step. It drops every value as soon as the last block that needs it is done."""
 
     def __init__(

@@ -11,7 +11,8 @@ from layoutmath.distributed.group import Group, as_group
 
 class ThreadGroup(Group):
     def __init__(self, rank, table, barrier):
-        self.rank, self.size, self.table, self.barrier = rank, len(table), table, barrier
+        super().__init__(rank, range(len(table)))
+        self.table, self.barrier = table, barrier
 
     def all_gather_bytes(self, data):
         self.table[self.rank] = data
@@ -50,7 +51,7 @@ def test_an_error_on_one_rank_is_raised_on_all(raised, seen):
                 raise raised("no luck")
 
     for error in on_threads(3, program):
-        assert type(error) is seen and str(error).startswith("rank 1: ") and "no luck" in str(error)
+        assert isinstance(error, seen) and str(error).startswith("rank 1: ") and "no luck" in str(error)
 
 
 def test_without_a_job_an_error_stays_what_it_is():

@@ -3,8 +3,8 @@ import pytest
 from hypothesis import given, settings
 
 import layoutmath as lm
+from layoutmath.distributed.model_moves import pick, read_staging
 from layoutmath.models import plan_model
-from layoutmath.models.plans import pick, read_staging
 from tests.models.cases import assert_same, random_model
 from tests.strategies import generated
 
@@ -141,7 +141,7 @@ def test_a_rank_with_no_part_gets_no_rows_and_a_wrong_one_is_refused():
 def test_what_an_executor_is_handed():
     plan = plan_model({"mine": (4,), "theirs": (4,)}, "float32", {"mine": ROWS, "theirs": on(2)}, ROWS)
     shards = plan._shards(0, receiving=False)
-    assert pick({"mine": 1, "theirs": None}, shards, plan.names, "shards") == [1]
+    assert pick({"mine": 1, "theirs": None}, shards, plan.names, "shards") == {shards[0].tensor: 1}
     with pytest.raises(lm.LayoutError, match="shards has 'theirs', whose mesh this rank is not in"):
         pick({"mine": 1, "theirs": 2}, shards, plan.names, "shards")
     with pytest.raises(TypeError, match="shards must map names to this rank's shards, not list"):

@@ -60,7 +60,8 @@ def make(cluster, **settings):
     """A new communicator of the first ranks. The nodes are made up, but each one's ranks share a real window."""
     from mpi4py import MPI
 
-    from layoutmath.mpi import Communicator, window
+    from layoutmath.mpi import Communicator
+    from layoutmath.mpi.engine import window
 
     comm = MPI.COMM_WORLD.Create_group(MPI.COMM_WORLD.group.Incl(range(cluster.size)))
     settings = {"shared_memory": cluster.shared_memory, "message_bytes": cluster.message_bytes, **settings}
@@ -72,7 +73,7 @@ def make(cluster, **settings):
 
 @cache
 def communicator(cluster):
-    from layoutmath.mpi import window
+    from layoutmath.mpi.engine import window
 
     comm = make(cluster)
     with mock.patch.object(window, "TOTAL_BYTES", 1 << 30):

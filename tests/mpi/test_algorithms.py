@@ -9,15 +9,19 @@ import numpy as np
 import pytest
 
 import layoutmath as lm
-from layoutmath.mpi import algorithms, buckets, pieces
-from layoutmath.mpi.steps import Fold, Receive, Send, Span, Step, Vector, count_bytes, in_waves
+from layoutmath.mpi.collectives import algorithms, buckets, pieces
+from layoutmath.mpi.engine.steps import Receive, Reducer, Region, Send, Step, Topology, Vector, count_bytes, split_step
 
 NAMES = ("all_reduce", "reduce", "reduce_scatter", "broadcast", "all_gather")
 
 
 def simulator(name, topology, length):
     """A function from a rank to its steps, for `length` float32 elements in all."""
-    size, data, fold = topology.size, Vector([Span(0, 0, length, 4)]), Fold(np.dtype(np.float32), "sum", topology.size)
+    size, data, fold = (
+        topology.size,
+        Vector([Region(0, 0, length, 4)]),
+        Reducer(np.dtype(np.float32), "sum", topology.size),
+    )
     shares = [length * rank // size for rank in range(size + 1)]
     blocks = [data.cut(*shares[rank : rank + 2]) for rank in range(size)]
     bounds = {"reduce": [0] * size + [length], "reduce_scatter": shares}.get(name)
@@ -31,8 +35,8 @@ def simulator(name, topology, length):
 
 def streams(rank, step):
     """The step's (sender, receiver, bytes), as sent and as received."""
-    sent = [(rank, send.peer, count_bytes(send.spans)) for send in step.sends]
-    received = [(peer, rank, count_bytes(got.spans)) for got in step.receives for peer in got.peers if peer != rank]
+    sent = [(rank, send.peer, count_bytes(send.regions)) for send in step.sends]
+    received = [(peer, rank, count_bytes(got.regions)) for got in step.receives for peer in got.peers if peer != rank]
     return [s for s in sent if s[2]], [s for s in received if s[2]]
 
 
@@ -68,7 +72,7 @@ def test_steps_fit_together_on_any_nodes(name):
     rng = random.Random(0)
     for _ in range(25):
         nodes = rng.randint(1, 14)
-        topology = algorithms.Topology([rng.randrange(nodes) for _ in range(rng.randint(1, 40))])
+        topology = Topology([rng.randrange(nodes) for _ in range(rng.randint(1, 40))])
         steps_of = simulator(name, topology, rng.choice((0, 1, 7, 5000, 100_003, 700_001)))
         run_to_the_end([steps_of(rank) for rank in range(topology.size)])
 
@@ -81,7 +85,7 @@ def test_costs_per_rank(name, n, m, length):
     p, depth = n * m, ceil(log2(n))
     length = -(-length // p) * p if name == "all_gather" else length
     nbytes = 4 * length
-    topology = algorithms.Topology([rank // m for rank in range(p)])
+    topology = Topology([rank // m for rank in range(p)])
     steps_of = simulator(name, topology, length)
     for rank in {*range(min(p, 10)), *range(max(p - 10, 0), p), *random.Random(0).sample(range(p), min(p, 12))}:
         near, near_bytes, far, far_bytes = costs(rank, steps_of(rank), topology)
@@ -105,7 +109,7 @@ def test_costs_per_rank(name, n, m, length):
 
 @pytest.mark.parametrize("name", ["all_reduce", "broadcast"])
 def test_4096_ranks_fit_together_without_a_message_per_pair(name):
-    topology = algorithms.Topology([rank // 4 for rank in range(4096)])
+    topology = Topology([rank // 4 for rank in range(4096)])
     steps_of = simulator(name, topology, 1)
     programs = [steps_of(rank) for rank in range(4096)]
     run_to_the_end(programs)
@@ -114,7 +118,7 @@ def test_4096_ranks_fit_together_without_a_message_per_pair(name):
 
 @pytest.mark.parametrize("size", [1, 2, 7, 12, 4096])
 def test_the_headers_of_all_to_all_take_a_message_for_each_bit(size):
-    topology, depth = algorithms.Topology(range(size)), ceil(log2(size))
+    topology, depth = Topology(range(size)), ceil(log2(size))
     programs = [list(algorithms.all_to_all(topology, rank, 128)) for rank in range(size if size < 99 else 2)]
     for rank, steps in enumerate(programs):
         _, _, far, far_bytes = costs(rank, steps, topology)
@@ -127,8 +131,8 @@ def test_the_headers_of_all_to_all_take_a_message_for_each_bit(size):
 @pytest.mark.parametrize("length", [1, 1 << 24])
 def test_a_reducing_reshard_to_copies_costs_no_more_than_a_ring(n, m, length):
     p, nbytes = n * m, 4 * length
-    topology, copies = algorithms.Topology([rank // m for rank in range(p)]), lm.Layout(lm.Mesh({"x": p}))
-    plan, fold = lm.plan((length,), copies, copies, over="x"), Fold(np.dtype(np.float32), "sum", p)
+    topology, copies = Topology([rank // m for rank in range(p)]), lm.Layout(lm.Mesh({"x": p}))
+    plan, fold = lm.plan((length,), copies, copies, over="x"), Reducer(np.dtype(np.float32), "sum", p)
     sample = range(p) if p < 99 else (0, p - 1)
     programs = [
         list(pieces.reduction(topology, rank, plan, pieces.pieces_of(plan, rank)[0], ["x"], fold, 0, 1))
@@ -150,11 +154,11 @@ def test_waves_stay_under_the_cap_and_never_deadlock(fan_in):
         for rank, step in enumerate(steps):
             peers = rng.sample([peer for peer in range(size) if peer != rank], 18)
             for start in range(0, 18, fan_in):
-                spans = [Span(0, 0, rng.randint(1, 100), 1)]
-                step.receives.append(Receive(peers[start : start + fan_in], spans))
+                regions = [Region(0, 0, rng.randint(1, 100), 1)]
+                step.receives.append(Receive(peers[start : start + fan_in], regions))
                 for peer in step.receives[-1].peers:
-                    steps[peer].sends.append(Send(rank, spans))
-        programs = [list(in_waves(step, rank, size, lambda _, n: n, 400)) for rank, step in enumerate(steps)]
+                    steps[peer].sends.append(Send(rank, regions))
+        programs = [list(split_step(step, rank, size, lambda _, n: n, 400)) for rank, step in enumerate(steps)]
         run_to_the_end(programs)
         for rank, waves in enumerate(programs):
             used = [sum(stream[2] for side in streams(rank, wave) for stream in side) for wave in waves]

@@ -55,7 +55,7 @@ def check_blocks(comm):
     rows, columns = layouts(comm)
     wholes = {f"w{i}": marked((2, 33_001 * 2 * i), ("f8", "i4")[i % 2]) for i in range(1, 6)}
     shapes, dtypes = ({name: getattr(x, what) for name, x in wholes.items()} for what in ("shape", "dtype"))
-    with mock.patch("layoutmath.mpi.model.BLOCK", 2_500_000):
+    with mock.patch("layoutmath.mpi.collectives.whole_models.BLOCK", 2_500_000):
         got = comm.prepare_model(shapes, dtypes, rows, columns)(
             {n: rows.shard(x, comm.rank) for n, x in wholes.items()}
         )

@@ -163,7 +163,7 @@ def test_unusual_arguments(ranks, path):
 
 def repeating(comm):
     """Each rank now and then goes back to an earlier shape, or gives `out`, so that guesses fail in every way."""
-    from layoutmath.mpi import headers
+    from layoutmath.mpi.collectives import headers
 
     rng, lengths, size, rank = random.Random(0), [2] * comm.size, comm.size, comm.rank
     with mock.patch.object(headers, "_share", wraps=headers._share) as sharing:

@@ -66,12 +66,12 @@ def test_the_timeout_holds_from_the_start(ranks):
 
 def stalling(comm, when):
     """Rank 1 makes no first call; or it agrees to one, and then sends nothing."""
-    from layoutmath.mpi.calls import Call
-    from layoutmath.mpi.exchange import Exchange
-    from layoutmath.mpi.steps import Receive, Spec, Step, whole
+    from layoutmath.distributed.calls import Call
+    from layoutmath.mpi.engine.exchange import Exchange
+    from layoutmath.mpi.engine.steps import Receive, Spec, Step, whole
 
     pair, spec = make(one_node(2), timeout=60), Spec("out", (1,), np.dtype(float))
-    if when == "after the vote":
+    if when == "after the check":
         pair.barrier()
         steps = [Step([], [Receive([1], [whole(0, spec)])])] if comm.rank == 0 else []
         exchange = Exchange(pair._engine, Call("a test"), [], [spec], steps)
@@ -83,7 +83,7 @@ def stalling(comm, when):
             with pytest.raises(TimeoutError, match=r"a test on rank 0 has waited 0\.5 s for rank 1$"):
                 exchange.run([], [None])
     elif comm.rank == 0:
-        from layoutmath.mpi import window
+        from layoutmath.mpi.engine import window
 
         with mock.patch.object(window, "_open", side_effect=TimeoutError), pytest.raises(TimeoutError):
             pair.barrier()
@@ -91,7 +91,7 @@ def stalling(comm, when):
             pair.barrier()
 
 
-@pytest.mark.parametrize("when", ["before the window", "after the vote"])
+@pytest.mark.parametrize("when", ["before the window", "after the check"])
 def test_a_timeout_at_any_stage(ranks, when):
     one_node(2).run(ranks, stalling, when)
 
@@ -113,7 +113,7 @@ def test_ctrl_c_ends_a_wait(ranks, path):
 
 def after_a_stray_message(comm):
     """Rank 0 calls on a communicator that the others have dropped. MPI gives the next ones the same number."""
-    from layoutmath.mpi import duplicates
+    from layoutmath.mpi.engine import duplicates
 
     dropped = make(one_node(3, False), timeout=60)
     dropped.barrier()
@@ -182,7 +182,7 @@ def test_the_users_own_messages_progress_and_never_match_ours(ranks, path):
 
 
 def fall_back(comm, why, rank):
-    from layoutmath.mpi import window
+    from layoutmath.mpi.engine import window
 
     limits = resource.getrlimit(resource.RLIMIT_FSIZE)
     with (
@@ -221,14 +221,14 @@ def test_a_window_that_needs_a_name_has_it_only_briefly(ranks, tmp_path):
 
 @pytest.mark.parametrize("count", [2, 3, 8, 9, 64, 256, 800])
 def test_a_window_is_at_most_4_mib_a_rank(count):
-    from layoutmath.mpi.transport import region_bytes
+    from layoutmath.mpi.engine.transport import share_bytes
 
-    assert 0 < region_bytes(count) <= 4 << 20
-    assert region_bytes(1000 + count) == 0
+    assert 0 < share_bytes(count) <= 4 << 20
+    assert share_bytes(1000 + count) == 0
 
 
 def test_another_containers_file_is_no_window(tmp_path):
-    from layoutmath.mpi import window
+    from layoutmath.mpi.engine import window
 
     (tmp_path / "other").write_bytes(b"not ours")
     status = (tmp_path / "other").stat()
@@ -259,7 +259,8 @@ def test_an_uncaught_exception_ends_the_job_with_its_traceback():
     [
         ("comm.abort(3)", 3, ""),
         (
-            "from layoutmath.mpi import background; background.GRACE = 0.1; comm.recv(0, async_op=True); sys.exit()",
+            "from layoutmath.distributed import background; background.GRACE = 0.1; "
+            "comm.recv(0, async_op=True); sys.exit()",
             1,
             "a call with async_op=True cannot finish",
         ),
@@ -365,7 +366,7 @@ def leaks(comm, count):
     finally:
         tracemalloc.stop()
     assert len(os.listdir("/dev/fd")) == files
-    assert not (comm._engine.transport.requests or comm._mailbox.started or comm._mailbox.inboxes)
+    assert not (comm._engine.transport.requests or comm._point_to_point.started or comm._point_to_point.queues)
 
 
 @pytest.mark.parametrize("count", [300, pytest.param(10_000, marks=pytest.mark.slow)])

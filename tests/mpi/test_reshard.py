@@ -122,14 +122,16 @@ def test_shards_beyond_the_caches(ranks):
 
 
 def many_tensors(comm, staging):
-    from layoutmath.mpi.calls import Call
-    from layoutmath.mpi.resharding import Move, build
+    from layoutmath.distributed.calls import Call
+    from layoutmath.mpi.collectives.resharding import PlannedTensor, build
 
     mesh = lm.Mesh({"x": comm.size})
     rows, columns, copies = (lm.Layout(mesh, dims, uneven="ceil") for dims in [("x",), (None, "x"), ()])
     wholes = [random_bits(0, (37, 41), RECORD), marked((300, 200), np.int32), marked((5, 3), np.int8)]
-    moves = [Move(lm.plan(whole.shape, rows, columns), whole.dtype) for whole in wholes]
-    moves.append(Move(lm.plan((300, 200), copies, columns, over="x"), np.dtype(np.int32), op="sum", over=["x"]))
+    moves = [PlannedTensor(lm.plan(whole.shape, rows, columns), whole.dtype) for whole in wholes]
+    moves.append(
+        PlannedTensor(lm.plan((300, 200), copies, columns, over="x"), np.dtype(np.int32), op="sum", over=["x"])
+    )
     comm._engine.begin("test")
     exchange = build(comm._engine, Call("test"), moves, staging)
     results = exchange.run([*(rows.shard(whole, comm.rank) for whole in wholes), wholes[1]], [None] * 4)

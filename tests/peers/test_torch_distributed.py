@@ -17,9 +17,9 @@ from torch.distributed.tensor import DeviceMesh, DTensor, Partial, Replicate, Sh
 from torch.distributed.tensor.placement_types import _StridedShard
 
 import layoutmath as lm
+from layoutmath.distributed.group import TorchGroup
 from layoutmath.interop.torch import describe, prepare_model, redistribute, reshard, single, to_layout
-from layoutmath.interop.torch.agreement import Group
-from layoutmath.interop.torch.messages import Schedule
+from layoutmath.interop.torch.executor import Executor
 from layoutmath.models import plan_model
 from tests.models.cases import assert_same, random_model
 from tests.strategies import expected_shard, generated, marked, random_reshard
@@ -83,8 +83,8 @@ def on_rank_large(staging):
         move = prepare_model(shapes, torch.int32, src, dst, staging_bytes=staging)
         got = move({name: torch.from_numpy(src.shard(whole, rank)) for name, whole in wholes.items()})
         assert_same(got, {name: dst.shard(whole, rank) for name, whole in wholes.items()})
-        assert 0 < move._schedule.staging <= staging
-    return sum(map(len, move._schedule.waves))
+        assert 0 < move._executor.staging <= staging
+    return sum(map(len, move._executor.waves))
 
 
 def test_large_pieces_are_split_under_the_cap_and_small_ones_share_a_message(run):
@@ -247,7 +247,7 @@ def on_rank_subgroup():
     rank, group = dist.get_rank(), dist.new_group([1, 3])
     if rank in (1, 3):
         src = lm.Layout(lm.Mesh({"tp": 2}, ranks=[3, 1]), ("tp",))
-        with pytest.raises(lm.LayoutError, match=r"has rank 0, but the group has only \[1, 3\]"):
+        with pytest.raises(lm.LayoutError, match=r"has rank 2, but the group has only ranks 1, 3"):
             reshard(torch.tensor([rank]), (2,), src, COPIES, group=group)
         return reshard(torch.tensor([rank]), (2,), src, lm.Layout(src.mesh), group=group).tolist()
 
@@ -342,15 +342,15 @@ def on_rank_fault(fault):
     ("fault", "message"),
     [
         ("shape", "LayoutError: reshard on rank 2: local is torch.float32 of shape (2, 4)"),
-        ("dtype", "rank 2 has float64"),
-        ("layout", "ranks disagree on 'local'"),
+        ("dtype", "tensor 'local' is float64 (4, 4)"),
+        ("layout", "reshard: tensor 'local' is "),
         ("meta", "rank 2: local is on the device 'meta'"),
         ("device", "rank 2: the group sends only tensors on ['cpu']"),
         ("sparse", "must be dense"),
         ("array", "TypeError: reshard on rank 2: local must be a torch tensor"),
         ("expanded", "may share memory"),
         ("op", "reduce is 'avg'"),
-        ("reduce", "rank 2 has sum, but rank 0 has None"),
+        ("reduce", "reduce is sum on rank 2 but None on ranks 0-1, 3"),
         ("over", "rank 2: over is 'tp', but there is nothing to reduce"),
         ("none", "rank 2: local is no tensor, so the dtype is unknown"),
         ("text", "rank 2: dtype is |S4, which torch lacks"),
@@ -359,9 +359,9 @@ def on_rank_fault(fault):
         ("mean", "rank 2: a mean of torch.int32 would be rounded"),
         ("max", "rank 2: torch has no max of torch.complex64"),
         ("outside", "rank 2: local must be None on a rank that is outside the mesh"),
-        ("names", "ranks disagree on 'v', 'w'"),
+        ("names", "the list of names is ('v',) on rank 2 but ('w',)"),
         ("missing", "on rank 2: shards lacks 'w'"),
-        ("call", "rank 2 called describe, but rank 0 reshard"),
+        ("call", "the call is describe on rank 2 but reshard"),
         ("collision", "the names 'layers.0' collide"),
     ],
 )
@@ -395,24 +395,25 @@ def test_dtensors_that_are_misused(run):
 def test_a_group_that_serves_an_accelerator_uses_the_current_one(monkeypatch):
     monkeypatch.setattr(torch.accelerator, "current_accelerator", lambda **_: torch.device("cuda"))
     monkeypatch.setattr(torch.accelerator, "current_device_index", lambda: 3)
-    group = SimpleNamespace(device_types=["cpu", "cuda"])
-    found = [str(Group.device(group, device)) for device in (None, "cuda", "cuda:1", "cpu:0")]
+    group = SimpleNamespace(device_types=["cpu", "cuda"], _torch=torch)
+    found = [str(TorchGroup.device(group, device)) for device in (None, "cuda", "cuda:1", "cpu:0")]
     assert found == ["cuda:3", "cuda:3", "cuda:1", "cpu"]
 
 
-def test_data_stays_on_its_device(monkeypatch):
+def test_data_stays_on_its_device():
     """A tensor on the meta device has no values, so any way through the host would fail."""
     posted, whole = [], lm.Layout(lm.Mesh({}, ranks=[1]))
-    monkeypatch.setattr(dist, "P2POp", lambda _, buffer, *rest: posted.append(buffer))
-    monkeypatch.setattr(dist, "batch_isend_irecv", lambda operations: [])
+    group = SimpleNamespace(
+        rank=1, ranks=range(WORLD), size=WORLD, start=lambda messages: posted.extend(messages) or []
+    )
     plan = plan_model({"a": (512, 512), "b": (4, 4)}, "bfloat16", ROWS, {"a": whole, "b": COLUMNS})
     sources, targets = (
         {shard.tensor: torch.empty(shard.shape, dtype=torch.bfloat16, device="meta") for shard in plan._shards(1, side)}
         for side in (False, True)
     )
-    schedule = Schedule(plan, SimpleNamespace(rank=1, ranks=range(WORLD), handle=None), 1 << 20)
-    schedule.run(sources, targets, torch.empty(schedule.staging, dtype=torch.uint8, device="meta"))
-    assert [buffer.device.type for buffer in posted] == ["meta"] * 6
+    executor = Executor(plan, group, 1 << 20)
+    executor.run(sources, targets, torch.empty(executor.staging, dtype=torch.uint8, device="meta"))
+    assert [buffer.device.type for buffer, _, _ in posted] == ["meta"] * 6
 
 
 def test_without_a_process_group():

@@ -139,11 +139,11 @@ SHARDED = {"layouts": [on([rank]) for rank in range(4)], "shape": (4,), "dtype":
 @pytest.mark.parametrize(
     ("everyone", "rank_2", "message"),
     [
-        ({}, {"schedule": build("gpipe", 4, 2)}, "but rank 2 has orders"),
+        ({}, {"schedule": build("gpipe", 4, 2)}, "run: the schedule is 16 blocks in the orders"),
         ({}, {"backward": None}, "TypeError: run on rank 2: backward must be a function"),
         ({"schedule": build("1f1b", 3, 2)}, {}, "3 stages, but the communicator has 4 ranks"),
         ({"shape": (4,)}, {}, "pass layouts too"),
-        (SHARDED, {"shape": (5,)}, "shape (5,)"),
+        (SHARDED, {"shape": (5,)}, "shape is (5,) on rank 2"),
         (SHARDED, {"dtype": None}, "needs the shape and the dtype"),
         (SHARDED, {"layouts": [on([0])] * 4}, "rank 0 is in stages 0 and 1"),
         (SHARDED, {"layouts": [on([rank + 1]) for rank in range(4)]}, "layouts[3] has rank 4"),

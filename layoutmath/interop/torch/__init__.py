@@ -4,8 +4,7 @@
     model       the calls that move many tensors
     single      those for one tensor, with reductions
     shards      checks on users' tensors
-    messages    a rank's transfers as messages within a cap on staging memory, and the loop that runs them
-    agreement   the vote that turns one rank's refusal into every rank's error
+    executor    a rank's transfers as messages within a cap on staging memory, and the loop that runs them
 
 Data is moved by tensor operations and point-to-point messages alone, so it stays on the job's device.
 """

@@ -5,21 +5,32 @@ from math import prod
 from typing import Any, final
 
 import torch
+import torch.distributed as dist
 from torch.distributed.tensor import DTensor
 
 from layoutmath.core.layout import Layout
 from layoutmath.core.mesh import Mesh
+from layoutmath.distributed.calls import Call
+from layoutmath.distributed.dtensors import Strided, misfit, read_dtensor
+from layoutmath.distributed.group import TorchGroup
+from layoutmath.distributed.model_moves import MODEL_CALL, STAGING_BYTES, ModelMove, ModelSpec, read_model
 from layoutmath.errors import LayoutError
-from layoutmath.interop.torch.agreement import Group
-from layoutmath.interop.torch.layouts import Strided, misfit, read_dtensor
-from layoutmath.interop.torch.messages import Schedule, as_integers, same_bits
-from layoutmath.interop.torch.shards import accept, is_elsewhere, local_shard, separate, torch_dtype
-from layoutmath.models.plans import STAGING_BYTES, ModelPlan, RankPart, Shard, pick, plan_model, read_staging
+from layoutmath.interop.torch.executor import Executor, as_integers, same_bits
+from layoutmath.interop.torch.shards import accept, separate, torch_dtype
+from layoutmath.models.plans import Shard
 from layoutmath.models.tables import Layouts, Shapes, naming, some
 
 
+def read_group(group: Any) -> TorchGroup:
+    if not dist.is_initialized():
+        raise LayoutError("torch.distributed has no default group; call init_process_group() first")
+    if group is not None and not isinstance(group, dist.ProcessGroup):
+        raise TypeError(f"group must be a ProcessGroup that this rank is in, not {type(group).__name__} {group!r}")
+    return TorchGroup(dist.group.WORLD if group is None else group)
+
+
 @final
-class ModelReshard(RankPart):
+class ModelReshard(ModelMove):
     """The move of a model that `prepare_model` has checked and planned. All ranks call it together, again and again.
 
     `move(shards, out=None)` takes this rank's shards under `src` by name, as tensors or DTensors, and returns those
@@ -35,61 +46,54 @@ class ModelReshard(RankPart):
     >>> dist.destroy_process_group()
     """
 
-    def __init__(self, plan: ModelPlan, group: Group, device: Any, staging: int, call: str, **options: Any) -> None:
-        """This does not communicate. `options` are what else the ranks must agree on."""
-        super().__init__(plan, group.rank)
-        self._group, self._device, self._call = group, group.device(device), call
-        table = plan._table
-        for name, kind in zip(table.examples, table.kinds, strict=True):
+    _group: TorchGroup
+
+    def __init__(self, group: TorchGroup, spec: ModelSpec, device: Any, call: Call) -> None:
+        """`call` has the name for errors, and what else the ranks must agree on."""
+        self._device = group.device(device)
+        super().__init__(group, spec, Call(call.name, (*call.fields, *spec.fields(), ("device", self._device.type))))
+        for name, kind in zip(spec.table.examples, spec.table.kinds, strict=True):
             with naming(name):
                 torch_dtype(kind.dtype)
-                for side, layout in zip(("src", "dst"), kind.layouts, strict=True):
-                    group.check_mesh(layout.mesh, side)
-        self._schedule = Schedule(plan, group, read_staging(staging))
-        self._padded = [s.tensor for s in self._outputs if self._schedule.received[s.tensor] < prod(s.shape)]
-        options |= {"device": self._device.type, "staging_bytes": staging}
-        self._options = {f"{name}=": str(value) for name, value in options.items()}
-        self._digest = table.digest(self._options)
+        self._executor = Executor(self.plan, group, spec.staging_bytes)
+        self._padded = [s.tensor for s in self._outputs if self._executor.received[s.tensor] < prod(s.shape)]
+        self._digest = self._call.digest()
 
     def __call__(self, shards: Mapping[str, Any], *, out: Mapping[str, Any] | None = None) -> Any:
-        with self._group.checking(self._call):
-            sources = self._accept(shards, self._inputs, "shards")
-            if out is None:
+        return self._run(shards, out)
+
+    def _transfer(self, sources: dict[int, Any], targets: dict[int, Any] | None) -> dict[int, Any]:
+        with self._group.checking(self._call.name):
+            sources = self._accept(sources, self._inputs, "shards")
+            if targets is None:
                 targets = {
                     shard.tensor: torch.empty(shard.shape, dtype=torch_dtype(shard.dtype), device=self._device)
                     for shard in self._outputs
                 }
                 ties = []
             else:
-                targets = self._accept(out, self._outputs, "out")
-                names = {shard.tensor: f"out[{shard.name!r}]" for shard in self._outputs}
-                ties = separate(sources, targets, names)
-            staging = torch.empty(self._schedule.staging, dtype=torch.uint8, device=self._device)
-        any_ties = self._agree(self._call, bool(ties))
+                targets = self._accept(targets, self._outputs, "out")
+                ties = separate(sources, targets, {shard.tensor: f"out[{shard.name!r}]" for shard in self._outputs})
+            staging = torch.empty(self._executor.staging, dtype=torch.uint8, device=self._device)
+        any_ties = self._group.check_any(self._call, self._digest, bool(ties))
         for tensor in self._padded:
             as_integers(targets[tensor]).zero_()
-        self._schedule.run(sources, targets, staging)
+        self._executor.run(sources, targets, staging)
         if any_ties:
-            with self._group.checking(self._call):
+            with self._group.together(self._call.name):
                 for tie in ties:
                     if not same_bits(targets[tie.first], targets[tie.second]):
                         raise tie.broken()
-            self._agree(self._call)
-        return {shard.name: targets[shard.tensor] for shard in self._outputs} if out is None else out
+        return targets
 
-    def _agree(self, call: str, flag: bool = False) -> bool:
-        return self._group.agree(call, self._digest, lambda: self.plan._table.describe() | self._options, flag)
-
-    def _accept(self, values: Any, shards: list[Shard], argument: str) -> dict[int, Any]:
-        if isinstance(values, Mapping) and len(values) > len(shards):
-            values = {name: value for name, value in values.items() if not is_elsewhere(value)}
-        writing, accepted = argument == "out", {}
-        for shard, value in zip(shards, pick(values, shards, self.plan.names, argument), strict=True):
-            plan, name = self.plan[shard.name], f"{argument}[{shard.name!r}]"
-            layout, shape = (plan.dst, plan.dst_shape) if writing else (plan.src, plan.shape)
-            local = local_shard(value, layout, shape, self._group.rank, name)
-            accepted[shard.tensor] = accept(local, shard, self._device, name, writing=writing)
-        return accepted
+    def _accept(self, values: dict[int, Any], shards: list[Shard], argument: str) -> dict[int, Any]:
+        writing = argument == "out"
+        return {
+            shard.tensor: accept(
+                values[shard.tensor], shard, self._device, f"{argument}[{shard.name!r}]", writing=writing
+            )
+            for shard in shards
+        }
 
 
 def prepare_model(
@@ -117,11 +121,11 @@ def prepare_model(
     {'w': tensor([[1, 2]])}
     >>> dist.destroy_process_group()
     """
-    ranks = Group(group)
+    ranks = read_group(group)
     with ranks.checking("prepare_model"):
-        plan = plan_model(shapes, dtypes, src, dst, axes=axes)
-        move = ModelReshard(plan, ranks, device, staging_bytes, "a prepared move")
-    move._agree("prepare_model")
+        spec = read_model(ranks, shapes, dtypes, src, dst, axes, staging_bytes)
+        move = ModelReshard(ranks, spec, device, Call(MODEL_CALL))
+    ranks.check(move._call._replace(name="prepare_model"))
     return move
 
 
@@ -141,12 +145,12 @@ def describe(
     ({'bias': (2,)}, {'bias': torch.float32}, {'bias': Layout(Mesh({'copies': 1}))})
     >>> dist.destroy_process_group()
     """
-    ranks = Group(group)
+    ranks = read_group(group)
     with ranks.checking("describe"):
         own = _listing(tensors, strided)
-    ranks.agree("describe", 0, dict)
+    ranks.check(Call("describe"))
     found: dict[str, dict[Any, list[int]]] = {}  # for each name, the ranks by what they mean by it
-    for rank, (layouts, entries) in zip(ranks.ranks, ranks.gather(own), strict=True):
+    for rank, (layouts, entries) in zip(ranks.ranks, ranks.share(own), strict=True):
         layouts = [layout and Layout.from_dict(layout) for layout in layouts]
         for name, (shape, dtype, layout) in entries.items():
             found.setdefault(name, {}).setdefault((tuple(shape), dtype, layouts[layout]), []).append(rank)

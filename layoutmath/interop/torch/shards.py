@@ -1,6 +1,5 @@
 """Accept users' tensors as a rank's shards: of the right kind, and with no output on the memory of another tensor."""
 
-from collections.abc import Sequence
 from types import SimpleNamespace
 from typing import Any
 
@@ -8,13 +7,10 @@ import numpy as np
 import torch
 from numpy.typing import NDArray
 from torch.distributed._functional_collectives import AsyncCollectiveTensor
-from torch.distributed.tensor import DTensor
 
 from layoutmath.core.arrays import as_output
-from layoutmath.core.layout import Layout
 from layoutmath.core.overlaps import Tie, find_overlaps
 from layoutmath.errors import LayoutError
-from layoutmath.interop.torch.layouts import misfit, read_dtensor
 from layoutmath.models.plans import Shard
 
 
@@ -23,29 +19,6 @@ def torch_dtype(dtype: np.dtype[Any]) -> Any:
     if not isinstance(found, torch.dtype) or not dtype.isnative:
         raise LayoutError(f"dtype is {dtype}, which torch lacks")
     return found
-
-
-def is_elsewhere(value: Any) -> bool:
-    """Whether this is the empty DTensor that torch gives the ranks outside its mesh."""
-    return isinstance(value, DTensor) and value.device_mesh.get_coordinate() is None
-
-
-def local_shard(value: Any, layout: Layout, shape: Sequence[int], rank: int, name: str) -> Any:
-    """The local tensor of a DTensor, if that is what `layout` gives this rank. Anything else is returned as it is."""
-    if not isinstance(value, DTensor):
-        return value
-    if value.shape != tuple(shape):
-        raise LayoutError(f"{name} is a DTensor of shape {tuple(value.shape)}, but the shape is {tuple(shape)}")
-    for strided in ("fsdp", "literal"):  # by passing `layout`, the caller has chosen
-        own, reduction = read_dtensor(value, strided)
-        if reduction:
-            raise LayoutError(f"{name} is Partial; use redistribute(), or pass its to_local() with reduce=")
-        comparable = layout.flat is None and rank in own.mesh
-        if own == layout or (comparable and own.runs(shape, rank) == layout.runs(shape, rank)):
-            if fault := misfit(value, own):
-                raise LayoutError(f"{name}: {fault}")
-            return value._local_tensor
-    raise LayoutError(f"{name} is a DTensor in {value.placements} on {own.mesh}, so it lacks its shard of {layout}")
 
 
 def accept(value: Any, shard: Shard, device: Any, name: str, *, writing: bool = False) -> Any:

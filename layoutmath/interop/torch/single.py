@@ -10,13 +10,16 @@ from torch.distributed.tensor import DTensor
 from layoutmath.core.arrays import as_dtype
 from layoutmath.core.layout import Layout
 from layoutmath.core.plan import Plan, plan
+from layoutmath.distributed.calls import Call
+from layoutmath.distributed.dtensors import Strided, is_elsewhere, local_shard, misfit, read_dtensor
+from layoutmath.distributed.group import TorchGroup
+from layoutmath.distributed.model_moves import STAGING_BYTES, read_model
 from layoutmath.errors import LayoutError
-from layoutmath.interop.torch.agreement import Group
-from layoutmath.interop.torch.layouts import Strided, misfit, read_dtensor, read_target
-from layoutmath.interop.torch.messages import as_integers
-from layoutmath.interop.torch.model import ModelReshard
-from layoutmath.interop.torch.shards import accept, is_elsewhere, local_shard, torch_dtype
-from layoutmath.models.plans import STAGING_BYTES, Shard, plan_model
+from layoutmath.interop.torch.executor import as_integers
+from layoutmath.interop.torch.layouts import read_target
+from layoutmath.interop.torch.model import ModelReshard, read_group
+from layoutmath.interop.torch.shards import accept, torch_dtype
+from layoutmath.models.plans import Shard
 
 _COMBINE = {"sum": torch.add, "mean": torch.add, "prod": torch.mul, "max": torch.maximum, "min": torch.minimum}
 
@@ -48,7 +51,7 @@ def reshard(
     tensor([[1., 1.]])
     >>> dist.destroy_process_group()
     """
-    ranks = Group(group)
+    ranks = read_group(group)
     with ranks.checking("reshard"):
         if reduce is None and over is not None:
             raise LayoutError(f"over is {over!r:.80}, but there is nothing to reduce; pass reduce= too")
@@ -100,7 +103,7 @@ def redistribute(x: Any, mesh: Any, placements: Sequence[Any], *, strided: Strid
     (Shard(dim=1),)
     >>> dist.destroy_process_group()
     """
-    ranks = Group(group)
+    ranks = read_group(group)
     with ranks.checking("redistribute"):
         if not isinstance(x, DTensor):
             raise TypeError(f"x must be a DTensor, not {type(x).__name__}")
@@ -108,24 +111,27 @@ def redistribute(x: Any, mesh: Any, placements: Sequence[Any], *, strided: Strid
         if fault := misfit(x, src):
             raise LayoutError(fault)
         dst, placements = read_target(mesh, placements, x.ndim, strided)
-        local = x._local_tensor if ranks.rank in src.mesh else None
+        local = x._local_tensor if torch.distributed.get_rank() in src.mesh else None
     local = reshard(local, x.shape, src, dst, dtype=x.dtype, group=group, device=x.device, **reduction)
     local = torch.empty(0, dtype=x.dtype, device=x.device) if local is None else local
     stride = torch.empty(x.shape, device="meta").stride()
     return DTensor.from_local(local, mesh, placements, shape=x.shape, stride=stride)
 
 
-def _accept(value: Any, name: str, layout: Layout, shape: Sequence[int], dtype: Any, ranks: Group, device: Any) -> Any:
-    if ranks.rank not in layout.mesh:
+def _accept(
+    value: Any, name: str, layout: Layout, shape: Sequence[int], dtype: Any, ranks: TorchGroup, device: Any
+) -> Any:
+    rank = ranks.ranks[ranks.rank]
+    if rank not in layout.mesh:
         if value is not None and not is_elsewhere(value):
             raise LayoutError(f"{name} must be None on a rank that is outside the mesh of {layout}")
         return None
-    shard = Shard(0, name, layout.local_shape(shape, ranks.rank), as_dtype(dtype, "dtype"))
-    return accept(local_shard(value, layout, shape, ranks.rank, name), shard, device, name, writing=name == "out")
+    shard = Shard(0, name, layout.local_shape(shape, rank), as_dtype(dtype, "dtype"))
+    return accept(local_shard(value, layout, shape, rank, name), shard, device, name, writing=name == "out")
 
 
 def _moves(
-    planned: Plan, dtype: Any, axes: Any, reduce: str | None, over: Sequence[str], ranks: Group, device: Any
+    planned: Plan, dtype: Any, axes: Any, reduce: str | None, over: Sequence[str], ranks: TorchGroup, device: Any
 ) -> Iterator[ModelReshard]:
     """Each move brings as many terms as fit the staging memory, and at least one."""
     src, dst, shape = planned.src, planned.dst, planned.shape
@@ -141,8 +147,8 @@ def _moves(
     for start in range(0, len(names), at_once):
         batch = {name: terms[name] for name in names[start : start + at_once]}
         transposes = None if axes is None else dict.fromkeys(batch, axes)
-        model = plan_model(dict.fromkeys(batch, shape), dtype, batch, dst, axes=transposes)
-        yield ModelReshard(model, ranks, device, STAGING_BYTES, "reshard", reduce=reduce, terms=len(names))
+        spec = read_model(ranks, dict.fromkeys(batch, shape), dtype, batch, dst, transposes, STAGING_BYTES)
+        yield ModelReshard(ranks, spec, device, Call("reshard", (("reduce", reduce), ("terms", len(names)))))
 
 
 def _wide(dtype: Any) -> Any:

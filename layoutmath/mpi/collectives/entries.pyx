@@ -1,0 +1,147 @@
+"""The calls that must take under a microsecond, compiled from their first line."""
+
+cimport cython
+cimport numpy as cnp
+from libc.stdint cimport uint64_t
+
+from layoutmath.core.arrays cimport as_array, like
+from layoutmath.core.kernels.reduce cimport op_code
+from layoutmath.mpi.collectives.prepared cimport Reshard
+from layoutmath.mpi.engine.arguments cimport as_arrays, flatten, frozen, match, outline, read_rank, rebuild, signature
+from layoutmath.mpi.engine.exchange cimport Engine, Exchange
+
+from layoutmath.core.checks import as_ints
+from layoutmath.distributed.calls import Call
+from layoutmath.errors import LayoutError
+from layoutmath.mpi.collectives import reductions, resharding
+from layoutmath.mpi.collectives.buckets import read_rule
+from layoutmath.mpi.engine.arguments import read_axis
+
+cnp.import_array()
+
+
+def all_reduce(Engine engine, x, op, out, buckets):
+    """`reduction`, with a short cut for an ndarray like one of the last call's, as in a training loop."""
+    cdef Exchange exchange
+    cdef list arrays
+    if buckets is None and cnp.PyArray_CheckExact(x) and (out is None or cnp.PyArray_CheckExact(out)):
+        engine.begin("all_reduce")
+        exchange = engine.last_all_reduce
+        if exchange is not None and op is engine.last_op and exchange.fits(<cnp.ndarray>x, 0):
+            arrays = [x, out]
+            exchange.execute(arrays)
+            return arrays[1] if out is None else out
+    return reduction(engine, "all_reduce", x, op, out, buckets, None, None)
+
+
+cpdef reduction(Engine engine, str name, x, op, out, buckets, root, shares):
+    """`all_reduce`, `reduce` to `root`, or `reduce_scatter` by the `(axis, counts, displs)` in `shares`."""
+    cdef Exchange exchange = None
+    cdef list values = None, arrays = None
+    cdef Py_ssize_t index
+    cdef bint has_result = True
+    engine.begin(name)
+    try:
+        structure, values = flatten(x, "x")
+        arrays = as_arrays(structure, values, "x")
+        if name == "reduce":
+            root = read_rank(root, "root", engine.size)
+            has_result = root == engine.rank
+        elif shares is not None:
+            shares = read_shares(shares[0], shares[1], shares[2])
+        rule = engine.bucket_mb[name] if buckets is None else read_rule(buckets, engine.bucket_mb, name)
+        key = signature(arrays), op_code(op, "op"), structure, rule, root, shares
+        exchange = engine.cache.get(key)
+        if exchange is None:
+            exchange = reductions.build(engine, Call(name), structure, arrays, op, rule, root=root, shares=shares)
+            engine.remember(key, exchange)
+        if structure is None and name == "all_reduce":
+            engine.last_all_reduce, engine.last_op = exchange, op
+        arrays += match(structure, out if has_result else None, "out")
+    except Exception as error:
+        engine.refuse(name, error)
+    exchange.execute(arrays)
+    if out is not None or not has_result:
+        return out if has_result else None
+    for index in range(len(values)):
+        values[index] = like(arrays[len(values) + index], values[index])
+    return rebuild(structure, values)
+
+
+cdef tuple read_shares(axis, counts, displs):
+    return (
+        read_axis(axis),
+        None if counts is None else as_ints(counts, "counts"),
+        None if displs is None else as_ints(displs, "displs"),
+    )
+
+
+@cython.final
+cdef class EarlierCall:
+    """How a move went. `number` is that of its check, which is the same on all ranks and never comes again."""
+
+    cdef Exchange exchange
+    cdef object unflatten
+    cdef uint64_t number
+
+
+def move(Engine engine, str name, agree_on, x, out, tuple options):
+    """A collective whose receivers need not know the shapes. `agree_on(engine, x, out, *options)` exchanges headers.
+
+    A rank whose arguments are like those of an earlier call guesses that the others' are too, and shows that
+    call's number in the consistency check. If all show the same one, no header need travel.
+    """
+    cdef EarlierCall earlier = None
+    cdef list inputs = [], outputs = [], arrays = None
+    engine.begin(name)
+    try:
+        key = name, frozen(options), outline(x, inputs, 2), outline(out, outputs, 2)
+        inputs = as_arrays(None, inputs, "x")
+        key = key, signature(inputs), signature(as_arrays(None, outputs, "out"))
+        earlier = engine.cache.get(key)
+    except Exception:  # `agree_on` says what is wrong, if anything is
+        key = None
+    if earlier is not None:
+        arrays = inputs if earlier.exchange.inputs else []
+        arrays += outputs if outputs and earlier.exchange.outputs else [None] * len(earlier.exchange.outputs)
+    if earlier is None or not earlier.exchange.guess(arrays, earlier.number):
+        earlier = EarlierCall()
+        earlier.exchange, arrays, earlier.unflatten = agree_on(engine, x, out, *options)
+        earlier.exchange.execute(arrays)
+        earlier.number = engine.transport.call
+        if key is not None:
+            engine.remember(key, earlier)
+    if earlier.unflatten is None:
+        return None
+    return earlier.unflatten(x, arrays[len(earlier.exchange.inputs):]) if out is None else out
+
+
+def reshard(Engine engine, local, out, shape, dtype, src, dst, op, over, axes):
+    cdef Reshard found
+    engine.begin("reshard")
+    try:
+        if dtype is None and local is None:
+            raise LayoutError("local is None, so the dtype is unknown; pass dtype= on ranks outside the mesh of src")
+        if dtype is None:
+            dtype = as_array(local, "local").descr
+        found = find_reshard(engine, (shape, dtype, src, dst, op, over, axes))
+    except Exception as error:
+        engine.refuse("reshard", error)
+    return found.run(local, out)
+
+
+def prepare(Engine engine, shape, dtype, src, dst, op, over, axes):
+    cdef Reshard found
+    with engine.checking("prepare"):
+        found = find_reshard(engine, (shape, dtype, src, dst, op, over, axes))
+    engine.check(found.exchange.call._replace(name="prepare"))
+    return found
+
+
+cdef Reshard find_reshard(Engine engine, tuple options):
+    """The cache goes by the options as they were spelled, so a repeated call does not check them again."""
+    try:
+        key = frozen(options)
+    except TypeError:
+        return resharding.plan_reshard(engine, *options)
+    return engine.cache.get(key) or engine.remember(key, resharding.plan_reshard(engine, *options))

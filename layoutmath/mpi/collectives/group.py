@@ -1,0 +1,41 @@
+"""An engine's ranks as a `Group`, for the work that is the same on any carrier of messages."""
+
+from collections.abc import Callable
+from typing import Any, NoReturn
+
+import numpy as np
+
+from layoutmath.distributed.background import Handle
+from layoutmath.distributed.calls import Call, Refusal
+from layoutmath.distributed.group import Group
+from layoutmath.mpi.collectives import movement
+from layoutmath.mpi.engine.exchange import Engine
+
+
+class MpiGroup(Group):
+    """Its consistency check is the engine's own, so it also meets the checks of calls that move data."""
+
+    def __init__(self, engine: Engine) -> None:
+        super().__init__(engine.rank, range(engine.size), engine.queue)
+        self.engine = engine
+
+    def all_gather_bytes(self, data: bytes) -> list[bytes]:
+        array = np.frombuffer(data, np.uint8)
+        exchange, arrays, _ = movement.gather(self.engine, array, None, "all_gather", None, None, False)
+        return [result.tobytes() for result in exchange.run(arrays[:1], arrays[1:])]
+
+    def check(self, call: Call) -> None:
+        self.engine.check(call)
+
+    def checking(self, name: str) -> Any:
+        return self.engine.checking(name)
+
+    def refuse(self, name: str, error: Exception) -> NoReturn:
+        self.engine.refuse(name, error)
+
+    def submit(self, function: Callable[..., Any], *arguments: Any) -> Handle:
+        return self.engine.submit(function, *arguments)
+
+
+def explain(engine: Engine, own: Call | Refusal) -> Exception:
+    return MpiGroup(engine).explain(own)

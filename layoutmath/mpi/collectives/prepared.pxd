@@ -1,0 +1,11 @@
+cimport cython
+
+from layoutmath.mpi.engine.exchange cimport Exchange
+
+
+@cython.final
+cdef class Reshard:
+    cdef Exchange exchange
+    cdef object template  # the kind of array to return where there is no input to go by
+
+    cdef object run(self, local, out)

@@ -1,0 +1,306 @@
+"""Steps, compiled to C structs, and the one loop that runs them without the GIL."""
+
+cimport cython
+cimport numpy as cnp
+from libc.stdint cimport int64_t, uint64_t
+from libc.string cimport memset
+
+from layoutmath.core.kernels.copy cimport CACHED, DST_SIDE, SRC_SIDE, View, box_middle, stores_for, view_of_buffer
+from layoutmath.core.kernels.reduce cimport accumulate, begin, finish, op_code, reduce_terms, reduction_of
+from layoutmath.mpi.engine.cursors cimport BOUNCE, PackCursor, Region, borrow, copy_some, rewind, stretch, transfer
+from layoutmath.mpi.engine.transport cimport AGREED, Link, Transport
+
+from layoutmath.mpi.engine.steps import IN_FLIGHT, SCRATCH, Send, count_bytes, message_size, split_step
+
+cnp.import_array()
+
+cdef enum:
+    LOCAL_TURN = 1 << 16  # bytes that a rank copies to itself before it looks at its links again
+
+
+@cython.final
+cdef class Program:
+    """`steps` on `buffers` arrays, for the rank `rank` of a transport with this `topology`.
+
+    Nothing is checked here: the regions must lie inside the arrays that are bound to `views`.
+    """
+
+    def __cinit__(self, steps, Py_ssize_t buffers, topology, int rank, int64_t message_limit, int64_t staging_limit):
+        self.blocks = []
+        self.buffer_count = buffers
+        self.views = <View*>self.allocate(buffers + 1, sizeof(View))
+        node_of, message = topology.node_of, 0
+
+        def cost(peer, length):
+            return 0 if node_of[peer] == node_of[rank] else min(length, IN_FLIGHT * message)
+
+        waves = []
+        for step in steps:
+            message = message_size(step, message_limit, staging_limit)
+            for part in split_step(step, rank, topology.size, cost, staging_limit):
+                streams = [stream for stream in (*part.sends, *part.receives) if count_bytes(stream.regions)]
+                if streams:
+                    waves.append((streams, message, part.lockstep))
+
+        cdef Wave* wave
+        cdef Task* task
+        cdef int64_t staged, largest_item = 0
+        cdef Py_ssize_t i, links, most_tasks = 0, most_links = 0
+        self.waves = <Wave*>self.allocate(len(waves), sizeof(Wave))
+        for streams, message, lockstep in waves:
+            wave = &self.waves[self.wave_count]
+            self.wave_count += 1
+            wave.tasks = task = <Task*>self.allocate(len(streams), sizeof(Task))
+            wave.task_count, wave.message, wave.lockstep = len(streams), message, lockstep
+            staged = links = 0
+            for stream in streams:
+                self.compile_task(wave, task, stream, rank, &largest_item)
+                wave.send_count += task.action == SEND
+                links += task.peer_count
+                for i in range(task.peer_count):
+                    staged += cost(task.peers[i], task.size)
+                task += 1
+            self.staging = max(self.staging, staged)
+            most_tasks, most_links = max(most_tasks, wave.task_count), max(most_links, links)
+
+        self.links = <Link*>self.allocate(most_links, sizeof(Link))
+        self.operands = <const void**>self.allocate(most_links + 1, sizeof(void*))
+        self.progress = <Progress*>self.allocate(most_tasks, sizeof(Progress))
+        cdef char* carry = <char*>self.allocate(2 * most_tasks, largest_item)
+        for i in range(most_tasks):
+            self.progress[i].cursor.views = self.progress[i].own.views = self.views
+            self.progress[i].cursor.carry = carry + 2 * i * largest_item
+            self.progress[i].own.carry = carry + (2 * i + 1) * largest_item
+            self.progress[i].own.side = SRC_SIDE
+
+    cdef void* allocate(self, Py_ssize_t count, Py_ssize_t size) except NULL:
+        """Zeroed memory that lives as long as the program."""
+        cdef bytearray block = bytearray(max(count * size, 1))
+        self.blocks.append(block)
+        return <char*>block
+
+    cdef const Region* compile_regions(self, object regions, int64_t* largest_item, Wave* writer) except NULL:
+        """`writer` is the wave that writes them, or NULL if they are read."""
+        cdef Region* first = <Region*>self.allocate(len(regions), sizeof(Region))
+        cdef Region* region = first
+        cdef cnp.ndarray table
+        for buffer, start, size, itemsize, table in regions:
+            if not size or not itemsize:
+                continue
+            region.buffer, region.start, region.size, region.itemsize = buffer, start, size, itemsize
+            largest_item[0] = max(largest_item[0], region.itemsize)
+            if buffer == SCRATCH:
+                region.buffer = self.buffer_count
+                self.scratch = max(self.scratch, (region.start + region.size) * region.itemsize)
+            if table is not None:
+                table = cnp.PyArray_GETCONTIGUOUS(table)
+                self.blocks.append(table)
+                region.boxes = <const int64_t*>cnp.PyArray_DATA(table)
+                region.box_count, region.loops = table.shape[0], table.shape[1] // 3
+            if writer:
+                writer.written += region.size * region.itemsize
+                if not writer.largest or region.size > writer.largest.size:
+                    writer.largest = region
+            region += 1
+        return first
+
+    cdef int compile_task(self, Wave* wave, Task* task, object stream, int rank, int64_t* largest_item) except -1:
+        cdef list ranks = [stream.peer] if isinstance(stream, Send) else list(stream.peers)
+        cdef int* peers = <int*>self.allocate(len(ranks), sizeof(int))
+        task.regions = self.compile_regions(stream.regions, largest_item, NULL if isinstance(stream, Send) else wave)
+        task.size, task.peers, task.own_place = count_bytes(stream.regions), peers, -1
+        for peer in ranks:
+            if peer == rank:
+                task.own, task.own_place = self.compile_regions(stream.own, largest_item, NULL), task.peer_count
+            else:
+                peers[task.peer_count] = peer
+                task.peer_count += 1
+        if isinstance(stream, Send):
+            task.action = SEND
+        elif stream.reducer is None:
+            task.action = RECEIVE if task.peer_count else COPY if task.own else ZERO
+        else:
+            dtype, op, task.divisor, part = stream.reducer
+            task.how = reduction_of(dtype, op_code(op, "op"), "the array")
+            task.action = WIDEN if part == "widen" else NARROW if part == "narrow" else REDUCE
+            task.size = task.size // result_size(task) * operand_size(task)
+        return 0
+
+    cdef int64_t workspace_bytes(self) noexcept:
+        """Two bounce buffers, the scratch, and the staging for messages."""
+        return 2 * BOUNCE + self.scratch + self.staging
+
+    cdef int run(self, Transport transport, uint64_t digest, char* workspace) except -1 nogil:
+        """Make the consistency check, and return its outcome. Only if all ranks agree is any array written."""
+        cdef Py_ssize_t index
+        self.current, self.workspace = NULL, workspace
+        self.views[self.buffer_count] = view_of_buffer(workspace + 2 * BOUNCE, 1)
+        transport.open_check(digest)
+        if self.wave_count:
+            self.start(transport, self.waves)
+            for index in range(self.waves.send_count):
+                if self.links[index].ring:
+                    self.advance(transport, self.waves, index)
+        cdef int outcome = transport.finish_check()
+        if outcome != AGREED:
+            return outcome
+        for index in range(self.wave_count):
+            self.current = &self.waves[index]
+            if index:
+                self.start(transport, self.current)
+            self.pump(transport, self.current)
+        return AGREED
+
+    cdef void start(self, Transport transport, const Wave* wave) noexcept nogil:
+        cdef Link* link = self.links
+        cdef char* staging = self.workspace + 2 * BOUNCE + self.scratch
+        cdef const Task* task
+        cdef Progress* progress
+        cdef int index, i
+        if wave.largest:
+            self.stores = stores_for(&self.views[wave.largest.buffer], middle_of(wave.largest), wave.written)
+        for index in range(wave.task_count):
+            task, progress = &wave.tasks[index], &self.progress[index]
+            rewind(&progress.cursor, task.regions)
+            rewind(&progress.own, task.own)
+            progress.cursor.side = SRC_SIDE if task.action == SEND else DST_SIDE
+            progress.links, progress.left = link, task.size
+            for i in range(task.peer_count):
+                transport.connect(link, task.peers[i], task.action == SEND, task.size)
+                if not link.ring:
+                    link.message, link.staging = wave.message, staging
+                    staging += min(task.size, 2 * wave.message)
+                link += 1
+
+    cdef int pump(self, Transport transport, const Wave* wave) except -1 nogil:
+        """Give each task a turn until all are done. A rank's copy to itself fills the time that it would wait."""
+        cdef bint moved, unfinished = True
+        cdef int index, copy
+        transport.spins = 0
+        while unfinished:
+            moved = unfinished = False
+            copy = -1
+            for index in range(wave.task_count):
+                if self.progress[index].left:
+                    if wave.tasks[index].action == COPY:
+                        copy = index
+                    else:
+                        moved |= self.advance(transport, wave, index)
+                    unfinished |= self.progress[index].left != 0
+            if not moved and copy >= 0:
+                moved = self.advance(transport, wave, copy)
+            if moved:
+                transport.spins = 0
+            elif unfinished:
+                transport.pause()
+        return 0
+
+    cdef int advance(self, Transport transport, const Wave* wave, int index) except -1 nogil:
+        """Do a little of an unfinished task, and return whether anything could be done."""
+        cdef Action action = wave.tasks[index].action
+        cdef Progress* progress = &self.progress[index]
+        cdef Link* link = progress.links
+        cdef bint moved = True
+        if action == SEND:
+            moved = transport.push(link, &progress.cursor)
+            progress.left = link.size - link.done
+        elif action == RECEIVE:
+            moved = transport.pull(link, &progress.cursor)
+            if link.available:
+                transfer(&progress.cursor, link.head, link.available, self.stores)
+                transport.consume(link, link.available)
+            progress.left = link.size - link.done
+        elif action == COPY:
+            progress.left -= copy_some(&progress.cursor, &progress.own, LOCAL_TURN, self.workspace, self.stores)
+        elif action == ZERO:
+            progress.left -= zero_some(&progress.cursor, progress.left, self.workspace)
+        else:
+            moved = self.reduce_some(transport, wave, index)
+        return moved
+
+    cdef int reduce_some(self, Transport transport, const Wave* wave, int index) except -1 nogil:
+        """Combine as much as has arrived of every operand."""
+        cdef const Task* task = &wave.tasks[index]
+        cdef Progress* progress = &self.progress[index]
+        cdef int64_t n, ready = progress.left, itemsize = operand_size(task), out_itemsize = result_size(task)
+        cdef bint moved = False
+        cdef char* out
+        cdef int i
+        for i in range(task.peer_count):
+            moved |= transport.pull(&progress.links[i], NULL)
+            ready = min(ready, progress.links[i].available)
+        if wave.lockstep:
+            for i in range(wave.send_count):
+                ready = min(ready, progress.left - self.progress[i].left)
+        while ready:
+            n = stretch(&progress.own, ready) if task.own else ready
+            n = stretch(&progress.cursor, n // itemsize * out_itemsize) // out_itemsize
+            for i in range(task.peer_count):
+                self.operands[i + (0 <= task.own_place <= i)] = progress.links[i].head
+            if task.own:
+                self.operands[task.own_place] = read(&progress.own, n * itemsize, self.workspace + BOUNCE)
+            out = borrow(&progress.cursor, n * out_itemsize)
+            combine(task, out or self.workspace, self.operands, n)
+            if not out:
+                transfer(&progress.cursor, self.workspace, n * out_itemsize, CACHED)
+            for i in range(task.peer_count):
+                transport.consume(&progress.links[i], n * itemsize)
+            progress.left -= n * itemsize
+            ready -= n * itemsize
+            moved = True
+        return moved
+
+    cdef list awaited(self, Transport transport):
+        """The ranks that an interrupted run was waiting for."""
+        if not self.current:
+            return transport.missing_from_check()
+        cdef Link* link
+        cdef int index, i
+        cdef set ranks = set()
+        for index in range(self.current.task_count):
+            for i in range(self.current.tasks[index].peer_count):
+                link = &self.progress[index].links[i]
+                if link.done < link.size and not link.available:
+                    ranks.add(link.peer)
+        return sorted(ranks)
+
+
+cdef inline int64_t middle_of(const Region* region) noexcept nogil:
+    return box_middle(region.boxes, region.loops, DST_SIDE) if region.boxes else region.start + region.size // 2
+
+
+cdef inline int64_t operand_size(const Task* task) noexcept nogil:
+    return task.how.wide_itemsize if task.action == NARROW else task.how.itemsize
+
+
+cdef inline int64_t result_size(const Task* task) noexcept nogil:
+    return task.how.wide_itemsize if task.action == WIDEN else task.how.itemsize
+
+
+cdef inline void combine(const Task* task, char* out, const void** operands, int64_t n) noexcept nogil:
+    cdef int i, count = task.peer_count + (task.own != NULL)
+    if task.action == REDUCE:
+        reduce_terms(&task.how, out, operands, count, n, task.divisor)
+    elif task.action == NARROW:
+        finish(&task.how, out, operands[0], n, task.divisor)
+    else:
+        begin(&task.how, out, operands[0], n)
+        for i in range(1, count):
+            accumulate(&task.how, out, operands[i], n)
+
+
+cdef inline const char* read(PackCursor* cursor, int64_t n, char* bounce) noexcept nogil:
+    """The next `n` bytes: where they lie, or else gathered in `bounce`."""
+    cdef char* data = borrow(cursor, n)
+    if not data:
+        transfer(cursor, bounce, n, CACHED)
+    return data or bounce
+
+
+cdef int64_t zero_some(PackCursor* cursor, int64_t n, char* bounce) noexcept nogil:
+    n = stretch(cursor, n)
+    cdef char* data = borrow(cursor, n)
+    memset(data or bounce, 0, n)
+    if not data:
+        transfer(cursor, bounce, n, CACHED)
+    return n

@@ -1,0 +1,20 @@
+from mmap import mmap
+from typing import final
+
+from mpi4py import MPI
+
+from layoutmath.mpi.engine.steps import Topology
+
+GROUP_TAG: int
+FIRST_FREE_TAG: int
+
+def share_bytes(ranks: int) -> int: ...
+
+@final
+class Transport:
+    timeout: float | None
+    def __new__(
+        cls, comm: MPI.Intracomm, topology: Topology, window: mmap | None, timeout: float | None
+    ) -> Transport: ...
+    @property
+    def requests(self) -> dict[int, MPI.Request]: ...

@@ -1,0 +1,79 @@
+"""Waiting for MPI under a timeout, and how a job ends when something goes wrong."""
+
+import atexit
+import os
+import sys
+import time
+from collections.abc import Callable
+from contextlib import suppress
+from functools import cache
+from typing import Any, NoReturn
+
+from mpi4py import MPI
+
+from layoutmath.distributed.background import finish_calls
+from layoutmath.errors import LayoutError
+
+abandoned: list[Any] = []  # holds for ever what MPI may still read or write after a call was cut short
+
+
+def require_threads() -> None:
+    """MPI's own non-blocking calls only progress inside other MPI calls, so ours run on a thread."""
+    if MPI.Query_thread() < MPI.THREAD_MULTIPLE:
+        raise LayoutError(
+            "async_op=True needs MPI to be started with MPI_THREAD_MULTIPLE, as mpi4py does by default; "
+            "leave mpi4py.rc.thread_level as it is, or call without async_op"
+        )
+
+
+def wait_until(is_done: Callable[[], object], timeout: float | None, who: str, what: str) -> None:
+    """Poll, yielding the core at first and then sleeping."""
+    start = time.monotonic()
+    while not is_done():
+        waited = time.monotonic() - start
+        if timeout is not None and waited > timeout:
+            raise TimeoutError(f"{who} has waited {timeout:g} s for {what}")
+        if waited > 0.02:
+            time.sleep(1e-4)
+        else:
+            os.sched_yield()
+
+
+def wait_for(request: MPI.Request, timeout: float | None, who: str, what: str) -> None:
+    """Wait for a request, which keeps its buffers alive."""
+    try:
+        wait_until(request.Test, timeout, who, what)
+    except BaseException:
+        abandoned.append(request)
+        raise
+
+
+def abort(status: int) -> NoReturn:
+    """End all ranks of the job."""
+    for stream in (sys.stdout, sys.stderr):
+        with suppress(AttributeError, OSError, ValueError):
+            stream.flush()
+    time.sleep(0.2)  # a launcher drops the output that it has not forwarded yet
+    MPI.COMM_WORLD.Abort(status)
+
+
+@cache
+def abort_on_uncaught_exception() -> None:
+    """Otherwise the rank would wait in MPI_Finalize for ranks that are waiting for it."""
+    show = sys.excepthook
+
+    def show_and_abort(*exception: Any) -> None:
+        try:
+            show(*exception)
+        finally:
+            if MPI.Is_initialized() and not MPI.Is_finalized() and not hasattr(sys, "ps1"):
+                abort(130 if isinstance(exception[1], KeyboardInterrupt) else 1)
+
+    sys.excepthook = show_and_abort
+
+
+@atexit.register
+def _finish_calls() -> None:
+    """MPI must not be finalized under a thread that is still using it."""
+    if not finish_calls() and not MPI.Is_finalized():
+        abort(1)

@@ -1,0 +1,275 @@
+"""`send` and `recv`: a header, then each array's bytes, as messages that MPI matches by source and tag.
+
+An operation is a generator that yields while it waits. Whoever waits for one advances all, and a thread advances them
+while nobody waits, so the order in which two ranks start their operations does not matter.
+"""
+
+cimport cython
+cimport numpy as cnp
+from cpython.buffer cimport PyBUF_WRITE
+from cpython.memoryview cimport PyMemoryView_FromMemory
+from libc.stdint cimport int64_t
+
+from layoutmath.core.arrays cimport as_output
+from layoutmath.core.checks cimport read_int
+from layoutmath.mpi.engine.arguments cimport match, read_rank
+
+import threading
+import time
+from functools import partial
+
+import numpy as np
+from mpi4py import MPI
+
+from layoutmath.distributed.background import Handle
+from layoutmath.errors import LayoutError
+from layoutmath.mpi.collectives import headers
+from layoutmath.mpi.engine.arguments import extents, names
+from layoutmath.mpi.engine.overlaps import check_ties, separate
+from layoutmath.mpi.engine.transport import FIRST_FREE_TAG
+from layoutmath.mpi.engine.waiting import abandoned, require_threads, wait_until
+
+cnp.import_array()
+
+LARGEST_MESSAGE = 1 << 30  # bytes; Open MPI counts them in 32 bits
+
+cdef enum:
+    EAGER_STEPS = 64  # that a blocking call takes before it starts to yield its core
+
+cdef bytes REFUSED = b"!"  # starts a header that is the sender's error instead
+cdef object BYTE = MPI.BYTE, Status = MPI.Status, test_all = MPI.Request.Testall
+
+
+@cython.final
+cdef class ReceiveQueue:
+    """The receives for one source and tag, which take its messages in turn."""
+
+    cdef list turns
+    cdef bytes header  # of the next message, once it has come
+
+
+@cython.final
+cdef class PointToPoint:
+    cdef public object timeout
+    cdef readonly dict started, queues  # operations with their handles; and by source and tag
+    cdef object comm, lock, thread
+    cdef int rank, size
+    cdef int64_t message_bytes, first_tag, last_tag
+    cdef set broken  # the sources and tags of which a message has been lost
+
+    def __cinit__(self, comm, timeout, message_bytes):
+        self.comm, self.rank, self.size, self.timeout = comm, comm.rank, comm.size, timeout
+        self.message_bytes = min(message_bytes or LARGEST_MESSAGE, LARGEST_MESSAGE)
+        self.first_tag = FIRST_FREE_TAG
+        self.last_tag = ((MPI.COMM_WORLD.Get_attr(MPI.TAG_UB) or 32767) - FIRST_FREE_TAG - 1) // 2
+        self.lock = threading.RLock()
+        self.started, self.queues, self.broken = {}, {}, set()
+
+    def __del__(self):
+        if self.started:  # detached messages, whose arrays MPI may be using
+            abandoned.append(self.started)
+
+    def send(self, x, dest, tag, async_op):
+        return self.run(self._send(x, dest, tag), async_op, ("send", dest, "receive", tag))
+
+    def recv(self, source, tag, out, async_op):
+        return self.run(self._recv(source, tag, out), async_op, ("recv", source, "send", tag))
+
+    def close(self):
+        for handle in list(self.started.values()):
+            if handle is not None:
+                self._wait("free", "a send or recv that was started with async_op=True", handle)
+        self.comm = None
+
+    cdef object run(self, operation, bint async_op, tuple story):
+        if async_op:
+            require_threads()
+            handle = Handle(partial(self._wait, *told(story)))
+            with self.lock:
+                self.started[operation] = handle
+                self.advance()
+                if self.started and self.thread is None:
+                    self.thread = threading.Thread(target=self._work, name="layoutmath messages", daemon=True)
+                    self.thread.start()
+            return handle
+        try:
+            for _ in range(EAGER_STEPS):
+                self._step(operation)
+            name, awaited = told(story)
+            wait_until(partial(self._step, operation), self.timeout, f"{name} on rank {self.rank}", awaited)
+        except StopIteration as done:
+            return done.value
+        except BaseException:
+            with self.lock:
+                operation.close()
+            raise
+
+    cpdef _step(self, operation):
+        with self.lock:
+            if self.started:
+                self.advance()
+            next(operation)
+
+    def _wait(self, name, awaited, handle):
+        wait_until(lambda: self.advance() or handle.test(), self.timeout, f"{name} on rank {self.rank}", awaited)
+
+    cdef int advance(self) except -1:
+        with self.lock:
+            for operation, handle in list(self.started.items()):
+                try:
+                    next(operation)
+                    continue
+                except StopIteration as done:
+                    result, error = done.value, None
+                except BaseException as failure:
+                    result, error = None, failure
+                del self.started[operation]
+                if handle is not None:
+                    handle._finish(result, error)
+                if error is not None and not isinstance(error, Exception):  # Ctrl-C is for the caller too
+                    raise error
+        return 0
+
+    def _work(self):
+        while True:
+            time.sleep(2e-4)
+            with self.lock:
+                if not any(self.started.values()):
+                    self.thread = None
+                    return
+                self.advance()
+
+    cdef tuple address(self, rank, str name, tag):
+        """The rank, and MPI's tag for headers. Data has the next."""
+        if self.comm is None:
+            raise LayoutError("this communicator has been freed")
+        cdef int64_t number = read_int(tag, "tag", 0)
+        if number > self.last_tag:
+            raise LayoutError(f"tag is {tag}, but must be at most {self.last_tag} with this MPI")
+        return read_rank(rank, name, self.size), self.first_tag + 2 * number
+
+    def _send(self, x, dest, tag):
+        cdef list arrays, requests
+        dest, tag = self.address(dest, "dest", tag)
+        try:
+            header, arrays = headers.read(x, "x")
+            arrays = [array if dest != self.rank and is_packed(array) else array.copy() for array in arrays]
+        except Exception as error:
+            self.detach([self.comm.Isend(REFUSED + str(error).encode(errors="replace"), dest, tag)], None)
+            raise
+        requests = [self.comm.Isend((header, BYTE), dest, tag)]
+        try:
+            self.post(self.comm.Isend, arrays, dest, tag + 1, requests)
+            while dest != self.rank:
+                if test_all(requests):
+                    return
+                yield
+        except BaseException:  # a timeout or Ctrl-C
+            self.detach(requests, arrays)
+            raise
+        self.detach(requests, arrays)
+
+    def _recv(self, source, tag, out):
+        cdef list targets, arrays, requests = []
+        source, tag = address = self.address(source, "source", tag)
+        if address in self.broken:
+            raise LayoutError(
+                f"an earlier recv from rank {source} with this tag was cut short in the middle of a message, which is "
+                "lost; use another tag, or make a new Communicator on all ranks"
+            )
+        cdef ReceiveQueue queue = self.queues.get(address)
+        if queue is None:
+            queue = self.queues[address] = ReceiveQueue()
+            queue.turns = []
+        turn, status = object(), Status()
+        queue.turns.append(turn)
+        try:
+            while queue.turns[0] is not turn or not self.has_header(queue, source, tag, status):
+                yield
+            if queue.header.startswith(REFUSED):
+                text, queue.header = queue.header, None
+                raise LayoutError(f"send on rank {source}: {text[1:].decode()}")
+            # Until the header is given up, an error leaves the message for the next recv.
+            header = headers.decode(queue.header)
+            targets = targets_for(header, out, source)
+            several = out is not None and len(targets) > 1
+            ties = separate(targets, extents(targets), (), header.specs("out")) if several else None
+            arrays = [array if is_packed(array) else np.empty_like(array, order="C") for array in targets]
+            queue.header = None
+        finally:
+            queue.turns.remove(turn)
+            if not queue.turns and queue.header is None:
+                del self.queues[address]
+        try:
+            self.post(self.comm.Irecv, arrays, source, tag + 1, requests)
+            while not test_all(requests):
+                yield
+        except BaseException:
+            self.detach(requests, arrays)
+            self.broken.add(address)
+            raise
+        for target, array in zip(targets, arrays):
+            if target is not array:
+                target[...] = array
+        if ties:
+            check_ties(ties, targets)
+        return header.unflatten(targets) if out is None else out
+
+    cdef bint has_header(self, ReceiveQueue queue, source, tag, status) except -1:
+        if queue.header is None:
+            message = self.comm.Improbe(source, tag, status)
+            if message is None:
+                return False
+            text = bytearray(status.Get_count())
+            message.Recv((text, BYTE))
+            queue.header = bytes(text)
+        return True
+
+    cdef int post(self, start, list arrays, peer, tag, list requests) except -1:
+        """Start a message for each piece of some contiguous arrays, which the caller keeps alive."""
+        cdef cnp.ndarray array
+        cdef int64_t done, n
+        for array in arrays:
+            done = 0
+            while done < cnp.PyArray_NBYTES(array):
+                n = min(self.message_bytes, cnp.PyArray_NBYTES(array) - done)
+                memory = PyMemoryView_FromMemory(cnp.PyArray_BYTES(array) + done, n, PyBUF_WRITE)
+                requests.append(start((memory, BYTE), peer, tag))
+                done += n
+        return 0
+
+    cdef int detach(self, list requests, list arrays) except -1:
+        """Hold on to messages that nobody waits for, and to the arrays that MPI goes on using, until they are done."""
+        self.started[_hold(requests, arrays)] = None
+        return 0
+
+
+def _hold(requests, arrays):
+    while not test_all(requests):
+        yield
+
+
+cdef tuple told(tuple story):
+    """A call's name, and what it waits for."""
+    name, peer, verb, tag = story
+    return name, f"rank {peer} to {verb} tag {tag}"
+
+
+cdef inline bint is_packed(object array) noexcept:
+    return cnp.PyArray_IS_C_CONTIGUOUS(<cnp.ndarray>array)
+
+
+cdef list targets_for(header, out, source):
+    structure, shapes, dtypes, _ = header
+    if out is None:
+        return list(map(np.empty, shapes, dtypes))
+    cdef list targets = []
+    for value, name, shape, dtype in zip(match(structure, out, "out"), names(structure, "out"), shapes, dtypes):
+        array = <object>as_output(value, name)
+        if array.shape != shape or array.dtype != dtype:
+            raise LayoutError(
+                f"{name} is {array.dtype} of shape {array.shape}, but rank {source} has sent {dtype} of shape {shape}; "
+                "the message is kept for the next recv"
+            )
+        targets.append(array)
+    return targets
