@@ -90,6 +90,21 @@ cdef class Transfers:
         transfer.owner, transfer.entry = self, self.entries[index]
         return transfer
 
+    @property
+    def _table(self):
+        """All the boxes as one array, transfer by transfer. Each row is the sender, the receiver and then a box."""
+        cdef Py_ssize_t i, box, boxes = 0, width = 2 + 3 * self.loops
+        for i in range(self.count):
+            boxes += self.entries[i].box_count
+        cdef cnp.ndarray table = np.empty((boxes, 2 + width), np.int64)
+        cdef int64_t* row = <int64_t*>cnp.PyArray_DATA(table)
+        for i in range(self.count):
+            for box in range(self.entries[i].first_box, self.entries[i].first_box + self.entries[i].box_count):
+                row[0], row[1] = self.entries[i].src, self.entries[i].dst
+                memcpy(row + 2, self.boxes + box * width, width * sizeof(int64_t))
+                row += 2 + width
+        return table
+
     def __len__(self):
         return self.count
 

@@ -8,9 +8,10 @@ import numpy as np
 from numpy.typing import NDArray
 
 from layoutmath.core.plan import Plan, plan
-from layoutmath.core.transfers import Transfer
+from layoutmath.core.transfers import Transfers
 from layoutmath.core.values import Box
 from layoutmath.errors import LayoutError
+from layoutmath.models.batches import Batches, stack_boxes
 from layoutmath.models.replicas import rotations_of
 from layoutmath.models.tables import Layouts, Shapes, Table, naming, read_table
 
@@ -41,11 +42,9 @@ class ModelPlan:
     def __init__(self, table: Table, nodes: Sequence[int] | None = None) -> None:
         self.names = table.names
         self._table = table
-        self._members: dict[tuple[int, int], list[int]] = {}  # the tensors that share a plan, by kind and rotation
-        for tensor, key in enumerate(zip(table.kind_of, rotations_of(table), strict=True)):
-            self._members.setdefault(key, []).append(tensor)
+        self._batches = Batches(zip(table.kind_of, rotations_of(table), strict=True))
         self._plans: list[Plan] = []
-        for number, rotate in self._members:
+        for number, rotate in self._batches.keys:
             kind = table.kinds[number]
             with naming(table.examples[number]):
                 self._plans.append(plan(kind.shape, *kind.layouts, axes=kind.axes, rotate=rotate, nodes=nodes))
@@ -97,49 +96,35 @@ class ModelPlan:
         return self._export(rank, receiving=False)
 
     def _shared(self) -> Iterator[tuple[Plan, list[int]]]:
-        return zip(self._plans, self._members.values(), strict=True)
+        return zip(self._plans, (tensors.tolist() for tensors in self._batches.members()), strict=True)
 
-    def _transfers(self, rank: int, receiving: bool) -> Iterator[tuple[int, Transfer, list[int]]]:
-        """Each distinct transfer of a rank, with the rank at its other end and the tensors that have it."""
+    def _transfers(self, rank: int, receiving: bool) -> list[Transfers | None]:
+        """A rank's transfers in each batch's plan, or None where the rank is not on that side."""
         if isinstance(rank, bool) or not isinstance(rank, int | np.integer):
             raise TypeError(f"rank must be an integer, not {type(rank).__name__} {rank!r:.80}")
         if rank < 0:
             raise LayoutError(f"rank is {rank}, but must be at least 0")
-        for shared, tensors in self._shared():
-            if receiving and rank in shared.dst.mesh:
-                yield from ((transfer.src, transfer, tensors) for transfer in shared.receives(rank))
-            elif not receiving and rank in shared.src.mesh:
-                yield from ((transfer.dst, transfer, tensors) for transfer in shared.sends(rank))
+        if receiving:
+            return [shared.receives(rank) if rank in shared.dst.mesh else None for shared in self._plans]
+        return [shared.sends(rank) if rank in shared.src.mesh else None for shared in self._plans]
 
     def _export(self, rank: int, receiving: bool) -> NDArray[np.void]:
-        found = [(transfer, transfer._table, tensors) for _, transfer, tensors in self._transfers(rank, receiving)]
-        loops = max([1, *((boxes.shape[1] - 2) // 3 for _, boxes, _ in found)])
+        nothing = np.empty((0, 4), np.int64)
+        tables = [transfers._table if transfers else nothing for transfers in self._transfers(rank, receiving)]
+        boxes = stack_boxes(tables, leading=2)
+        loops = (boxes.shape[1] - 4) // 3
         dtype = np.dtype(
             [(field, np.int64) for field in ("tensor", "src", "dst", "size", "src_offset", "dst_offset")]
             + [(field, np.int64, (loops,)) for field in ("shape", "src_strides", "dst_strides")]
         )
-        if not found:
-            return np.empty(0, dtype)
+        sizes = boxes[:, 4 : 4 + loops].prod(axis=1)
+        distinct = np.column_stack([np.zeros_like(sizes), boxes[:, :2], sizes, boxes[:, 2:]])
 
-        # The distinct boxes first, as plain rows; then a copy of each for every tensor that shares it.
-        distinct = np.zeros((sum(len(boxes) for _, boxes, _ in found), 6 + 3 * loops), np.int64)
-        distinct[:, 6 : 6 + loops] = 1
-        nests = distinct[:, 6:].reshape(-1, 3, loops)
-        members: list[NDArray[np.int64]] = []
-        previous: list[int] = []
-        for transfer, boxes, tensors in found:
-            rows, own_loops = slice(len(members), len(members) + len(boxes)), (boxes.shape[1] - 2) // 3
-            distinct[rows, 1:3] = transfer.src, transfer.dst
-            distinct[rows, 4:6] = boxes[:, :2]
-            nests[rows, :, loops - own_loops :] = boxes[:, 2:].reshape(len(boxes), 3, own_loops)
-            members += [members[-1] if tensors is previous else np.array(tensors, np.int64)] * len(boxes)
-            previous = tensors
-        distinct[:, 3] = nests[:, 0].prod(axis=1)
-        tensor, box = np.concatenate(members), np.repeat(np.arange(len(members)), list(map(len, members)))
-        _, peer = np.unique(distinct[:, 1 if receiving else 2], return_inverse=True)
-        order = np.argsort(peer[box] * len(self.names) + tensor, kind="stable")
-        table = distinct.take(box[order], axis=0)
-        table[:, 0] = tensor[order]
+        tensors, rows = self._batches.repeat([len(table) for table in tables])
+        peers = boxes[:, 0 if receiving else 1]
+        by_peer = np.argsort(peers[rows], kind="stable")
+        table = distinct.take(rows[by_peer], axis=0)
+        table[:, 0] = tensors[by_peer]
         return table.view(dtype).reshape(-1)
 
     # What follows is for the executors.
@@ -147,8 +132,10 @@ class ModelPlan:
     def _streams(self, rank: int, receiving: bool) -> dict[int, list[tuple[int, Box]]]:
         """For each peer, the boxes with their tensors, in the order in which both ends list them."""
         streams: dict[int, list[tuple[int, Box]]] = {}
-        for peer, transfer, tensors in self._transfers(rank, receiving):
-            streams.setdefault(peer, []).extend(product(tensors, transfer.boxes))
+        for transfers, (_, tensors) in zip(self._transfers(rank, receiving), self._shared(), strict=True):
+            for transfer in transfers or ():
+                peer = transfer.src if receiving else transfer.dst
+                streams.setdefault(peer, []).extend(product(tensors, transfer.boxes))
         return {peer: sorted(stream, key=lambda item: item[0]) for peer, stream in sorted(streams.items())}
 
     def _shards(self, rank: int, receiving: bool) -> list[Shard]:
