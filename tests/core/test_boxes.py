@@ -39,7 +39,9 @@ def test_a_nested_box_falls_into_a_head_whole_rows_and_a_tail():
 @given(tables(), SIDES)
 def test_simplified_boxes_their_spans_and_their_runs(table, side):
     simple = boxes.simplify(table)
-    for row, (start, stop, length) in enumerate(zip(*boxes.spans(simple, side), boxes.run_lengths(simple), strict=True)):
+    for row, (start, stop, length) in enumerate(
+        zip(*boxes.spans(simple, side), boxes.run_lengths(simple), strict=True)
+    ):
         pairs = sorted(reference.pairs(table[row : row + 1]))
         assert sorted(reference.pairs(simple[row : row + 1])) == pairs
         assert (start, stop - 1) == (min(pair[side] for pair in pairs), max(pair[side] for pair in pairs))
