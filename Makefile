@@ -55,7 +55,7 @@ test-long: build $(ENVS)/main/test.installed
 	$(BIN)/python -m pytest -q --timeout=0 -m hypothesis --hypothesis-profile=long $(TESTS)
 
 # An instrumented copy of the checkout, with Cython's bounds checks on. It needs GCC, and leaves the usual binaries alone.
-COPIED := $(wildcard layoutmath tools tests docs examples bench README.md LICENSE pyproject.toml setup.py)
+COPIED := $(wildcard layoutmath layoutmath_command.py tools tests docs examples bench README.md LICENSE pyproject.toml setup.py)
 define build_copy
 	mkdir -p build/$@ && cd build/$@ && rm -rf $(COPIED)
 	tar cf - --exclude='*.so' --exclude=__pycache__ $(COPIED) | tar xf - -C build/$@

@@ -8,7 +8,7 @@ import pytest
 
 from bench.processes import LAYOUTMATH, best_of, measure
 from layoutmath import checkpoint
-from layoutmath.checkpoint.stream import parse_size
+from layoutmath.checkpoint.parsing import parse_size
 
 RULES = """
 [mesh]

@@ -6,8 +6,7 @@ import pytest
 
 from bench.processes import LAYOUTMATH, best_of
 from layoutmath import checkpoint
-from layoutmath.checkpoint import copies, moves
-from layoutmath.checkpoint.formats import strategy
+from layoutmath.checkpoint.formats.containers import strategy
 from layoutmath.models import strategy_items
 from tests.checkpoint.files import item
 
@@ -52,7 +51,7 @@ def test_the_source_ranks_of_one_target(tmp_path, versus):
         checkpoint.Strategy({f"layers.{number}.weight": entry for number in range(300)}).write(file)
 
     def ours():
-        for cached in (strategy_items.to_layout, strategy._decode_item, moves.route, copies.groups):
+        for cached in (strategy_items.to_layout, strategy._decode_item):
             cached.cache_clear()
         # Rank 5 has piece 1 of 256 of the second quarter, which is piece 1 of 128 of the third eighth.
         assert checkpoint.source_ranks(*files, 5) == [10]

@@ -15,7 +15,6 @@ Python, element by element, and the tests hold every kernel to it.
 Importing this package loads NumPy and the compiled core: no MPI library and no framework.
 """
 
-from layoutmath import _launch  # noqa: F401  (before NumPy)
 from layoutmath.core.cuts import Cut, Interleave
 from layoutmath.core.kernels.copy import get_threads, set_threads
 from layoutmath.core.layout import Layout

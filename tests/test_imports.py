@@ -18,6 +18,7 @@ LAYERS = [
     {"distributed"},
     {"models", "capi", "__init__"},
     {"core"},
+    {"text"},
     {"errors"},
 ]
 DEPTH = {part: depth for depth, parts in enumerate(LAYERS) for part in parts}

@@ -1,22 +1,27 @@
 """Checkpoints on disk: from any layout to any other, at the speed of a copy, in fixed memory, with no framework.
 
-    files ──► reading ──► Checkpoint ──► moves ──► stream ──► writing ──► files
-                 ▲                         ▲
-                 └──────── schemes ────────┘
+Every call in `api` is the same four steps:
 
-`formats` parse headers into byte ranges. A scheme (a MindSpore strategy, a rule file, a table of layouts or our
-manifest) says how ranks keep each tensor, and `assemble` checks the files against it. `moves` turns two layouts into
-the core's plans, and those into steps that fit in memory. `stream` runs the steps through the core's copy kernel, and
-`writing` publishes the result by one rename. `load`, `save` and `verify` use the same parts, with arrays or a
-comparison at one end.
+    open ──────────► transform ──────► plan ──────────────► execute
+    opening,         transforms,       planner, routes      executor, and one of the
+    formats          sharding                               sinks: files, arrays, a comparison
+
+1. A format reads headers from a `storage` into the table of contents, which `metadata` defines. It says where each
+   shard is in which of the `chunks`, and has their `checksums`.
+2. Transforms make tensors from others, and a `sharding` says how ranks are to keep them. No byte is read yet.
+3. The planner gives each kind of tensor one of the core's plans, and cuts the work into portions that fit in memory.
+4. The executor fills each portion through the core's copy kernel, and hands it to a sink.
+
+`side_files` accounts for the files that are not tensors. `dtypes` and `parsing` serve all.
 """
 
-from layoutmath.checkpoint.compare import verify
-from layoutmath.checkpoint.convert import Report, reshard, source_ranks
-from layoutmath.checkpoint.loading import load
-from layoutmath.checkpoint.reading import inspect
-from layoutmath.checkpoint.saving import save
+from layoutmath.checkpoint.api.inspecting import inspect
+from layoutmath.checkpoint.api.loading import load
+from layoutmath.checkpoint.api.resharding import Report, reshard
+from layoutmath.checkpoint.api.saving import save
+from layoutmath.checkpoint.api.sources import source_ranks
+from layoutmath.checkpoint.api.verifying import verify
+from layoutmath.checkpoint.metadata import Checkpoint, Tensor
 from layoutmath.checkpoint.sharding.strategy import Strategy
-from layoutmath.checkpoint.stored import Checkpoint, Tensor
 
 __all__ = ["Checkpoint", "Report", "Strategy", "Tensor", "inspect", "load", "reshard", "save", "source_ranks", "verify"]

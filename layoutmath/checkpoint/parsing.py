@@ -1,21 +1,19 @@
 """Checks that every parser makes on what it read, and the limits that they enforce."""
 
-import codecs
 import json
+import re
 import reprlib
 from collections.abc import Iterable, Iterator
 from contextlib import contextmanager
 from itertools import islice
 from math import prod
-from pathlib import Path
 from typing import Any, SupportsIndex, TypeVar
 
-import numpy as np
-
 from layoutmath.errors import LayoutError
+from layoutmath.text import decode_text
 
 MAX_HEADER = 100_000_000  # bytes of a safetensors header, an index, a strategy or a manifest
-MAX_NESTING = 32
+MAX_NESTING = 16  # of a plain value
 MAX_DIMS = 64
 MAX_ELEMENTS = 1 << 56
 MAX_RANKS = 1 << 20
@@ -23,7 +21,7 @@ MAX_RANKS = 1 << 20
 T = TypeVar("T")
 
 _KINDS = {dict: "a table", list: "a list", tuple: "a tuple", str: "text", int: "an integer", bool: "true or false"}
-_NOT_BRACKETS = bytes(set(range(256)) - set(b"[]{}"))
+_SIZE = re.compile(r"\s*([0-9]{1,18}(?:\.[0-9]+)?)\s*(?:([kmgt])(i?b)?|b)?\s*", re.IGNORECASE)
 
 
 @contextmanager
@@ -88,10 +86,14 @@ def as_name(value: object) -> str:
     return name
 
 
+def as_names(values: Iterable[Any]) -> list[str]:
+    return [name if type(name) is str and name.isascii() else as_name(name) for name in values]
+
+
 def is_plain(value: object) -> bool:
     """Whether JSON can hold `value`, taking tuples as lists. A pickle can share and loop, so the visit is bounded."""
     level, budget = [value], 1 << 20
-    for _ in range(MAX_NESTING // 2):
+    for _ in range(MAX_NESTING):
         inner: list[object] = []
         for item in level:
             if isinstance(item, dict) and all(isinstance(key, str) for key in item):
@@ -115,24 +117,6 @@ def same_value(first: object, second: object) -> bool:
     return json.dumps(first, sort_keys=True) == json.dumps(second, sort_keys=True)
 
 
-def read_limited(path: Path, limit: int = MAX_HEADER) -> bytes:
-    """All of a file that describes a checkpoint. It may be a pipe, whose size only reading tells."""
-    with path.open("rb") as file:
-        size = path.stat().st_size
-        data = b"" if size > limit else file.read(size + 1 if size else limit + 1)
-    if max(size, len(data)) > limit:
-        raise LayoutError(f"the file is larger than the limit of {limit:,} bytes")
-    return data
-
-
-def decode_text(data: bytes) -> str:
-    """Text as editors and shells save it: UTF-8 with or without a BOM, or UTF-16 with one."""
-    try:
-        return data.decode("utf-16" if data.startswith((codecs.BOM_UTF16_LE, codecs.BOM_UTF16_BE)) else "utf-8-sig")
-    except UnicodeDecodeError as error:
-        raise LayoutError(f"byte {error.start} is not UTF-8 text; save the file as UTF-8") from None
-
-
 def _without_conflicts(pairs: list[tuple[str, Any]]) -> dict[str, Any]:
     table = dict(pairs)
     if len(table) < len(pairs):
@@ -144,20 +128,33 @@ def _without_conflicts(pairs: list[tuple[str, Any]]) -> dict[str, Any]:
 
 def parse_json(data: bytes) -> dict[str, Any]:
     """A JSON object."""
+    return expect(parse_json_value(data), dict, "the JSON")
+
+
+def parse_json_value(data: bytes) -> Any:
     text = decode_text(data)
     if not text.strip():
         raise LayoutError("it is empty, where JSON belongs; copy or save it again")
-    outside_strings = b"".join(text.encode().replace(b"\\\\", b"").replace(b'\\"', b"").split(b'"')[::2])
-    brackets = np.frombuffer(outside_strings.translate(None, _NOT_BRACKETS), np.int8)
-    steps = (brackets & 2) - 1  # of the four brackets, the opening ones have this bit
-    if steps.cumsum(dtype=np.int32).max(initial=0) > MAX_NESTING:
-        raise LayoutError(f"the JSON is nested deeper than the limit of {MAX_NESTING}")
     try:
-        value = json.loads(text, object_pairs_hook=_without_conflicts)
+        return json.loads(text, object_pairs_hook=_without_conflicts)
     except json.JSONDecodeError as error:
         rest = text[error.pos :].strip()
         why = f"{rest[:20]!r} (JSON has no comments, trailing commas or text around it)" if rest else "it is cut short"
         raise LayoutError(f"not valid JSON: {error}: {why}") from None
     except ValueError as error:
         raise LayoutError(f"not valid JSON: {error}") from None
-    return expect(value, dict, "the JSON")
+    except RecursionError:
+        raise LayoutError("the JSON is nested too deeply") from None
+
+
+def parse_size(size: int | str, name: str, least: int = 1) -> int:
+    """Bytes, from `4096`, `"256M"` or `"256MiB"`, which are binary, or `"5GB"`, which is decimal."""
+    if isinstance(size, bool) or not isinstance(size, int | str):
+        raise TypeError(f"{name} must be a number of bytes or text such as '256M', not {type(size).__name__}")
+    if isinstance(size, str):
+        match = _SIZE.fullmatch(size)
+        if match is None:
+            raise LayoutError(f"{name} is {size!r:.40}, but must be a size such as 4096, 256M or 5GB")
+        base = 1000 if (match[3] or "").lower() == "b" else 1024
+        size = int(float(match[1]) * base ** " kmgt".index((match[2] or " ").lower()))
+    return integer(size, f"{name}, in bytes,", least)

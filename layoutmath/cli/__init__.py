@@ -1,16 +1,21 @@
 """The `layoutmath` command.
 
 Each subcommand is a module of this package, named in `COMMANDS`. Its docstring is its help, `add_arguments(parser)`
-declares its options, and `run(arguments)` does the work and returns the exit status. Only the module of the
-subcommand that was asked for is imported, so that none pays for another's dependencies.
+declares its options, and `run(arguments)` does the work and returns the exit status. If it has `refuse(words)`,
+that is called when the arguments cannot be read. Only the module of the subcommand that was asked for is imported, so
+that none pays for another's dependencies.
 """
 
 import argparse
+import contextlib
 import importlib
+import io
 import os
+import signal
 import sys
+import threading
 import warnings
-from collections.abc import Sequence
+from collections.abc import Iterator, Sequence
 from typing import NoReturn
 
 from layoutmath.cli.text import printable
@@ -51,6 +56,30 @@ def _tell(kind: str, message: object) -> None:
     print(f"layoutmath: {kind}: {printable(str(message))}", file=sys.stderr)
 
 
+class _Terminated(KeyboardInterrupt):
+    """SIGTERM, which schedulers send first. Like Ctrl-C, it unwinds the run, which removes what is half written."""
+
+
+@contextlib.contextmanager
+def _unwinding_on_sigterm() -> Iterator[None]:
+    def terminate(*_: object) -> None:
+        signal.signal(signal.SIGTERM, signal.SIG_DFL)  # a second one ends the process at once
+        raise _Terminated
+
+    if threading.current_thread() is not threading.main_thread() or signal.getsignal(signal.SIGTERM) != signal.SIG_DFL:
+        yield
+        return
+    signal.signal(signal.SIGTERM, terminate)
+    try:
+        yield
+    finally:
+        signal.signal(signal.SIGTERM, signal.SIG_DFL)
+
+
+def _describe(error: OSError) -> str:
+    return f"{error.filename}: {error.strerror}" if error.filename and error.strerror else str(error)
+
+
 def main(argv: Sequence[str] | None = None) -> int:
     """Run the command with these arguments, by default the process's own, and return its exit status.
 
@@ -59,12 +88,17 @@ def main(argv: Sequence[str] | None = None) -> int:
     2
     """
     words = list(sys.argv[1:] if argv is None else argv)
+    if isinstance(sys.stdout, io.TextIOWrapper):
+        sys.stdout.reconfigure(errors="backslashreplace")  # for a terminal that is not UTF-8
     try:
         arguments = _parser(words[0] if words else None).parse_args(words)
     except SystemExit as stop:
+        subcommand = sys.modules.get(f"{__name__}.{words[0]}") if words else None
+        if stop.code and subcommand is not None and hasattr(subcommand, "refuse"):
+            subcommand.refuse(words)
         return int(stop.code or 0)
     try:
-        with warnings.catch_warnings():
+        with warnings.catch_warnings(), _unwinding_on_sigterm():
             warnings.showwarning = lambda message, *_, **__: _tell("warning", message)
             status: int = arguments.run(arguments)
         sys.stdout.flush()
@@ -74,8 +108,14 @@ def main(argv: Sequence[str] | None = None) -> int:
         os.dup2(os.open(os.devnull, os.O_WRONLY), sys.stdout.fileno())
         return 141
     except (LayoutError, OSError) as error:
-        _tell("error", error)
+        _tell("error", _describe(error) if isinstance(error, OSError) else error)
         return 1
+    except MemoryError:
+        _tell("error", "out of memory; free some, or give a lower --memory if the command has it")
+        return 1
+    except _Terminated:
+        _tell("error", "terminated")
+        return 143
     except KeyboardInterrupt:
         _tell("error", "interrupted")
         return 130

@@ -2,7 +2,7 @@
 
 import argparse
 
-from layoutmath.checkpoint.stream import MEMORY
+from layoutmath.checkpoint.executor import MEMORY
 
 LAYOUTS = "a MindSpore strategy (file or folder), a .toml rule file, or sizes such as tp=4 for a known model"
 
@@ -33,4 +33,4 @@ def in_units(size: float) -> str:
 
 
 def counted(count: int, noun: str) -> str:
-    return f"{count:,} {noun}{'s' * (count != 1)}"
+    return f"1 {noun}" if count == 1 else f"{count:,} {noun}s"

@@ -4,7 +4,7 @@ import argparse
 import json
 
 from layoutmath import checkpoint
-from layoutmath.checkpoint.stored import WHOLE, Opaque, Placement
+from layoutmath.checkpoint.metadata import WHOLE, Opaque, Placement
 from layoutmath.cli.checkpoints import add_source, counted, in_units
 from layoutmath.cli.text import printable, table
 from layoutmath.core.layout import Layout
@@ -17,17 +17,22 @@ def add_arguments(parser: argparse.ArgumentParser) -> None:
     parser.add_argument("--json", action="store_true", help="print JSON, with each layout as Layout.from_dict takes it")
 
 
-def _describe(name: str, placement: Placement, numbers: dict[Layout, int]) -> str:
+def _describe(tensor: checkpoint.Tensor, placement: Placement, numbers: dict[Layout, int]) -> str:
     """Layouts are long and shared, so they are numbered here and spelled out below the table."""
-    layout = "whole" if placement.layout == WHOLE else f"#{numbers.setdefault(placement.layout, len(numbers) + 1)}"
-    return layout + " transposed" * (placement.axes is not None) + f" as {placement.name}" * (placement.name != name)
+    is_whole = placement.layout == WHOLE.layout
+    words = ["whole" if is_whole else f"#{numbers.setdefault(placement.layout, len(numbers) + 1)}"]
+    if placement.axes is not None:
+        words.append("transposed")
+    if tensor._stored_name != tensor.name:
+        words.append(f"as {tensor._stored_name}")
+    return " ".join(words)
 
 
 def _as_text(found: checkpoint.Checkpoint) -> str:
     numbers: dict[Layout, int] = {}
     rows = [("name", "dtype", "shape", "size", "layout")]
     for name, tensor in found.tensors.items():
-        places = [_describe(name, placement, numbers) for placement, _ in tensor._holdings]
+        places = [_describe(tensor, placement, numbers) for placement, _ in tensor._kind.shard_sets]
         rows.append((name, tensor.dtype, str(list(tensor.shape)), in_units(tensor.nbytes), ", ".join(places)))
     size = in_units(sum(tensor.nbytes for tensor in found.tensors.values()))
     ranks = f" on {counted(found.ranks, 'rank')}" if found.ranks else ""
@@ -47,8 +52,8 @@ def _as_json(found: checkpoint.Checkpoint) -> str:
             "shape": tensor.shape,
             "bytes": tensor.nbytes,
             "placements": [
-                {"name": placement.name, "transpose": placement.axes, "layout": placement.layout.to_dict()}
-                for placement, _ in tensor._holdings
+                {"name": tensor._stored_name, "transpose": placement.axes, "layout": placement.layout.to_dict()}
+                for placement, _ in tensor._kind.shard_sets
             ],
         }
         for name, tensor in found.tensors.items()

@@ -4,7 +4,8 @@ from dataclasses import fields
 from pathlib import Path
 from typing import Any
 
-from layoutmath.checkpoint.parsing import blame, expect, integer, listing, parse_json, read_limited
+from layoutmath.checkpoint.parsing import blame, expect, integer, listing, parse_json
+from layoutmath.checkpoint.storage import locate
 from layoutmath.errors import LayoutError
 from layoutmath.pipeline import Layer
 from layoutmath.pipeline.balancer import MAX_LAYERS, Model
@@ -15,7 +16,7 @@ MAX_BYTES = 1 << 22
 
 def read_model(path: Path) -> Model:
     with blame(path):
-        data = table(parse_json(read_limited(path, MAX_BYTES)), ["version", "head", "layers", "tail"])
+        data = table(parse_json(locate(path).read_all(MAX_BYTES)), ["version", "head", "layers", "tail"])
         if data.get("version", VERSION) != VERSION:
             raise LayoutError(f"its version is {data['version']!r:.40}, but this release reads version {VERSION}")
         layers: list[Layer] = []

@@ -2,12 +2,12 @@
 
 import io
 import pickle
+import pickletools
 import zipfile
 
 import pytest
 
 from layoutmath import checkpoint
-from layoutmath.checkpoint.formats import torch_item
 from tests.checkpoint.files import arange, lists, put, refused
 
 
@@ -22,7 +22,7 @@ def pickled(value):
             return b"](" + b"".join(map(pickled, value)) + b"e"
         case dict():
             return b"}(" + b"".join(pickled(key) + pickled(entry) for key, entry in value.items()) + b"u"
-    return pickle.dumps(value, 2)[2:-1]
+    return pickletools.optimize(pickle.dumps(value, 2))[2:-1]
 
 
 def record(kind, state, module="metadata"):
@@ -65,7 +65,7 @@ def distcp(
 
 def test_a_strided_view_of_a_storage():
     assert lists(checkpoint.load(distcp())) == {"w": [1, 3]}
-    assert len(checkpoint.inspect("a").tensors["w"]._holdings[0].shards) == 1
+    assert len(checkpoint.inspect("a").tensors["w"]._kind.shard_sets[0].rows) == 1
 
 
 @pytest.mark.parametrize(
@@ -76,19 +76,13 @@ def test_a_strided_view_of_a_storage():
         ({"offsets": (0, 0)}, "do not have the 1 dims of the tensor"),
         ({"sizes": (0,)}, "no shard holds any of its shape (2,)"),
         ({"transforms": ["stream.zstd/1"]}, "save it without compression"),
-        ({"first": 2}, "the shard needs 20 bytes, but its storage has 16"),
-        ({"strides": (1, 1)}, "not a dense tensor"),
+        ({"first": 2}, "it needs 20 bytes, but its storage is truncated at 16"),
+        ({"strides": (1, 1)}, "its shape (2,) and its strides have different lengths"),
         ({"flags": [{"neg": True}]}, "pending conjugation or negation"),
         ({"byteorder": b"big"}, "big-endian"),
-        ({"compression": zipfile.ZIP_DEFLATED}, "no uncompressed member 'data/0'"),
+        ({"compression": zipfile.ZIP_DEFLATED}, "compressed after torch saved it"),
     ],
 )
 def test_what_would_be_misread_is_refused(changes, words):
     with refused("'w'", words):
         checkpoint.load(distcp(**changes))
-
-
-def test_an_archives_header_has_a_limit(monkeypatch):
-    monkeypatch.setattr(torch_item, "MAX_HEADER", 64)
-    with refused("'w'", "larger than the limit of 64 bytes"):
-        checkpoint.load(distcp())

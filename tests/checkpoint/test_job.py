@@ -273,7 +273,7 @@ def save_apart(comm):
 def test_ranks_that_do_not_share_a_file_system(call):
     for host in ("host0", "host1"):
         os.mkdir(host)
-    assert set(call(save_apart)) == {"LayoutError: rank 2: . is not on a file system that all ranks share"}
+    assert set(call(save_apart)) == {"LayoutError: ranks 2-3: . is not on a file system that all ranks share"}
     assert os.listdir("host0") == []
 
 

@@ -1,6 +1,5 @@
 """The output appears whole or not at all, and nothing else is ever changed."""
 
-import ctypes
 import errno
 import itertools
 import os
@@ -10,12 +9,12 @@ import stat
 import sys
 import threading
 from pathlib import Path
-from types import SimpleNamespace
 
 import pytest
 
 from layoutmath import checkpoint
-from layoutmath.checkpoint import output, writing
+from layoutmath.checkpoint.sinks.files import Writer
+from layoutmath.checkpoint.storage import staging
 from tests.checkpoint.files import arange, assert_same, everything_in, item, put, read, refused, tp, write
 
 OLD, NEW = {"w": arange(100)}, {"w": arange(100, start=1)}
@@ -31,7 +30,7 @@ def a_source_and_an_old_output(in_a_folder_without_syncs):
 @pytest.mark.parametrize("swaps", [True, False])
 def test_an_output_is_replaced_only_on_request(swaps, monkeypatch):
     if not swaps:
-        monkeypatch.setattr(output, "_exchange", lambda *_: False)
+        monkeypatch.setattr(staging, "_exchange", lambda *_: False)
     with refused("old exists", "--overwrite"):
         checkpoint.reshard("source", "old")
     assert_same(read("old"), OLD)
@@ -139,7 +138,7 @@ def test_what_is_put_into_the_old_output_meanwhile_is_kept():
 
 
 def test_an_output_that_appears_meanwhile_is_kept():
-    with pytest.raises(OSError, match="not empty"):
+    with refused("changed during this run", "new exists"):
         checkpoint.reshard("source", "new", progress=lambda *_: put("new/theirs", "kept"))
     assert (os.listdir("new"), sorted(os.listdir())) == (["theirs"], ["new", "old", "source"])
 
@@ -162,7 +161,7 @@ def test_everything_is_synced_before_the_rename_and_the_parent_after(monkeypatch
     assert synced[-1] == (os.stat(".").st_ino, True)
 
 
-@pytest.mark.parametrize("call", ["pwrite", "fsync"])
+@pytest.mark.parametrize("call", ["pwritev", "fsync"])
 def test_a_full_disk_leaves_the_old_output(call, monkeypatch):
     def full(*arguments):
         raise OSError(errno.ENOSPC, os.strerror(errno.ENOSPC))
@@ -182,16 +181,16 @@ def test_a_failed_write_that_only_an_early_sync_is_told_of_stops_the_run(monkeyp
 
     monkeypatch.setattr(os, "fsync", fail_in_the_background)
     checkpoint.reshard("source", "small", memory=256)
-    monkeypatch.setattr(output, "_WORTH_A_SYNC", 300)
+    monkeypatch.setattr(staging, "_WORTH_A_SYNC", 300)
     with pytest.raises(OSError, match=r"Input/output error.*model.safetensors"):
         checkpoint.reshard("source", "old", overwrite=True, memory=256)
     assert_same(read("old"), OLD)
 
 
 def test_short_reads_and_writes_are_continued(monkeypatch):
-    preadv, pwrite = os.preadv, os.pwrite
+    preadv, pwritev = os.preadv, os.pwritev
     monkeypatch.setattr(os, "preadv", lambda descriptor, buffers, offset: preadv(descriptor, [buffers[0][:7]], offset))
-    monkeypatch.setattr(os, "pwrite", lambda descriptor, data, offset: pwrite(descriptor, data[:5], offset))
+    monkeypatch.setattr(os, "pwritev", lambda descriptor, buffers, at: pwritev(descriptor, [buffers[0][:5]], at))
     checkpoint.reshard("source", "new")
     assert_same(read("new"), NEW)
 
@@ -229,7 +228,7 @@ def test_what_a_killed_run_left_is_tidied_up_by_the_next_run(event, count, kept)
 
 @pytest.mark.parametrize("renames", [1, 2])
 def test_a_kill_between_the_renames_loses_nothing_and_is_explained(renames, monkeypatch):
-    monkeypatch.setattr(output, "_exchange", lambda *_: False)
+    monkeypatch.setattr(staging, "_exchange", lambda *_: False)
     killed_at("os.rename", 2 + renames)  # the very first names the staging folder
     (aside,) = Path().glob("old.replaced-*")
     if renames == 1:
@@ -248,7 +247,7 @@ def test_a_failure_between_the_renames_brings_the_old_output_back(monkeypatch):
             raise KeyboardInterrupt
         return rename(path, target)
 
-    monkeypatch.setattr(output, "_exchange", lambda *_: False)
+    monkeypatch.setattr(staging, "_exchange", lambda *_: False)
     monkeypatch.setattr(Path, "rename", rename)
     with pytest.raises(KeyboardInterrupt):
         checkpoint.reshard("source", "old", overwrite=True)
@@ -257,7 +256,7 @@ def test_a_failure_between_the_renames_brings_the_old_output_back(monkeypatch):
 
 
 def test_the_old_output_stays_if_somebody_removes_the_new_one(monkeypatch):
-    monkeypatch.setattr(output, "_exchange", lambda new, _: shutil.rmtree(new))
+    monkeypatch.setattr(staging, "_exchange", lambda new, _: shutil.rmtree(new))
     with pytest.raises(FileNotFoundError):
         checkpoint.reshard("source", "old", overwrite=True)
     assert sorted(os.listdir()) == ["old", "source"]
@@ -306,9 +305,9 @@ def test_an_interruption_leaves_nothing():
 
 
 def test_an_output_with_a_hole_is_never_published(monkeypatch):
-    write_some = writing.Writer.write
-    monkeypatch.setattr(writing.Writer, "write", lambda *given: given[3] == 192 or write_some(*given))
-    with pytest.raises(AssertionError, match=r"bytes \(192, 192\) of a shard were never written"):
+    write_some = Writer.take
+    monkeypatch.setattr(Writer, "take", lambda *given: given[1].starts[0] == 192 or write_some(*given))
+    with pytest.raises(AssertionError, match=r"bytes \[192, 384\) of a shard were never written"):
         checkpoint.reshard("source", "new", memory=256)
     assert sorted(os.listdir()) == ["old", "source"]
 
@@ -323,12 +322,13 @@ def test_a_parent_that_another_process_makes_first(monkeypatch):
     checkpoint.reshard("source", "parent/new")
     assert_same(read("parent/new"), NEW)
     with pytest.raises(FileExistsError):
-        output.make_folder(Path("old/model.ckpt"), 0o700)
+        staging.make_folder(Path("old/model.ckpt"), 0o700)
 
 
-def test_macos_is_asked_for_a_swap(monkeypatch):
-    calls = []
-    monkeypatch.setattr(sys, "platform", "darwin")
-    monkeypatch.setattr(ctypes, "CDLL", lambda _: SimpleNamespace(renamex_np=lambda *given: calls.append(given) or 0))
-    assert output._exchange(Path("a"), Path("b"))
-    assert calls == [(b"a", b"b", 2)]
+def test_two_folders_are_swapped_in_one_step():
+    put("a/first", "")
+    put("b/second", "")
+    if not staging._exchange(Path("a"), Path("b")):
+        pytest.skip("this file system cannot swap folders")
+    assert (os.listdir("a"), os.listdir("b")) == (["second"], ["first"])
+    assert not staging._exchange(Path("a"), Path("absent"))

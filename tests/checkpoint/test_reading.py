@@ -12,7 +12,10 @@ import pytest
 
 import layoutmath as lm
 from layoutmath import checkpoint
-from layoutmath.checkpoint.formats import ckpt, protobuf
+from layoutmath.checkpoint.formats import ckpt
+from layoutmath.checkpoint.formats.common import manifest
+from layoutmath.checkpoint.formats.containers import protobuf
+from layoutmath.checkpoint.metadata import WHOLE
 from tests.checkpoint.files import (
     BFLOAT16,
     SAMPLES,
@@ -94,7 +97,7 @@ def test_the_newest_step_folder_that_has_all_ranks():
         (["rank_0/unet_fp16.ckpt", "rank_0/vae_fp32.ckpt"], ["may not be steps"]),
         (["rank_0/net_part0.ckpt", "rank_0/net_part2.ckpt"], ["part 1 is missing"]),
         (["snapshots/12fd/model.safetensors"], ["hub cache", "a/snapshots"]),
-        (["pytorch_model.bin"], ["no .safetensors or .ckpt files", "pytorch_model.bin"]),
+        (["pytorch_model.bin"], ["has no checkpoint", "pytorch_model.bin"]),
         (["rank_0/log.txt"], ["no weight files"]),
     ],
 )
@@ -155,8 +158,8 @@ def test_the_missing_ranks_that_may_have_kept_a_shard_are_named():
 
 def test_ranks_that_were_written_from_different_steps():
     for rank in range(2):
-        source = write(f"{rank}.ckpt", {"w": arange(4, start=rank), "global_step": np.array([rank])})
-        checkpoint.reshard(source, "b", dst={"w": tp(2, "tp")}, rank=rank)
+        write(f"{rank}/net{rank}.ckpt", {"w": arange(4, start=rank), "global_step": np.array([rank])})
+        checkpoint.reshard(str(rank), "b", dst={"w": tp(2, "tp")}, rank=rank)
     with refused("copies of tensor 'global_step'", "rank_0", "rank_1", "different sources"):
         checkpoint.inspect("b")
 
@@ -317,7 +320,7 @@ def entry(start, stop, **changes):
         (with_header({"w": entry(0, 1, shape=[1] * 65)}, b"1"), ["64 dims"]),
         (with_header({"\ud800": entry(0, 1)}, b"1"), ["not valid Unicode"]),
         (with_header(b'{"w": 1, "w": 2}'), ["'w' appears twice"]),
-        (with_header(b"[" * 100_000), ["nested deeper than the limit of 32"]),
+        (with_header(b"[" * 100_000), ["nested too deeply"]),
         ((1 << 60).to_bytes(8, "little"), ["the limit is 100,000,000"]),
         (with_header({"__metadata__": {"crc_num": "0x1f"}}), ["crc_num is '0x1f'"]),
         (b"version https://git-lfs.github.com/spec/v1\n", ["git lfs pull"]),
@@ -471,7 +474,7 @@ class MakesAFolder:
 
 @pytest.mark.parametrize("protocol", range(6))
 def test_a_pickle_never_runs_code(protocol):
-    with refused(".metadata", "mkdir", "allow-list"):
+    with refused(".metadata", "where a Metadata belongs"):
         checkpoint.inspect(put("a/.metadata", pickle.dumps(MakesAFolder(), protocol)).parent)
     assert os.listdir() == ["a"]
 
@@ -511,7 +514,7 @@ def test_sharded_safetensors_with_a_gap_or_an_overlap():
         checkpoint.inspect("a")
     with refused("tensor 'w'", "overlap"):
         checkpoint.inspect(shard_files((0, whole[:3]), (2, whole[2:4])))
-    with refused("tensor 'w'", "int64 (2, 2) in shard-00001", "float32 (2, 2) at (2, 0) in shard-00002"):
+    with refused("tensor 'w'", "int64 (2, 2) in a/shard-00001", "float32 (2, 2) at (2, 0) in a/shard-00002"):
         checkpoint.inspect(shard_files((0, whole[:2]), (2, arange(2, 2))))
 
 
@@ -525,14 +528,14 @@ def test_a_sharded_file_may_be_missing_without_a_gap():
 # Our manifest
 
 
-def test_the_first_version_of_the_manifest_stays_readable():
-    loaded = checkpoint.load(SAMPLES / "manifest-v1")
+@pytest.mark.parametrize("version", [1, 2])
+def test_every_version_of_the_manifest_stays_readable(version):
+    loaded = checkpoint.load(SAMPLES / f"manifest-v{version}")
     assert loaded.pop("note") == "a sample"
     assert_same(loaded, {"embed": arange(5, 2), "layers.0.w": arange(2, 4), "layers.1.w": arange(2, 4, start=8)})
-    checkpoint.reshard(SAMPLES / "manifest-v1", "again", dst=SAMPLES / "rules-v1.toml")
-    assert json.loads(Path("again/layoutmath.json").read_text()) == json.loads(
-        (SAMPLES / "manifest-v1/layoutmath.json").read_text()
-    )
+    checkpoint.reshard(SAMPLES / f"manifest-v{version}", "again", dst=SAMPLES / "rules-v1.toml")
+    for name in ("layoutmath.json", *(f"rank_{rank}/model.ckpt" for rank in range(4))):
+        assert Path("again", name).read_bytes() == (SAMPLES / "manifest-v2" / name).read_bytes()
 
 
 @pytest.fixture
@@ -559,8 +562,8 @@ def test_files_that_no_longer_match_their_manifest(ours):
     write(ours / "rank_0/model.safetensors", {"v": arange(2, 6)})
     with refused("rank_0/model.safetensors and its manifest disagree", "'v', 'w'"):
         checkpoint.inspect(ours)
-    put(ours / "layoutmath.json", '{"version": 2}')
-    with refused("layoutmath.json", "version is 2"):
+    put(ours / "layoutmath.json", '{"version": 3}')
+    with refused("layoutmath.json", "version is 3"):
         checkpoint.inspect(ours)
 
 
@@ -571,16 +574,35 @@ def test_the_layout_of_a_tensor(ours):
 @pytest.mark.parametrize(
     ("old", "new", "words"),
     [
-        ('{"layout":0}', '{"layout":0,"transpose":[0,0]}', "each of its 2 dims once"),
+        ('"transpose":[1,0]', '"transpose":[0,0]', "each of its 2 dims once"),
+        ('"transpose"', '"trqnspose"', "unknown key 'trqnspose'"),
         ('{"version":1,"ranks"', '{"version":"1","ranks"', "version must be an integer, not '1'"),
-        ('{"layout":0}', "", "it has no placement"),
+        ('{"layout":0},{"layout":1}', "", "it has no placement"),
+        ('"float32"', '"int32"', "as int32 (5, 2), but it reads as float32"),
         ('"tensors":{', '"tensors":{"v":{"dtype":"bool","shape":[2],"placements":[{"layout":0}]},', "no file has"),
     ],
 )
-def test_a_manifest_that_was_edited(ours, old, new, words):
-    put(ours / "layoutmath.json", (ours / "layoutmath.json").read_text().replace(old, new))
+def test_a_first_version_manifest_that_was_edited(old, new, words):
+    record = shutil.copytree(SAMPLES / "manifest-v1", Path("a")) / "layoutmath.json"
+    put(record, record.read_text().replace(old, new))
     with refused("layoutmath.json", words):
-        checkpoint.inspect(ours)
+        checkpoint.inspect("a")
+
+
+def test_no_flipped_bit_of_a_manifest_goes_unseen():
+    record = shutil.copytree(SAMPLES / "manifest-v2", Path("a")) / "layoutmath.json"
+    sound = record.read_bytes()
+    for offset in range(len(sound) - 1):  # the last is a line's end
+        put(record, sound[:offset] + bytes([sound[offset] ^ 1 << offset % 8]) + sound[offset + 1 :])
+        with refused("layoutmath.json"):
+            checkpoint.inspect("a")
+
+
+@pytest.mark.parametrize("encoding", ["utf-8-sig", "utf-16", "utf-16-le"])
+def test_a_manifest_that_an_editor_has_saved_again(encoding):
+    record = shutil.copytree(SAMPLES / "manifest-v2", Path("a")) / "layoutmath.json"
+    put(record, json.dumps(json.loads(record.read_text()), indent=2).replace("\n", "\r\n").encode(encoding))
+    checkpoint.verify("a", SAMPLES / "manifest-v1")
 
 
 @pytest.mark.parametrize(
@@ -602,9 +624,9 @@ def test_ranks_that_were_written_with_different_arguments(second, layout, words)
 def test_layouts_that_contradict_the_manifest_on_a_tensors_stage():
     layouts = {"w": lm.Layout(lm.Mesh({}, ranks=[1])), "v": tp(2)}
     checkpoint.reshard(write("a.ckpt", dict.fromkeys("wv", arange(2))), "b", dst=layouts)
-    document = json.loads(Path("b/layoutmath.json").read_text())
-    document["layouts"][0] = lm.Layout(lm.Mesh({})).to_dict()
-    put("b/layoutmath.json", json.dumps(document))
+    recorded = manifest.decode(Path("b/layoutmath.json").read_bytes())
+    recorded.records["w"] = recorded.records["w"]._replace(placements=(WHOLE,))
+    put("b/layoutmath.json", manifest.encode(recorded))
     with refused("tensor 'w' in another layout than --from says"):
         checkpoint.inspect("b", src=layouts)
 
@@ -621,7 +643,7 @@ def test_a_failing_disk_is_named(monkeypatch):
 def test_a_file_that_shrinks_during_the_run():
     source = write("a.safetensors", {"w": arange(100)})
     with refused("a.safetensors was truncated while it was read"):
-        checkpoint.reshard(source, "b", memory=256, progress=lambda *_: cut_short(source, 1))
+        checkpoint.reshard(source, "b", memory=256, progress=lambda *_: cut_short(source, 100))
     assert os.listdir() == ["a.safetensors"]
 
 
@@ -632,8 +654,8 @@ def test_the_manifest_alone_tells_the_source_ranks_that_will_do(copies):
     rules = put("r.toml", 'uneven = "ceil"\nmesh.dp = 5\ndefault.dims = ["dp"]')
     found = []
     for rank in range(5):
-        manifest = put(f"host{rank}/layoutmath.json", Path("a/layoutmath.json").read_bytes())
-        found.append(checkpoint.source_ranks(None, rules, rank, source=manifest))
+        record = put(f"host{rank}/layoutmath.json", Path("a/layoutmath.json").read_bytes())
+        found.append(checkpoint.source_ranks(None, rules, rank, source=record))
         for source in found[-1]:
             shutil.copytree(f"a/rank_{source}", f"host{rank}/rank_{source}")
         assert list(checkpoint.reshard(f"host{rank}", "b", dst=rules, rank=rank).source_ranks) == found[-1]

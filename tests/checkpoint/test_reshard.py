@@ -8,16 +8,17 @@ from pathlib import Path
 
 import numpy as np
 import pytest
-from hypothesis import example, given
+from hypothesis import given
 from hypothesis import strategies as st
 
 import layoutmath as lm
 from layoutmath import checkpoint
-from layoutmath.checkpoint import boxes, moves, stream
-from layoutmath.checkpoint.formats import ckpt, safetensors
-from layoutmath.checkpoint.sharding.base import Table
-from layoutmath.checkpoint.stored import Placement
-from layoutmath.core.values import Box
+from layoutmath.checkpoint import chunks, parsing, planner, routes
+from layoutmath.checkpoint.formats import ckpt
+from layoutmath.checkpoint.formats.containers import safetensors
+from layoutmath.checkpoint.metadata import Placement
+from layoutmath.checkpoint.sharding.base import LayoutTable, Sharding
+from layoutmath.checkpoint.storage.local import LocalStore
 from layoutmath.models.replicas import fewest, primaries_among
 from tests.checkpoint.files import (
     BFLOAT16,
@@ -56,13 +57,13 @@ def test_any_layouts_give_the_references_shards(case, memory, form, dtype, copie
     turned = whole if case.axes is None else whole.transpose(case.axes)
     src, dst = case.src.build(), case.dst.build()
     shards = {rank: expected_shard(case.src, whole, rank, padding=77) for rank in range(max(src.mesh.ranks) + 1)}
-    before, after = Table({"w": [src]}), Table({"w": [dst]})
-    before.place = lambda name, ndim: [Placement(name, src, declared=case.shape)]
-    after.place = lambda name, ndim: [Placement(name, dst, case.axes)]
+    before, after = LayoutTable({"w": [src]}), LayoutTable({"w": [dst]})
+    before.place = lambda name, ndim: (name, (Placement(src, declared=case.shape),))
+    after.place = lambda name, ndim: (name, (Placement(dst, case.axes),))
     with tempfile.TemporaryDirectory() as name, pytest.MonkeyPatch.context() as patch:
-        patch.setattr(checkpoint.sharding, "resolve", lambda spec, *_: spec or checkpoint.sharding.Sharding())
-        patch.setattr(stream, "GAP", 8)
-        patch.setattr(stream, "LONG_RUN", 24)
+        patch.setattr(checkpoint.sharding, "resolve", lambda spec, *_: spec or Sharding())
+        patch.setattr(LocalStore, "gap", 8)
+        patch.setattr(chunks, "LONG_RUN", 24)
         patch.setattr(ckpt, "ENTRY_BYTES", 40)
         folder = Path(name)
         write_ranks(folder / "a", {rank: {} if shard is None else {"w": shard} for rank, shard in shards.items()})
@@ -80,65 +81,25 @@ def test_any_layouts_give_the_references_shards(case, memory, form, dtype, copie
         checkpoint.verify(folder / "b", folder / "a", dst=before, memory=memory)
 
 
-@st.composite
-def nested_boxes(draw):
-    counts = draw(st.lists(st.integers(1, 4), max_size=3))
-
-    def strides():
-        found, reach = [0] * len(counts), 1
-        for loop in draw(st.permutations(range(len(counts)))):
-            found[loop] = reach + draw(st.integers(0, 3))
-            reach += (counts[loop] - 1) * found[loop]
-        return tuple(found)
-
-    return Box(tuple(counts), draw(st.integers(0, 5)), strides(), draw(st.integers(0, 5)), strides())
-
-
-def pairs_of(parts):
-    return sorted(
-        (box.src_offset + int(np.dot(index, box.src_strides)), box.dst_offset + int(np.dot(index, box.dst_strides)))
-        for box in parts
-        for index in np.ndindex(box.shape)
-    )
-
-
-@given(nested_boxes(), st.integers(0, 40), st.integers(0, 40))
-@example(Box((3, 2), 0, (0, 1), 0, (2, 1)), 1, 1)  # a source that is broadcast
-def test_clipping_keeps_exactly_the_elements_inside(box, start, length):
-    inside = range(start, start + length)
-    pairs = pairs_of([box])
-    assert pairs_of(boxes.clip([box], "src", start, inside.stop, 3)) == [
-        (a - start + 3, b) for a, b in pairs if a in inside
-    ]
-    assert pairs_of(boxes.clip([box], "dst", start, inside.stop)) == [(a, b - start) for a, b in pairs if b in inside]
-
-
-@given(st.lists(nested_boxes(), min_size=1, max_size=3), st.integers(0, 4))
-def test_runs_cover_the_source_and_only_short_gaps(parts, gap):
-    runs = []
-    for element in sorted({source for source, _ in pairs_of(parts)}):
-        start = runs.pop()[0] if runs and element - runs[-1][1] <= gap else element
-        runs.append((start, element + 1))
-    assert boxes.source_runs(parts, gap) == runs
-
-
 @pytest.fixture
 def calls(monkeypatch):
     """The sizes of the executor's reads and writes, and the offsets of its writes."""
     seen = {"reads": [], "writes": [], "offsets": []}
-    preadv, pwrite = os.preadv, os.pwrite
+    preadv, pwritev = os.preadv, os.pwritev
 
     def reading(descriptor, buffers, offset):
-        seen["reads"].append(len(buffers[0]))
+        if offset > 8:  # or else it is a header
+            seen["reads"].append(len(buffers[0]))
         return preadv(descriptor, buffers, offset)
 
-    def writing(descriptor, data, offset):
-        seen["writes"].append(len(data))
-        seen["offsets"].append(offset)
-        return pwrite(descriptor, data, offset)
+    def writing(descriptor, buffers, offset):
+        if offset:
+            seen["writes"].append(sum(map(len, buffers)))
+            seen["offsets"].append(offset)
+        return pwritev(descriptor, buffers, offset)
 
     monkeypatch.setattr(os, "preadv", reading)
-    monkeypatch.setattr(os, "pwrite", writing)
+    monkeypatch.setattr(os, "pwritev", writing)
     return seen
 
 
@@ -146,7 +107,7 @@ def calls(monkeypatch):
     ("band", "reads", "writes"), [(4 * MIB, [MIB] * 4, [4 * MIB]), (MIB, [MIB // 4] * 16, [MIB] * 4)]
 )
 def test_columns_merge_in_a_few_large_reads_and_sequential_writes(calls, monkeypatch, band, reads, writes):
-    monkeypatch.setattr(moves, "BAND", band)
+    monkeypatch.setattr(planner, "BUFFER", band)
     arrays, layouts = {"w": arange(1024, 1024)}, {"w": tp(4, None, "tp")}
     checkpoint.reshard(write_split("a", arrays, layouts), "b", src=layouts, threads=1)
     assert (calls["reads"], calls["writes"]) == (reads, writes)
@@ -303,8 +264,7 @@ def test_a_target_reads_only_the_ranks_that_hold_its_rows():
 
 def test_equal_layouts_share_one_plan(monkeypatch):
     planned = []
-    monkeypatch.setattr(moves, "plan", lambda *given, **options: planned.append(given) or lm.plan(*given, **options))
-    moves.route.cache_clear()
+    monkeypatch.setattr(routes, "plan", lambda *given, **options: planned.append(given) or lm.plan(*given, **options))
     arrays = {f"w{number}": arange(24, 1, dtype=BFLOAT16) for number in range(50)}
     layouts = dict.fromkeys(arrays, tp(8, "tp"))
     checkpoint.reshard(write_split("a", arrays, layouts), "b", src=layouts, dst=dict.fromkeys(arrays, tp(6, "tp")))
@@ -342,7 +302,7 @@ def test_progress_counts_up_to_the_total():
     ("text", "size"), [("256M", 256 * MIB), ("1.5 GiB", 3 << 29), ("5gb", 5 * 10**9), ("300B", 300)]
 )
 def test_sizes(text, size):
-    assert stream.parse_size(text, "memory") == size
+    assert parsing.parse_size(text, "memory") == size
 
 
 @pytest.mark.parametrize(

@@ -74,8 +74,8 @@ def test_source_ranks_by_rules(run):
 def test_a_terminal_gets_a_progress_bar(run, monkeypatch):
     monkeypatch.setattr(sys.stderr, "isatty", lambda: True)
     bar = run("reshard", "model", "out")[2]
-    assert f"[{'#' * 30}] 100% of 104 B" in bar
-    assert bar.endswith("\r\x1b[K")
+    assert "/104 " in bar
+    assert bar.endswith(" \r")
 
 
 def test_inspect(run):

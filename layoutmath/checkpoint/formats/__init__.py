@@ -1,1 +1,54 @@
-"""One module for each file format. None reads a tensor's data, and any bytes give a result or a `LayoutError`."""
+"""The formats. Each is one module and one line of `FORMATS`, and no other code knows any by name.
+
+- `base`: what a format provides, and what it is given.
+- `common`: what several share: files for each rank, indexes, training steps, and our manifest.
+- `containers`: parsers and writers of the encodings inside files, which know nothing of checkpoints.
+"""
+
+import importlib
+from typing import TYPE_CHECKING, NamedTuple
+
+from layoutmath.errors import LayoutError
+
+if TYPE_CHECKING:
+    from layoutmath.checkpoint.formats.base import Format
+
+
+class Registration(NamedTuple):
+    """A format, which is the `FORMAT` of `module`. That is imported only if some file's name matches `marks`."""
+
+    name: str
+    module: str
+    marks: tuple[str, ...]
+    others: tuple[str, ...] = ()  # the other files that belong to such a checkpoint
+    writes: bool = False
+    suffix: str | None = None  # of its files, if each is named arrays and can be read alone
+
+    def load(self) -> "Format":
+        found: Format = importlib.import_module(f"{__name__}.{self.module}").FORMAT
+        return found
+
+
+# The first that detects a checkpoint reads it.
+FORMATS = (
+    Registration("dcp-safetensors", "dcp_safetensors", ("shard-*-model-*-of-*.safetensors",)),
+    Registration("distcp", "dcp", (".metadata",), ("*.distcp",)),
+    Registration("layoutmath", "native", ("layoutmath.json", "layoutmath.rank.json")),
+    Registration("unified", "mindspore_unified", ("param_name_map.json",)),
+    Registration("safetensors", "safetensors", ("*.safetensors", "*.safetensors.index.json"), (), True, ".safetensors"),
+    Registration("ckpt", "ckpt", ("*.ckpt",), (), True, ".ckpt"),
+)
+
+WRITTEN = tuple(entry.name for entry in FORMATS if entry.writes)
+DEFAULT = "safetensors"
+
+
+def default_for(source: str) -> str:
+    """What is written if the caller does not say: files of named arrays stay in their format."""
+    return next((entry.name for entry in FORMATS if entry.name == source and entry.writes and entry.suffix), DEFAULT)
+
+
+def writer_of(name: str) -> "Format":
+    if name not in WRITTEN:
+        raise LayoutError(f"format is {name!r:.40}, but must be {' or '.join(map(repr, WRITTEN))}")
+    return next(entry for entry in FORMATS if entry.name == name).load()

@@ -1,82 +1,111 @@
-"""torch's Distributed Checkpoint, in both its forms. It keeps boxes and no mesh, so each box gets its own rank."""
+"""torch's Distributed Checkpoint: a pickled `.metadata`, and files of items that are each a `torch.save` archive."""
 
-import re
-import warnings
-from collections.abc import Callable, Iterator, Mapping, Sequence
-from functools import lru_cache, partial
+from functools import cached_property
 from math import prod
-from pathlib import Path
 from typing import Any, NamedTuple
 
-from layoutmath.checkpoint import dtypes
-from layoutmath.checkpoint.formats import index, pickles, safetensors, torch_item
-from layoutmath.checkpoint.parsing import as_name, as_shape, blame, expect, integer, listing, parse_json, read_limited
-from layoutmath.checkpoint.stored import WHOLE, Checkpoint, Extent, Holding, Placement, Shape, Stored, Tensor
-from layoutmath.core.layout import Layout
+from layoutmath.checkpoint.checksums import Checksums
+from layoutmath.checkpoint.chunks import Chunk, File, Mapped, Ranges, Reader
+from layoutmath.checkpoint.dtypes import Dtype
+from layoutmath.checkpoint.formats.base import Format, Source
+from layoutmath.checkpoint.formats.common import index
+from layoutmath.checkpoint.formats.common.boxed import StoredBox, boxed_tensor
+from layoutmath.checkpoint.formats.containers import pickles, torch_archive, torch_tensors
+from layoutmath.checkpoint.metadata import Checkpoint, Opaque, Shape, Tensor
+from layoutmath.checkpoint.parsing import as_name, as_shape, blame, expect, integer, is_plain
+from layoutmath.checkpoint.storage.base import Bytes, Location
 from layoutmath.errors import LayoutError
+from layoutmath.models.batches import Ints
 
+METADATA = ".metadata"
 MAX_METADATA = 1 << 30
-SHARD_FILE = re.compile(r"shard-(\d{1,9})-model-\d+-of-\d+\.safetensors", re.IGNORECASE)
-SHARDING_INFO = "DCP_SHARDING_INFO"
-
-_MODULE = "torch.distributed.checkpoint.metadata."
-_RECORDS = ("Metadata", "TensorStorageMetadata", "ChunkStorageMetadata", "BytesStorageMetadata", "TensorProperties")
-_ALLOWED = {
-    *(_MODULE + name for name in (*_RECORDS, "MetadataIndex", "StorageMeta", "_MEM_FORMAT_ENCODING")),
-    *(f"{module}.{kind}Path" for module in ("pathlib", "pathlib._local") for kind in ("Posix", "Windows")),
-    *("torch.distributed.checkpoint.filesystem._StorageInfo", "torch.serialization._get_layout", "torch.Size"),
-    "collections.OrderedDict",
-    *torch_item.TORCH_DTYPES,
-}
 
 
-class _Chunk(NamedTuple):
-    offsets: Shape
-    sizes: Shape
-    stored: Stored | Callable[[], Stored]
+class _Item(NamedTuple):
+    file: File
+    offset: int
+    size: int
+
+    def read(self) -> Any:
+        return torch_archive.read(*self)
 
 
-class _Shards(Mapping[int, Stored]):
-    """Chunks whose archives are opened when first needed, so that a rank never visits those of the others."""
+class _Shard(Chunk):
+    """An item whose archive is opened when it is first read, so that a rank never visits those of the others."""
 
-    def __init__(self, chunks: Sequence[_Chunk]) -> None:
-        self.shards = {rank: chunk.stored for rank, chunk in enumerate(chunks)}
+    def __init__(self, item: _Item, name: str, dtype: Dtype, shape: Shape) -> None:
+        self.item, self.name, self.dtype, self.shape = item, name, dtype, shape
 
-    def __getitem__(self, rank: int) -> Stored:
-        shard = self.shards[rank]
-        if callable(shard):
-            shard = self.shards[rank] = shard()
-        return shard
+    def __str__(self) -> str:
+        return str(self.item.file)
 
-    def __contains__(self, rank: object) -> bool:
-        return rank in self.shards
+    @cached_property
+    def _stored(self) -> Mapped:
+        with blame(f"tensor {self.name!r}"):
+            tensor = self.item.read()
+            if isinstance(tensor, torch_tensors.UnreadableTensor):
+                raise LayoutError(f"{self}: the tensor {tensor.reason}")
+            if not isinstance(tensor, torch_tensors.ArchivedTensor):
+                raise LayoutError(f"{self}: the item is not a dense tensor")
+            if tensor.negated or tensor.conjugated:
+                raise LayoutError("the tensor has a pending conjugation or negation; resolve it before saving")
+            if (tensor.dtype, tensor.shape) != (self.dtype, self.shape):
+                raise LayoutError(
+                    f"the shard is {tensor.dtype.name} {tensor.shape}, but the metadata says"
+                    f" {self.dtype.name} {self.shape}"
+                )
+        file, storage = self.item.file.another(), tensor.storage
+        if storage.crc:
+            stop = storage.offset + storage.size
+            file.checksums = Checksums.single(str(file), storage.offset, stop, storage.crc, self.name)
+        if tensor.is_contiguous:
+            return Mapped.joined(file, [tensor.offset], [tensor.span])
+        return Mapped.strided(file, tensor.offset, self.dtype.bits // 8, tensor.shape, tensor.strides)
 
-    def __iter__(self) -> Iterator[int]:
-        return iter(self.shards)
+    @property
+    def transposed(self) -> bool:
+        return self._stored.transposed
 
-    def __len__(self) -> int:
-        return len(self.shards)
+    def read(self, table: Ints, out: Bytes, reader: Reader) -> None:
+        self._stored.read(table, out, reader)
 
-
-@lru_cache(maxsize=256)
-def _layout(shape: Shape, boxes: tuple[tuple[Shape, Shape], ...]) -> Layout:
-    if not prod(shape) or boxes == (((0,) * len(shape), shape),):
-        return WHOLE
-    if not boxes:
-        raise LayoutError(f"no shard holds any of its shape {shape}")
-    table = [[(start, start + size) for start, size in zip(*box, strict=True)] for box in boxes]
-    layout = Layout.from_boxes(shape, dict(enumerate(table)))
-    if sum(prod(sizes) for _, sizes in set(boxes)) > prod(shape):
-        raise LayoutError("its shards overlap, so the files come from more than one save")
-    return layout
+    def read_ranges(self, ranges: Ranges, out: Bytes, reader: Reader) -> None:
+        self._stored.read_ranges(ranges, out, reader)
 
 
-def _tensor(name: str, dtype: dtypes.Dtype, shape: Shape, chunks: list[_Chunk]) -> Tensor:
-    if any(len(chunk.offsets) != len(shape) or len(chunk.sizes) != len(shape) for chunk in chunks):
-        raise LayoutError(f"a shard's offsets or sizes do not have the {len(shape)} dims of the tensor")
-    chunks = sorted((chunk for chunk in chunks if prod(chunk.sizes)), key=lambda chunk: chunk.offsets)
-    layout = _layout(shape, tuple((chunk.offsets, chunk.sizes) for chunk in chunks))
-    return Tensor(name, shape, dtype, (Holding(Placement(name, layout), _Shards(chunks)),))
+class Distcp(Format):
+    name, appears_whole = "distcp", True
+
+    def detect(self, location: Location) -> bool:
+        return (location / METADATA).is_file() if location.is_dir() else location.name == METADATA
+
+    def read(self, source: Source) -> Checkpoint:
+        source.refuse_layouts("a torch checkpoint")
+        folder = source.location = source.folder
+        metadata = source.open(folder / METADATA).location
+        found = Checkpoint(folder.path, self.name, {})
+        with blame(metadata):
+            top = _fields(pickles.load(metadata.read_all(MAX_METADATA)), "Metadata")
+            items = _items(source, metadata, top.get("storage_data"))
+            for name, entry in expect(top.get("state_dict_metadata"), dict, "state_dict_metadata").items():
+                if not source.wanted(as_name(name)):
+                    continue
+                with blame(f"tensor {name!r}"):
+                    if isinstance(entry, pickles.Call) and entry.name.endswith(".BytesStorageMetadata"):
+                        value = _item(items, name, ()).read()
+                        found.values[name] = value if is_plain(value) else Opaque("a pickled object")
+                    else:
+                        found.tensors[name] = _tensor(name, _fields(entry, "TensorStorageMetadata"), items)
+        return found
+
+
+_Items = dict[tuple[str, Shape], _Item]  # by name and offsets
+
+
+def _item(items: _Items, name: str, offsets: Shape) -> _Item:
+    if (name, offsets) not in items:
+        raise LayoutError(f"no file holds its shard at {offsets}")
+    return items[name, offsets]
 
 
 def _fields(record: object, kind: str) -> dict[str, Any]:
@@ -85,23 +114,15 @@ def _fields(record: object, kind: str) -> dict[str, Any]:
     return expect(record.state, dict, f"the state of a {kind}")
 
 
-def _size(value: object) -> Shape:
-    match value:
-        case pickles.Call(name="torch.Size", arguments=(lengths,)):
-            return as_shape(lengths)
-    return as_shape(value)
-
-
-def _dtype(properties: object) -> dtypes.Dtype:
+def _dtype(properties: object) -> Dtype:
     match properties:
-        case pickles.Call(state=(pickles.Global(name), *_)) | pickles.Call(state={"dtype": pickles.Global(name)}):
-            return dtypes.look_up(torch_item.TORCH_DTYPES, name)
+        case pickles.Call(state=(pickles.Global() as name, *_)) | pickles.Call(state={"dtype": name}):
+            return torch_tensors.dtype_of(name)
     raise LayoutError("its properties have no dtype")
 
 
-def _items(metadata: Path, table: object) -> dict[tuple[str, Shape], tuple[Path, Extent]]:
-    """The file and the extent of each item, by name and offsets."""
-    files: dict[str, tuple[Path, int]] = {}
+def _items(source: Source, metadata: Location, table: object) -> _Items:
+    files: dict[str, File] = {}
     items = {}
     for key, value in expect(table, dict, "storage_data").items():
         which, where = _fields(key, "MetadataIndex"), _fields(value, "_StorageInfo")
@@ -109,77 +130,24 @@ def _items(metadata: Path, table: object) -> dict[tuple[str, Shape], tuple[Path,
         if where.get("transform_descriptors"):
             raise LayoutError(f"{name!r} was saved through a stream transform; save it without compression")
         if file not in files:
-            path = index.named_file(metadata, file, name)
-            files[file] = path, path.stat().st_size
-        path, size = files[file]
+            files[file] = source.open(index.named_file(metadata, file, name))
         offset, length = integer(where.get("offset"), "an offset"), integer(where.get("length"), "a length")
-        if offset + length > size:
+        if offset + length > (size := files[file].size):
             raise LayoutError(
                 f"{file} is truncated: it ends at byte {size}, but {name!r} takes bytes [{offset}, {offset + length})"
             )
-        items[name, _size(which.get("offset") or ())] = path, (offset, length)
+        items[name, as_shape(which.get("offset") or ())] = _Item(files[file], offset, length)
     return items
 
 
-def read_distcp(metadata: Path, wanted: Callable[[str], bool]) -> Checkpoint:
-    found = Checkpoint(metadata.parent, "distcp", {})
-    with blame(metadata):
-        top = _fields(pickles.load(read_limited(metadata, MAX_METADATA), _ALLOWED), "Metadata")
-        items = _items(metadata, top.get("storage_data"))
-        found._files = sorted({path for path, _ in items.values()})
-
-        def item(name: str, offsets: Shape) -> tuple[Path, Extent, str]:
-            if (name, offsets) not in items:
-                raise LayoutError(f"no file holds its shard at {offsets}")
-            return *items[name, offsets], name
-
-        for name, entry in expect(top.get("state_dict_metadata"), dict, "state_dict_metadata").items():
-            if not wanted(as_name(name)):
-                continue
-            with blame(f"tensor {name!r}"):
-                if isinstance(entry, pickles.Call) and entry.name == _MODULE + "BytesStorageMetadata":
-                    found.values[name] = torch_item.read_value(*item(name, ()))
-                    continue
-                fields = _fields(entry, "TensorStorageMetadata")
-                dtype, chunks = _dtype(fields.get("properties")), []
-                for chunk in expect(fields.get("chunks"), list, "its chunks"):
-                    box = _fields(chunk, "ChunkStorageMetadata")
-                    offsets, sizes = _size(box.get("offsets")), _size(box.get("sizes"))
-                    if prod(sizes):
-                        read = partial(torch_item.read_tensor, *item(name, offsets), dtype, sizes)
-                        chunks.append(_Chunk(offsets, sizes, read))
-                found.tensors[name] = _tensor(name, dtype, _size(fields.get("size")), chunks)
-    return found
+def _tensor(name: str, fields: dict[str, Any], items: _Items) -> Tensor:
+    dtype, boxes = _dtype(fields.get("properties")), []
+    for chunk in expect(fields.get("chunks"), list, "its chunks"):
+        box = _fields(chunk, "ChunkStorageMetadata")
+        offsets, sizes = as_shape(box.get("offsets")), as_shape(box.get("sizes"))
+        if prod(sizes):
+            boxes.append(StoredBox(offsets, sizes, (_Shard(_item(items, name, offsets), name, dtype, sizes), 0)))
+    return boxed_tensor(name, dtype, as_shape(fields.get("size")), boxes)
 
 
-def read_safetensors(files: Sequence[Path], wanted: Callable[[str], bool]) -> Checkpoint:
-    """The whole shape is not stored, so it is taken to end where the furthest shard does."""
-    shards: dict[str, list[tuple[Shape, Stored]]] = {}
-    for path in files:
-        contents = safetensors.read(path)
-        with blame(path):
-            info = parse_json(contents.metadata.get(SHARDING_INFO, "{}").encode(errors="replace"))
-            for name in filter(wanted, contents.tensors):
-                entry = expect(info.get(name), dict, f"the {SHARDING_INFO} of {name!r}")
-                offsets = as_shape(entry.get("saved_offsets"), f"saved_offsets of {name!r}")
-                shards.setdefault(name, []).append((offsets, contents.tensors[name]))
-    folder = files[0].parent
-    found = Checkpoint(folder, "dcp-safetensors", {}, _files=list(files))
-    for name, placed in shards.items():
-        with blame(f"{folder}: tensor {name!r}"):
-            first = placed[0][1]
-            for offsets, stored in placed:
-                if stored.dtype != first.dtype or not len(offsets) == len(stored.shape) == len(first.shape):
-                    raise LayoutError(
-                        f"it is {first.dtype.name} {first.shape} in {first.path.name},"
-                        f" but {stored.dtype.name} {stored.shape} at {offsets} in {stored.path.name}"
-                    )
-            ends = [[start + size for start, size in zip(at, stored.shape, strict=True)] for at, stored in placed]
-            shape = as_shape([max(column) for column in zip(*ends, strict=True)])
-            chunks = [_Chunk(offsets, stored.shape, stored) for offsets, stored in placed]
-            found.tensors[name] = _tensor(name, first.dtype, shape, chunks)
-    numbers = {int(match[1]) for path in files if (match := SHARD_FILE.fullmatch(path.name))}
-    if absent := [number for number in range(1, len(numbers) + 1) if number not in numbers]:
-        message = f"{folder}: no file is numbered shard {listing(absent)}; any tensor that only it held is missing"
-        warnings.warn(message, stacklevel=2)
-    return found
+FORMAT = Distcp()

@@ -1,107 +1,106 @@
-"""safetensors: the length of a JSON header, the header, and then the tensors' bytes, back to back."""
+"""safetensors files, as Hugging Face's libraries and MindSpore write them, with what each notes in their headers."""
 
-import json
-import os
+import re
 from collections.abc import Mapping
-from pathlib import Path
-from typing import Any
+
+import numpy as np
 
 from layoutmath.checkpoint import dtypes
-from layoutmath.checkpoint.formats.frame import Entries, Frame
-from layoutmath.checkpoint.parsing import MAX_HEADER, as_name, as_shape, blame, expect, integers, parse_json
-from layoutmath.checkpoint.stored import Checksum, Contents, Extent, Stored
+from layoutmath.checkpoint.checksums import Checksums, Literal, Span
+from layoutmath.checkpoint.chunks import File
+from layoutmath.checkpoint.formats.base import FileLayout, Output
+from layoutmath.checkpoint.formats.common import folders
+from layoutmath.checkpoint.formats.common.weight_files import WeightFiles, names_of
+from layoutmath.checkpoint.formats.containers import safetensors as container
+from layoutmath.checkpoint.metadata import Contents
 from layoutmath.errors import LayoutError
+from layoutmath.models.batches import Batches, Ints
 
-_METADATA = "__metadata__"
-
-
-def read(path: Path) -> Contents:
-    with blame(path):
-        with path.open("rb") as file:
-            size = os.fstat(file.fileno()).st_size
-            prefix = file.read(8)
-            length = int.from_bytes(prefix, "little")
-            if prefix == b"version ":
-                raise LayoutError("this is a Git LFS pointer, not the file itself; run `git lfs pull`")
-            if length > MAX_HEADER:
-                raise LayoutError(
-                    f"not safetensors: its header would have {length:,} bytes; the limit is {MAX_HEADER:,}"
-                )
-            if 8 + length > size:
-                raise LayoutError(f"the file is truncated: it ends at byte {size}, inside its header")
-            header = parse_json(file.read(length))
-        notes = expect(header.pop(_METADATA, None) or {}, dict, _METADATA)
-        metadata = {as_name(key): expect(note, str, f"the metadata {key!r}") for key, note in notes.items()}
-        tensors = {as_name(name): _entry(path, name, entry, 8 + length) for name, entry in header.items()}
-        tensors = dict(sorted(tensors.items(), key=lambda item: item[1].extents))
-        _check_tiling(tensors, 8 + length, size)
-        _apply_mindspore_notes(path, tensors, metadata)
-    return Contents(tensors, metadata=metadata)
+_INT8 = dtypes.BY_NAME["int8"]
+_INT4 = "Int4"  # noted under a tensor's name, it makes int8 MindSpore's pairs of 4-bit integers
+# These describe the file that they are in, and would be false of any other.
+_OF_ONE_FILE = ("remove_redundancy", "DCP_SHARDING_INFO", "DCP_VERSION")
 
 
-def _entry(path: Path, name: str, entry: Any, data_start: int) -> Stored:
-    with blame(f"tensor {name!r}"):
-        dtype = dtypes.look_up(dtypes.BY_SAFETENSORS, expect(entry, dict, "its entry").get("dtype"))
-        shape = as_shape(entry.get("shape"))
-        offsets = integers(entry.get("data_offsets"), "data_offsets")
-        size = dtype.nbytes(shape)
-        if len(offsets) != 2 or offsets[1] - offsets[0] != size:
-            raise LayoutError(f"{dtype.name} {shape} takes {size} bytes, but data_offsets is {list(offsets[:4])}")
-    return Stored(path, dtype, shape, ((data_start + offsets[0], size),))
+class Safetensors(WeightFiles):
+    name, suffix, has_parts = "safetensors", ".safetensors", True
+
+    def read_file(self, file: File) -> Contents:
+        contents = container.read(file)
+        if (crc := contents.notes.pop("crc_num", None)) is not None:
+            file.checksums = _mindspore_checksum(file, contents, crc)
+        for key in _OF_ONE_FILE:
+            contents.notes.pop(key, None)
+        if _INT4 in contents.notes.values():
+            _mark_int4(contents)
+        return contents
+
+    def lay_out_files(self, output: Output, files: Mapping[str, Ints]) -> list[FileLayout]:
+        plan, notes = output.plan, _notes(output)
+        specs = Batches((target.dtype, target.shape) for target in plan.targets)
+        stored = [(_INT8 if dtype is dtypes.QINT4X2 else dtype, shape) for dtype, shape in specs.keys]
+        is_int4 = np.array([dtype is dtypes.QINT4X2 for dtype, _ in specs.keys], bool)
+        headers: dict[tuple[bytes, bytes], bytes] = {}  # the ranks of a stage have the same one, as a rule
+        layouts = []
+        for name, items in files.items():
+            spec_of = specs.batch_of[plan.target_of[items]]
+            key = plan.placed_of[items].tobytes(), spec_of.tobytes()
+            if key not in headers:
+                own_notes = notes | dict.fromkeys(names_of(output, items[is_int4[spec_of]]), _INT4)
+                headers[key] = container.header(names_of(output, items), stored, spec_of, own_notes)
+            layouts.append(FileLayout.of(name, headers[key], items, len(headers[key]), plan.sizes[items]))
+        return layouts
 
 
-def _check_tiling(tensors: dict[str, Stored], position: int, size: int) -> None:
-    for name, stored in tensors.items():
-        offset, length = stored.extents[0]
-        if offset != position:
-            raise LayoutError(f"tensor {name!r} starts at byte {offset}, but what comes before it ends at {position}")
-        position += length
-        if position > size:
-            raise LayoutError(
-                f"the file is truncated: it ends at byte {size}, but tensor {name!r} takes bytes [{offset}, {position})"
-            )
-    if position != size:
-        raise LayoutError(f"bytes [{position}, {size}) follow the last tensor")
+def _notes(output: Output) -> dict[str, str]:
+    """`format` says whose conventions the weights follow. torch's and MindSpore's are the same, so the target picks."""
+    notes = dict(output.source._origin.notes)
+    if notes.get("format", "pt") in ("pt", "ms"):
+        notes["format"] = output.sharding.framework or "pt"
+    # With this note, MindSpore makes its ranks fetch from each other what their files lack.
+    if output.lacks_replicas:
+        notes["remove_redundancy"] = "True"
+    return notes
 
 
-def _apply_mindspore_notes(path: Path, tensors: dict[str, Stored], metadata: dict[str, str]) -> None:
-    crc = metadata.pop("crc_num", None)
-    if crc is not None:
-        if not (crc.isascii() and crc.isdigit() and len(crc) <= 10):
-            raise LayoutError(f"crc_num is {crc!r:.40}, which is no CRC-32")
-        parts: list[bytes | Extent] = []
-        for name in sorted(tensors):
-            parts += [name.encode(), *tensors[name].extents]
-        checksum = Checksum(path, "the file", int(crc), tuple(parts))
-        tensors.update({name: stored._replace(checksum=checksum) for name, stored in tensors.items()})
-    for name in tensors.keys() & metadata.keys():
-        if metadata[name] == dtypes.QINT4X2.ckpt and tensors[name].dtype.name == "int8":
-            del metadata[name]
-            tensors[name] = tensors[name]._replace(dtype=dtypes.QINT4X2)
+def _mark_int4(contents: Contents) -> None:
+    specs = [contents.specs[spec] for spec in contents.spec_of]
+    for row, name in enumerate(contents.names):
+        if contents.notes.get(name) == _INT4 and specs[row][0] is _INT8:
+            del contents.notes[name]
+            specs[row] = dtypes.QINT4X2, specs[row][1]
+    marked = Batches(specs)
+    contents.specs, contents.spec_of = marked.keys, marked.batch_of
 
 
-def frame(entries: Entries, metadata: Mapping[str, str]) -> Frame:
-    """Tensors follow in the order given. With wider dtypes first, each is aligned."""
-    notes = dict(metadata)
-    header: dict[str, Any] = {_METADATA: notes}
-    end = 0
-    for name, (dtype, shape) in entries.items():
-        if name == _METADATA:
-            raise LayoutError(f"safetensors reserves the name {name!r}; rename the tensor")
-        if dtype.safetensors is None:
-            raise LayoutError(f"tensor {name!r} is {dtype.name}, which safetensors cannot hold; leave it out (--skip)")
-        if dtype is dtypes.QINT4X2:
-            notes[name] = "Int4"
-        start, end = end, end + dtype.nbytes(shape)
-        header[name] = {"dtype": dtype.safetensors, "shape": shape, "data_offsets": (start, end)}
-    text = json.dumps(header, separators=(",", ":")).encode()
-    text += b" " * (-len(text) % 8)
-    if len(text) > MAX_HEADER:
-        raise LayoutError(f"a header of {len(text):,} bytes is past the limit of safetensors, {MAX_HEADER:,}")
-    data_start = 8 + len(text)
-    offsets = {name: header[name]["data_offsets"] for name in entries}
-    return Frame(
-        data_start + end,
-        [(0, len(text).to_bytes(8, "little") + text)],
-        {name: ((data_start + start, stop - start),) for name, (start, stop) in offsets.items()},
-    )
+def _mindspore_checksum(file: File, contents: Contents, crc: str) -> Checksums | None:
+    """One CRC over every name, in sorted order, and Python's `bytes` of its array."""
+    if not (crc.isascii() and crc.isdigit() and len(crc) <= 10):
+        raise LayoutError(f"{file}: crc_num is {crc!r:.40}, which is no CRC-32")
+    if contents.unreadable:
+        return None
+    starts, stops = contents.table.offsets, contents.table.offsets + contents.sizes()
+    parts: list[Span | Literal] = []
+    for row in sorted(range(len(starts)), key=contents.names.__getitem__):
+        span = int(starts[row]), int(stops[row])
+        dtype, shape = contents.specs[contents.spec_of[row]]
+        parts.append(Literal.of(contents.names[row].encode()))
+        if shape == () and dtype.name.startswith(("int", "uint")):  # `bytes(n)` is n zeros
+            parts.append(Literal.zeros(int.from_bytes(file.read_bytes(span[0], span[1] - span[0]), "little") % 2**62))
+        else:
+            parts.append(span)
+    sums = Checksums(str(file), starts, stops, np.array([int(crc)]), joined=parts)
+    if _may_be_transformed(file):
+        sums.may_be_stale = True
+        sums.advice = "the file is damaged, unless MindSpore's transform_checkpoints wrote it, which copies the old one"
+    return sums
+
+
+def _may_be_transformed(file: File) -> bool:
+    """MindSpore names what it transforms `rank_N/PREFIXN`, and keeps the notes of some file that went into it."""
+    stem, rank = file.location.path.stem, folders.RANK_FOLDER.fullmatch(file.location.parent.name)
+    is_part = re.fullmatch("part[0-9]+", stem) is not None
+    return is_part or (rank is not None and stem.endswith(rank[1]) and not folders.names_a_step(stem))
+
+
+FORMAT = Safetensors()

@@ -1,4 +1,9 @@
-"""Ways to say how ranks keep a model's tensors: a MindSpore strategy, a rule file, or a table of layouts."""
+"""Ways to say how ranks keep a model's tensors: a MindSpore strategy, a rule file, or a table of layouts.
+
+- `base` has what every sharding answers. `strategy` and `rules` are the two that come from files.
+- `assemble` applies one to the files of a source's ranks, with `shapes` and `coverage`.
+- `placing` applies one to a checkpoint that is to be written or loaded.
+"""
 
 import os
 import re
@@ -6,9 +11,10 @@ from collections.abc import Mapping
 from pathlib import Path
 from typing import Any, TypeAlias, TypeGuard
 
-from layoutmath.checkpoint import folders
-from layoutmath.checkpoint.sharding.base import Sharding, Table
+from layoutmath.checkpoint.sharding.base import LayoutTable, Sharding
 from layoutmath.checkpoint.sharding.strategy import Strategy, StrategySharding
+from layoutmath.checkpoint.storage import locate
+from layoutmath.checkpoint.storage.base import Location
 from layoutmath.core.layout import Layout
 from layoutmath.errors import LayoutError
 
@@ -33,13 +39,14 @@ def of_strategy(spec: str | os.PathLike[str] | Strategy | Mapping[str, Any]) -> 
     return StrategySharding(spec if isinstance(spec, Strategy) else Strategy(spec))
 
 
-def files_of(*specs: Spec) -> list[Path]:
+def files_of(*specs: Spec) -> list[Location]:
     """The strategy files and rule files that these name."""
-    paths = [Path(spec) for spec in specs if isinstance(spec, str | os.PathLike)]
-    return [file for path in paths for file in (folders.files(path, "") if path.is_dir() else [path]) if file.is_file()]
+    names = [spec for spec in specs if isinstance(spec, str | os.PathLike)]
+    places = [locate(sized[1] or name if (sized := _sizes_in(name)) else name) for name in names]
+    return [file for place in places for file in (place.files("*") if place.is_dir() else [place]) if file.is_file()]
 
 
-def resolve(spec: Spec, model: Path | None, ranks: int = 1) -> Sharding:
+def resolve(spec: Spec, model: Location | None, ranks: int = 1) -> Sharding:
     """The sharding that `--from` or `--to` names.
 
     Rule files take their values from `config.json` in `model`. A table of layouts has at least `ranks` ranks.
@@ -47,7 +54,7 @@ def resolve(spec: Spec, model: Path | None, ranks: int = 1) -> Sharding:
     if spec is None:
         return Sharding()
     if is_table(spec):
-        return Table({name: [] if layout is None else [layout] for name, layout in spec.items()}, ranks)
+        return LayoutTable({name: [] if layout is None else [layout] for name, layout in spec.items()}, ranks)
     if not is_rules(spec):
         return of_strategy(spec)
 

@@ -1,12 +1,15 @@
 """What every sharding answers, and the two simplest."""
 
 from collections.abc import Callable, Collection, Container, Mapping, Sequence
+from functools import lru_cache
 
-from layoutmath.checkpoint.parsing import MAX_RANKS, blame, integer
-from layoutmath.checkpoint.stored import WHOLE, Placement, Shape
+from layoutmath.checkpoint.metadata import WHOLE, Checkpoint, Placement, Shape
+from layoutmath.checkpoint.parsing import MAX_RANKS, integer
 from layoutmath.core.layout import Layout
 from layoutmath.core.mesh import Mesh
 from layoutmath.errors import LayoutError
+
+Placements = tuple[Placement, ...]  # one for each pipeline stage that has the tensor
 
 
 class Sharding:
@@ -15,12 +18,19 @@ class Sharding:
     label = "whole tensors"
     ranks: int | None = None  # `None` for a plain folder, without one for each rank
     names: Collection[str] = ()  # those that it lists one by one
-    for_mindspore = False
     advice = ""  # why a shape cannot be cut, in the model's own terms
+    identifies = False  # whether `identify` has anything to tell
+    framework: str | None = None  # whose it is, as the header of a weight file notes it
+    # Whether each stage's files are loaded on their own. Each stage then has all its tensors, and perhaps others',
+    # and each rank has what the sharding does not list.
+    stages_stand_alone = False
 
-    def place(self, name: str, ndim: int) -> list[Placement]:
-        """Where the tensor `name` is kept; nowhere, if it is to be left out."""
-        return [Placement(name, WHOLE)]
+    def meet(self, names: Collection[str]) -> None:
+        """Learn which names the other side has, before any is placed."""
+
+    def place(self, name: str, ndim: int) -> tuple[str, Placements]:
+        """The name under which the tensor `name` is kept, and where; nowhere, if it is to be left out."""
+        return name, (WHOLE,)
 
     def identify(self, stored_name: str, ndim: int, rank: int) -> str:
         """The tensor that `rank` keeps under `stored_name`."""
@@ -28,10 +38,7 @@ class Sharding:
 
     def may_give(self, name: str, rank: int) -> bool:
         """Whether `rank` could be meant to hold a tensor of which only the name is known."""
-        return any(rank in placement.layout.mesh for placement in self.place(name, 0))
-
-    def meet(self, names: Collection[str]) -> None:
-        """Learn which names the other side has, before any is placed."""
+        return any(rank in placement.layout.mesh for placement in self.place(name, 0)[1])
 
     def check_complete(self, names: Collection[str]) -> None:
         """Refuse a checkpoint in this sharding whose tensors are known not to be all."""
@@ -39,23 +46,21 @@ class Sharding:
     def check_partial(self, ranks: Collection[int]) -> None:
         """Refuse to go on with only these ranks, if they cannot show which tensors there are."""
 
+    def check_shards(self, checkpoint: Checkpoint) -> None:
+        """Refuse files that are known not to be in this sharding, although their shapes allow it."""
+
     def absent(self, names: Container[str], wanted: Callable[[str], bool]) -> list[str]:
-        """What it lists and `names` lacks, but for MindSpore's gradient accumulators, which are seldom saved."""
-        return [name for name in self.names if name not in names and wanted(name) and not name.startswith("accu_grads")]
+        """What it lists and `names` lacks."""
+        return [name for name in self.names if name not in names and wanted(name)]
 
-    def assume_whole(self, name: str) -> list[Placement]:
-        return [Placement(name, Layout(Mesh({"rank": self.ranks or 1})), assumed=True)]
 
-    def fit(self, name: str, shape: Shape) -> list[Placement]:
-        """As `place`, and the shape is one that the layouts can cut."""
-        with blame(f"{self.label}: tensor {name!r} of shape {shape}"):
-            placements = self.place(name, len(shape))
-            for placement in placements:
-                check_shape(placement, placement.transposed(shape), self.advice)
-        return placements
+@lru_cache(maxsize=16)
+def on_every_rank(ranks: int, *, assumed: bool) -> Placements:
+    return (Placement(Layout(Mesh({"rank": ranks})), assumed=assumed),)
 
 
 def check_shape(placement: Placement, shape: Shape, advice: str = "") -> None:
+    """`shape` has the dims in the placement's order."""
     declared = placement.declared or shape
     if len(declared) != len(shape) or any(want not in (-1, have) for want, have in zip(declared, shape, strict=True)):
         raise LayoutError(f"its shape should be {declared}, not {shape}")
@@ -65,7 +70,7 @@ def check_shape(placement: Placement, shape: Shape, advice: str = "") -> None:
         raise LayoutError(advice or str(error)) from None
 
 
-class Table(Sharding):
+class LayoutTable(Sharding):
     """The layouts of each name, one for each stage that has it. A name with none is whole on every rank."""
 
     label = "the layouts"
@@ -77,7 +82,7 @@ class Table(Sharding):
             ranks = max(ranks, max(mesh.ranks) + 1)
         self.ranks = integer(ranks, "the ranks of a checkpoint", 1, MAX_RANKS)
 
-    def place(self, name: str, ndim: int) -> list[Placement]:
+    def place(self, name: str, ndim: int) -> tuple[str, Placements]:
         if not self.layouts.get(name):
-            return [placement._replace(assumed=name not in self.layouts) for placement in self.assume_whole(name)]
-        return [Placement(name, layout) for layout in self.layouts[name]]
+            return name, on_every_rank(self.ranks or 1, assumed=name not in self.layouts)
+        return name, tuple(map(Placement, self.layouts[name]))

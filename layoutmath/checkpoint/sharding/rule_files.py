@@ -9,24 +9,26 @@ from typing import Any
 
 import numpy as np
 
+from layoutmath.checkpoint.metadata import WHOLE
 from layoutmath.checkpoint.parsing import (
+    MAX_HEADER,
     MAX_RANKS,
     blame,
-    decode_text,
     expect,
     integer,
     listing,
     parse_json,
-    read_limited,
 )
 from layoutmath.checkpoint.sharding.expressions import evaluate
 from layoutmath.checkpoint.sharding.patterns import Pattern
 from layoutmath.checkpoint.sharding.rules import MOMENTS, Rule, Rules, Seat
-from layoutmath.checkpoint.stored import WHOLE
+from layoutmath.checkpoint.storage import locate
+from layoutmath.checkpoint.storage.base import Location
 from layoutmath.core.cuts import Cut, Interleave
 from layoutmath.core.layout import Layout
 from layoutmath.core.mesh import Mesh
 from layoutmath.errors import LayoutError
+from layoutmath.text import decode_text
 
 if sys.version_info >= (3, 11):
     import tomllib
@@ -44,14 +46,14 @@ _RULE_KEYS = ("dims", "flat", "stage", "rename", "transpose", "shape", "drop")
 Names = Mapping[str, object]
 
 
-def _config(model: Path | None) -> dict[str, Any]:
+def _config(model: Location | None) -> dict[str, Any]:
     if model is None or not (path := model / "config.json").is_file():
         return {}
     with blame(path):
-        return parse_json(read_limited(path))
+        return parse_json(path.read_all(MAX_HEADER))
 
 
-def find(name: str | None, model: Path | None) -> Path:
+def find(name: str | None, model: Location | None) -> Path:
     """The rule file for `name:tp=4`: one of ours, by name or else by the model's type, or the user's own."""
     if name is not None and name not in _FAMILIES:
         return Path(name)
@@ -64,14 +66,14 @@ def find(name: str | None, model: Path | None) -> Path:
     return _SHIPPED / f"{_FAMILIES[kind]}.toml"
 
 
-def read(path: Path, sizes: Mapping[str, int], model: Path | None) -> Rules:
+def read(path: Path, sizes: Mapping[str, int], model: Location | None) -> Rules:
     """`sizes` replace those of the file's mesh."""
     label = f"the {path.stem} rules" if path.parent == _SHIPPED else str(path)
     config = _config(model)
     with blame(label):
         if not path.exists():
             raise LayoutError("there is no such rule file")
-        return parse(read_limited(path, MAX_BYTES), label, sizes, config)
+        return parse(locate(path).read_all(MAX_BYTES), label, sizes, config)
 
 
 def _toml(data: bytes) -> dict[str, Any]:
@@ -108,7 +110,7 @@ def parse(data: bytes, label: str, sizes: Mapping[str, int], config: Names) -> R
     if unknown := sizes.keys() - axes.keys():
         raise LayoutError(f"its mesh has no axis {listing(sorted(unknown))}; it has {listing(axes) or 'none'}")
     axes |= sizes
-    mesh = Mesh(axes) if axes else WHOLE.mesh
+    mesh = Mesh(axes) if axes else WHOLE.layout.mesh
     integer(mesh.size, "the number of ranks", 1, MAX_RANKS)
     names = {**config, **axes}
     for name, value in expect(top.get("values", {}), dict, "[values]").items():

@@ -5,11 +5,11 @@ from dataclasses import dataclass
 from itertools import chain
 from typing import NamedTuple
 
+from layoutmath.checkpoint.metadata import Placement, Shape
 from layoutmath.checkpoint.parsing import listing
-from layoutmath.checkpoint.sharding.base import Sharding
+from layoutmath.checkpoint.sharding.base import Placements, Sharding
 from layoutmath.checkpoint.sharding.patterns import Fields, Match, Pattern, PatternList
 from layoutmath.checkpoint.sharding.wrappers import unwrapped, without_inner_wrappers
-from layoutmath.checkpoint.stored import Placement, Shape
 from layoutmath.core.layout import Layout
 from layoutmath.core.mesh import Mesh
 from layoutmath.errors import LayoutError
@@ -76,6 +76,8 @@ class Rules(Sharding):
     local: bool
     advice: str
 
+    identifies = True
+
     def __post_init__(self) -> None:
         self.stage_of = {rank: stage for stage, mesh in enumerate(self.stages) for rank in mesh.ranks}
         self._renames = self.local or any(rule.rename.text != rule.match.text for rule in self.rules)
@@ -84,7 +86,7 @@ class Rules(Sharding):
         self._by_moment = PatternList(self.moments)
         self._names: Collection[str] = ()
         self._parameters: dict[str, str] | None = None
-        self._placements: dict[tuple[Rule, int, int | None, bool], list[Placement]] = {}
+        self._placements: dict[tuple[Rule, int, int | None, bool], Placements] = {}
         self._identities: dict[tuple[str, int, int], str] = {}
 
     def meet(self, names: Collection[str]) -> None:
@@ -124,18 +126,14 @@ class Rules(Sharding):
                 return min(found, key=lambda option: option[0].position)
         return None
 
-    def place(self, name: str, ndim: int) -> list[Placement]:
-        stored_name, placements = self._place(name, ndim)
-        return [Placement(stored_name, *placement[1:]) for placement in placements]
-
-    def _place(self, name: str, ndim: int) -> tuple[str, list[Placement]]:
+    def place(self, name: str, ndim: int) -> tuple[str, Placements]:
         found = self._find(name)
         if found is None:
             raise LayoutError("no rule matches it; add one or a [default], or leave it out with --skip")
         match, matched, state = found
         rule = self.rules[match.position]
         if rule.layout is None:
-            return name, []
+            return name, ()
         seat = self._seat(int(matched[match.spans["layer"]])) if self.seats and "layer" in match.spans else None
         is_counter = state is not None and (ndim == 0 or state.after == ".step")
         key = rule, ndim, None if seat is None else seat.stage, is_counter
@@ -160,28 +158,26 @@ class Rules(Sharding):
             raise LayoutError(f"it is in layer {layer}, but the pipeline has {len(self.seats)} layers")
         return self.seats[layer]
 
-    def _new_placements(
-        self, layout: Layout, rule: Rule, ndim: int, stage: int | None, is_counter: bool
-    ) -> list[Placement]:
+    def _new_placements(self, layout: Layout, rule: Rule, ndim: int, stage: int | None, is_counter: bool) -> Placements:
         """`stage` is that of the tensor's layer. A counter, such as Adam's step, is whole beside its parameter."""
         stages = (rule.stages or range(len(self.stages))) if stage is None else [stage]
         meshes = [self.stages[stage] for stage in stages]
         if is_counter:
-            return [Placement("", Layout(mesh)) for mesh in meshes]
+            return tuple(Placement(Layout(mesh)) for mesh in meshes)
         if layout.flat and rule.shape:  # the shard has one dim, whatever the tensor has
             ndim = len(rule.shape)
         axes = tuple(reversed(range(ndim))) if rule.transpose is True else rule.transpose or None
         if axes is not None and len(axes) != ndim:
             raise LayoutError(f"it has {ndim} dims, but its rule transposes by {list(axes)}")
         layouts = [Layout(mesh, layout.dims, flat=layout.flat) for mesh in meshes]
-        return [Placement("", layout, axes, declared=rule.shape) for layout in layouts]
+        return tuple(Placement(layout, axes, declared=rule.shape) for layout in layouts)
 
     def may_give(self, name: str, rank: int) -> bool:
         found = self._find(name)
         if found is None:
             return True
         transpose = self.rules[found[0].position].transpose
-        _, placements = self._place(name, len(transpose) if isinstance(transpose, tuple) else 0)
+        _, placements = self.place(name, len(transpose) if isinstance(transpose, tuple) else 0)
         return any(rank in placement.layout.mesh for placement in placements)
 
     def identify(self, stored_name: str, ndim: int, rank: int) -> str:
@@ -197,7 +193,7 @@ class Rules(Sharding):
         return name
 
     def _is_stored_as(self, name: str, stored_name: str, ndim: int, stage: int) -> bool:
-        placed_name, placements = self._place(name, ndim)
+        placed_name, placements = self.place(name, ndim)
         for placement in placements:
             if placement.layout.mesh is self.stages[stage]:
                 return placed_name == stored_name

@@ -2,21 +2,30 @@
 
 import os
 import re
-from collections.abc import Collection, Mapping, Sequence
+import warnings
+from collections.abc import Callable, Collection, Container, Mapping, Sequence
 from math import prod
 from pathlib import Path
 from typing import Any
 
-from layoutmath.checkpoint import folders, output
-from layoutmath.checkpoint.formats import strategy as files
-from layoutmath.checkpoint.parsing import MAX_RANKS, blame, integer, listing, parse_json, read_limited
-from layoutmath.checkpoint.sharding.base import Sharding
-from layoutmath.checkpoint.stored import Placement
+import numpy as np
+
+from layoutmath.checkpoint.chunks import Ranges, Reader
+from layoutmath.checkpoint.formats.containers import strategy as files
+from layoutmath.checkpoint.metadata import Checkpoint, Placement, Tensor
+from layoutmath.checkpoint.parsing import MAX_HEADER, MAX_RANKS, blame, integer, listing, parse_json
+from layoutmath.checkpoint.routes import replica_groups
+from layoutmath.checkpoint.sharding.base import Placements, Sharding, on_every_rank
+from layoutmath.checkpoint.storage import locate, staging
 from layoutmath.core.layout import Layout
 from layoutmath.errors import LayoutError
 from layoutmath.models.strategy_items import Item, to_layout
 
 _STAGED = re.compile(r"([0-9]{1,6})-(.+)", re.DOTALL)
+
+_STARTS_AS_JSON = re.compile(rb"[\s\0\xbb\xbf\xef\xfe\xff]*\{")  # in any encoding, after a byte order mark
+_SAMPLE_BYTES = 4096
+_BEYOND_CHANCE = 256  # bytes that are not the same in two shards by accident
 
 Stages = dict[str, dict[int, Item]]  # for each name, its item on each stage that has it
 
@@ -93,7 +102,7 @@ class Strategy:
         4
         """
         encode = files.to_json if Path(path).suffix.lower() == ".json" else files.to_protobuf
-        output.write_whole(Path(path), encode(self._document), overwrite=overwrite)
+        staging.write_whole(locate(path).path, encode(self._document), overwrite=overwrite)
 
     def __repr__(self) -> str:
         return f"<Strategy of {len(self._staged)} parameters on {self.ranks} ranks in {self.stages} stages>"
@@ -103,15 +112,15 @@ def _read(path: Path) -> files.Document:
     with blame(path):
         if not path.exists():
             raise LayoutError("there is no such strategy file; a rule file ends in .toml, and sizes look like tp=4")
-        data = read_limited(path)
+        data = locate(path).read_all(MAX_HEADER)
         if not data:
             raise LayoutError("the strategy file is empty")
-        is_json = path.suffix.lower() == ".json" or data.removeprefix(b"\xef\xbb\xbf").lstrip().startswith(b"{")
+        is_json = path.suffix.lower() == ".json" or _STARTS_AS_JSON.match(data)
         return files.from_json(parse_json(data)) if is_json else files.from_protobuf(data)
 
 
 def _files_in(folder: Path) -> list[Path]:
-    found = folders.files(folder, ".json", ".ckpt")
+    found = [file.path for file in locate(folder).files("*.json", "*.ckpt")]
     if len({path.suffix.lower() for path in found}) != 1:
         raise LayoutError(f"{folder}: a folder of strategies must have .json files or .ckpt files, and not both")
     return found
@@ -155,7 +164,7 @@ def _by_stage(items: Mapping[str, Item]) -> Stages:
 
 
 class StrategySharding(Sharding):
-    for_mindspore = True
+    framework, stages_stand_alone = "ms", True
 
     def __init__(self, strategy: Strategy) -> None:
         self.strategy, self.label, self.ranks = strategy, strategy._label, strategy.ranks
@@ -177,14 +186,71 @@ class StrategySharding(Sharding):
     def may_give(self, name: str, rank: int) -> bool:
         return name not in self.staged or rank // self.strategy._stage_ranks in self.staged[name]
 
-    def place(self, name: str, ndim: int) -> list[Placement]:
+    def absent(self, names: Container[str], wanted: Callable[[str], bool]) -> list[str]:
+        """Gradient accumulators are listed, but seldom saved."""
+        return [name for name in super().absent(names, wanted) if not name.startswith("accu_grads")]
+
+    def place(self, name: str, ndim: int) -> tuple[str, Placements]:
         if name not in self.staged:
-            return self.assume_whole(name)
-        for item in self.staged[name].values():
+            return name, on_every_rank(self.ranks or 1, assumed=True)
+        placements = []
+        for stage, item in self.staged[name].items():
             if len(item.tensor_map) != ndim and any(entry not in (-1, (-1,)) for entry in item.tensor_map):
                 raise LayoutError(f"it has {ndim} dims, but its tensor map is {list(item.tensor_map)}")
-        layouts = (self.strategy._layout(_with_dims(item, ndim), stage) for stage, item in self.staged[name].items())
-        return [Placement(name, layout) for layout in layouts]
+            placements.append(Placement(self.strategy._layout(_with_dims(item, ndim), stage)))
+        return name, tuple(placements)
+
+    def check_shards(self, checkpoint: Checkpoint) -> None:
+        """MindSpore's default, `integrated_save=True`, gathers each split tensor and gives all of it to every rank.
+
+        Nothing in the files says so. It shows where the strategy states a whole shape, and otherwise in that the
+        shards are alike: of tensors whose elements vary, all that are split have equal shards.
+        """
+        alike, evidence = None, 0
+        for name, tensor in checkpoint.tensors.items():
+            stated = next((item.tensor_shape for item in self.staged.get(name, {}).values()), None)
+            if stated and -1 not in stated:
+                if stated != tensor.shape:
+                    raise LayoutError(
+                        f"{checkpoint.path}: the shards of tensor {name!r} make {tensor.shape}, but {self.label} gives"
+                        f" it the shape {stated}. {_IF_INTEGRATED}"
+                    )
+                continue
+            samples = _samples(tensor)
+            if len(set(samples)) > 1:
+                return
+            size = max(tensor._kind.dtype.bits // 8, 1)
+            if len(samples) == 2 and samples[0][size:] != samples[0][:-size]:
+                alike, evidence = name, evidence + len(samples[0])
+        message = (
+            f"{checkpoint.path}: {self.label} splits tensor {alike!r}, but its ranks have the same values, as they do"
+            f" for every other. {_IF_INTEGRATED}. If they are shards, give each its tensor_shape in the strategy"
+        )
+        if evidence >= _BEYOND_CHANCE:
+            raise LayoutError(message)
+        if evidence:
+            warnings.warn(message, stacklevel=2)
+
+
+_IF_INTEGRATED = (
+    "If the job saved with integrated_save=True, MindSpore's default, each rank has whole tensors:"
+    " convert one rank's folder of each stage, without --from"
+)
+
+
+def _samples(tensor: Tensor) -> list[bytes]:
+    """The first bytes of two shards that are different parts of the tensor, as far as the files have such."""
+    placement, rows = tensor._kind.shard_sets[0]
+    samples = []
+    for replicas in replica_groups(tensor.shape, placement.layout):
+        if (rank := next(filter(rows.__contains__, replicas), None)) is not None:
+            size = tensor._kind.dtype.nbytes(placement.layout.local_shape(tensor.shape, rank))
+            data, (chunk, offset) = np.empty(min(size, _SAMPLE_BYTES), np.uint8), tensor._address(rows[rank])
+            chunk.read_ranges(Ranges.one(offset, len(data)), data, Reader(4 * _SAMPLE_BYTES))
+            samples.append(data.tobytes())
+        if len(samples) == 2:
+            break
+    return samples
 
 
 def _with_dims(item: Item, ndim: int) -> Item:

@@ -1,0 +1,175 @@
+"""Convert a checkpoint on disk from one layout to another."""
+
+import warnings
+from collections.abc import Callable, Collection, Sequence
+from typing import TYPE_CHECKING, NamedTuple
+
+import numpy as np
+
+from layoutmath.checkpoint import formats, opening, side_files
+from layoutmath.checkpoint import sharding as shardings
+from layoutmath.checkpoint.executor import MEMORY, Executor, Sink
+from layoutmath.checkpoint.formats.base import Output
+from layoutmath.checkpoint.metadata import Checkpoint
+from layoutmath.checkpoint.parsing import integer, integer_option, listing, parse_size
+from layoutmath.checkpoint.planner import CheckpointPlan, Placed
+from layoutmath.checkpoint.sharding import Spec, placing
+from layoutmath.checkpoint.sharding.base import Sharding
+from layoutmath.checkpoint.sinks.comparison import check_assumptions
+from layoutmath.checkpoint.sinks.files import Writer
+from layoutmath.checkpoint.storage import PathLike, locate
+from layoutmath.distributed.group import as_group
+from layoutmath.errors import LayoutError
+
+if TYPE_CHECKING:
+    from layoutmath.mpi import Communicator
+
+MAX_FILE_SIZE = "5GB"
+
+
+class Report(NamedTuple):
+    """What `reshard` did, or would do. `source_ranks` are those that it takes shards from, if the source has ranks.
+
+    >>> import numpy as np, pathlib, tempfile
+    >>> from layoutmath import checkpoint
+    >>> with tempfile.TemporaryDirectory() as name:
+    ...     folder = pathlib.Path(name)
+    ...     checkpoint.save(folder / "a", {"w": np.zeros(1000)})
+    ...     checkpoint.reshard(folder / "a", folder / "b", dry_run=True)
+    Report(tensors=1, files=1, bytes_read=8000, bytes_written=8104, source_ranks=(0,))
+    """
+
+    tensors: int
+    files: int
+    bytes_read: int
+    bytes_written: int
+    source_ranks: tuple[int, ...]
+
+
+def reshard(
+    source: PathLike,
+    output: PathLike,
+    *,
+    src: Spec = None,
+    dst: Spec = None,
+    format: str | None = None,
+    model: PathLike | None = None,
+    skip: Collection[str] = (),
+    rank: int | None = None,
+    copies: bool = True,
+    max_file_size: int | str = MAX_FILE_SIZE,
+    overwrite: bool = False,
+    mode: int = 0o700,
+    checksums: bool = True,
+    memory: int | str = MEMORY,
+    threads: int | None = None,
+    comm: "Communicator | None" = None,
+    dry_run: bool = False,
+    progress: Callable[[int, int], object] | None = None,
+) -> Report:
+    """Write the checkpoint `source` to the new folder `output`, in another layout. It appears whole, or not at all.
+
+    `src` and `dst` give the layouts before and after. Each is a MindSpore strategy (a `Strategy`, or what makes one),
+    a rule file, sizes such as `"tp=4"` for a known model, or a dict of a `Layout` for each name. `src` is needed only
+    for rank folders that we did not write. With `dst` each rank gets `output/rank_N/`; without, tensors are whole.
+
+    - `format`: `"safetensors"` or `"ckpt"`; by default `"ckpt"` only if the source is.
+    - `model`: the folder with `config.json` and the tokenizer, if that is not `source`.
+    - `skip`: glob patterns of names to leave out.
+    - `rank`: write only `output/rank_N/`. The source then needs only the ranks that `source_ranks` lists.
+    - `copies`: if false, a shard that several ranks hold is written by one.
+    - `max_file_size`: above it, whole tensors go into several safetensors files, with an index.
+    - `overwrite`, `mode`: replace an existing checkpoint; the permissions of new folders.
+    - `checksums`: if false, those of the source are not checked.
+    - `memory`, `threads`: the cap on each process's buffers, and the most threads that share it.
+    - `comm`: share the work among its ranks, which all make this call.
+    - `dry_run`: check everything but the checksums, and count the bytes.
+    - `progress`: called with this process's bytes done and its total, from any thread but one at a time.
+
+    >>> import layoutmath as lm, numpy as np, pathlib, tempfile
+    >>> from layoutmath import checkpoint
+    >>> rows = lm.Layout(lm.Mesh({"tp": 3}), ("tp",))
+    >>> with tempfile.TemporaryDirectory() as name:
+    ...     folder = pathlib.Path(name)
+    ...     checkpoint.save(folder / "whole", {"w": np.arange(6)})
+    ...     report = checkpoint.reshard(folder / "whole", folder / "tp3", dst={"w": rows})
+    ...     checkpoint.load(folder / "tp3" / "rank_1")
+    {'w': array([2, 3])}
+    """
+    group = as_group(comm)
+    with group.together():
+        executor = Executor(memory, threads, checks=checksums, dry=dry_run)
+        rank = None if rank is None else integer_option(rank, "rank")
+        destination = locate(output) if rank is None else locate(output) / f"rank_{rank}"
+        wanted = opening.Skip(skip)
+        checkpoint = opening.open_checkpoint(source, src, model, wanted, partial=rank is not None)
+        origin = checkpoint._origin
+        placing.check_state(checkpoint)
+
+        writes = formats.writer_of(format or formats.default_for(checkpoint.format))
+        sharding = shardings.resolve(dst, origin.model)
+        placed = placing.place(checkpoint, sharding)
+        if absent := sharding.absent({*checkpoint.tensors, *origin.missing_names}, wanted):
+            warnings.warn(f"{sharding.label} lists {listing(absent)}, which the source does not have", stacklevel=2)
+        wanted.warn_of_unused(checkpoint)
+        if rank is not None:
+            _check_one_rank(checkpoint, sharding, rank, copies)
+
+        layout_files = shardings.files_of(src, dst)
+        result = _plan(checkpoint, sharding, placed, rank, copies)._replace(
+            max_file_size=parse_size(max_file_size, "max_file_size"),
+            side_files=side_files.carried(origin, layout_files),
+            provenance={} if rank is None else opening.provenance(origin),
+        )
+        inputs = [locate(source), *(file.location for file in origin.files), *result.side_files.values(), *layout_files]
+        writer = Writer(writes, result, destination, overwrite=overwrite, mode=mode, inputs=inputs)
+        check_assumptions(executor, checkpoint, [tensor for tensor, _, _ in placed[group.rank :: group.size]])
+
+    if group.size > 1:
+        read = [(str(file), file.size) for file in origin.files]
+        options = str(destination), overwrite, mode, checksums, dry_run
+        group.agree("the source, the output or the options", (read, options, writer.digest()))
+        executor.budget = min(group.share(executor.budget))
+    items = np.flatnonzero(np.bincount(result.items))
+
+    def execute(sink: Sink) -> None:
+        with group.together():
+            executor.run(result.plan, sink, items, share=group, progress=None if dry_run else progress)
+            opening.check_unchanged(origin)
+        executor.check_sums(group)
+
+    if dry_run:
+        execute(Sink())
+    else:
+        with writer.writing(group):
+            execute(writer)
+    written = {result.plan.placed[entry].tensor.name for entry in np.unique(result.plan.placed_of[items]).tolist()}
+    used = tuple(result.plan.source_ranks) if checkpoint.ranks else ()
+    return Report(len(written), len(writer.files), sum(group.share(executor.bytes_read)), writer.nbytes, used)
+
+
+def _check_one_rank(checkpoint: Checkpoint, sharding: Sharding, rank: int, copies: bool) -> None:
+    if sharding.ranks is None:
+        raise LayoutError(f"rank is {rank}, but whole tensors have no ranks; give the ranks' layouts with --to")
+    integer(rank, "rank", 0, sharding.ranks - 1)
+    if checkpoint._origin.missing_ranks and not copies:
+        raise LayoutError("writing one rank without copies needs all the source's ranks, to tell what it keeps")
+    placing.check_absent(checkpoint, sharding, rank)
+
+
+def _plan(
+    checkpoint: Checkpoint, sharding: Sharding, placed: Sequence[Placed], rank: int | None, copies: bool
+) -> Output:
+    if copies:
+        plan = CheckpointPlan(checkpoint, placed, rank)
+        return Output(checkpoint, sharding, plan, *plan.holders(), only_rank=rank)
+    # Which rank writes a shard depends on all the others.
+    everything = CheckpointPlan(checkpoint, placed)
+    output = Output.without_replicas(checkpoint, sharding, everything, *everything.holders())
+    if rank is None:
+        return output
+    kept = np.zeros(len(placed), bool)
+    kept[everything.placed_of[output.items[output.ranks == rank]]] = True
+    plan = CheckpointPlan(checkpoint, placed, rank, only=kept)
+    items, ranks = plan.holders()
+    return output._replace(plan=plan, items=items, ranks=ranks, only_rank=rank)

@@ -1,0 +1,1 @@
+"""Where the executor's portions go: into `files`, into `arrays`, or into a `comparison` with what is stored."""

@@ -1,0 +1,133 @@
+"""What every store provides."""
+
+import enum
+from collections.abc import Callable, Iterable, Sequence
+from dataclasses import dataclass
+from fnmatch import fnmatchcase
+from pathlib import Path
+from typing import NamedTuple, Protocol, TypeAlias
+
+import numpy as np
+from numpy.typing import NDArray
+
+Bytes: TypeAlias = NDArray[np.uint8]
+
+
+class EntryType(enum.Enum):
+    FILE = enum.auto()
+    FOLDER = enum.auto()
+    OTHER = enum.auto()  # such as a broken link or a pipe
+
+
+class Entry(NamedTuple):
+    """What a store knows of a path. `version` is another as soon as the file is changed or replaced."""
+
+    type: EntryType
+    size: int = 0
+    version: object = None
+    is_link: bool = False
+
+
+class Upload(Protocol):
+    """An output folder that appears whole, or not at all. Several ranks may write to it, each from many threads.
+
+    Names are relative to the folder. One rank calls `begin`, `commit` and `close`, and all call the rest.
+    """
+
+    def begin(self) -> str:
+        """Make the place for the files, and return what the ranks need to `join`."""
+
+    def join(self, token: str) -> None: ...
+
+    def create(self, name: str, size: int) -> None: ...
+
+    def write(self, name: str, offset: int, parts: Sequence[Bytes]) -> None:
+        """Write the parts back to back, into a file that some rank has created."""
+
+    def flush(self) -> None:
+        """Make all that this rank has written durable."""
+
+    def commit(self) -> None: ...
+
+    def close(self) -> None:
+        """Remove what has not been published. Every rank may call it, whatever has failed."""
+
+
+class Store(Protocol):
+    gap: int  # bytes that are cheaper to read than to skip
+
+    def show(self, path: Path) -> str:
+        """The path for a message."""
+
+    def entry(self, path: Path) -> Entry | None: ...
+
+    def names(self, folder: Path) -> list[str]: ...
+
+    def read_all(self, path: Path, limit: int) -> bytes:
+        """A whole file, which is refused if it has more than `limit` bytes."""
+
+    def read_into(self, path: Path, version: object, reads: Iterable[tuple[int, Bytes]]) -> None:
+        """Fill each buffer from its offset, and refuse if the file is no longer of this version."""
+
+    def check_named(self, path: Path, index: Path) -> None:
+        """Refuse a file that `index` names if it really is outside the checkpoint."""
+
+    def explain_absence(self, path: Path) -> str:
+        """The message for a checkpoint that is not at `path`, with the reason if the store can tell."""
+
+    def upload(self, path: Path, mode: int, inputs: Sequence["Location"], check: Callable[[], bool]) -> Upload:
+        """Prepare to write the folder `path`, or refuse to, but write nothing yet. It must stay clear of `inputs`.
+
+        `check` refuses what is there now, or else says whether that is to be replaced.
+        """
+
+
+@dataclass(frozen=True, slots=True)
+class Location:
+    """A path in a store."""
+
+    store: Store
+    path: Path
+
+    def __str__(self) -> str:
+        return self.store.show(self.path)
+
+    def __truediv__(self, name: str) -> "Location":
+        return Location(self.store, self.path / name)
+
+    @property
+    def name(self) -> str:
+        return self.path.name
+
+    @property
+    def parent(self) -> "Location":
+        return Location(self.store, self.path.parent)
+
+    def entry(self) -> Entry | None:
+        return self.store.entry(self.path)
+
+    def is_file(self) -> bool:
+        entry = self.entry()
+        return entry is not None and entry.type is EntryType.FILE
+
+    def is_dir(self) -> bool:
+        entry = self.entry()
+        return entry is not None and entry.type is EntryType.FOLDER
+
+    def is_link(self) -> bool:
+        entry = self.entry()
+        return entry is not None and entry.is_link
+
+    def children(self) -> list["Location"]:
+        return [self / name for name in sorted(self.store.names(self.path))]
+
+    def matches(self, *patterns: str) -> bool:
+        """Whether the name matches one of these lower-case globs, in any case. As in a shell, `*` hides `._name`."""
+        name = self.name.lower()
+        return any(fnmatchcase(name, glob) and name.startswith(".") == glob.startswith(".") for glob in patterns)
+
+    def files(self, *patterns: str) -> list["Location"]:
+        return [child for child in self.children() if child.matches(*patterns) and child.is_file()]
+
+    def read_all(self, limit: int) -> bytes:
+        return self.store.read_all(self.path, limit)
