@@ -12,6 +12,7 @@ Every call in `api` is the same four steps:
 3. The planner gives each kind of tensor one of the core's plans, and cuts the work into portions that fit in memory.
 4. The executor fills each portion through the core's copy kernel, and hands it to a sink.
 
+`training` knows which tensors are weights and which are an optimizer's, and `casting` changes their dtypes.
 `side_files` accounts for the files that are not tensors. `dtypes` and `parsing` serve all.
 """
 

@@ -4,7 +4,7 @@ A shard is a row of a `ShardTable`, and never an object. A `Tensor` is a name, t
 `TensorKind`, which holds everything else and is shared by all the tensors that are stored alike.
 """
 
-from collections.abc import Mapping, Sequence
+from collections.abc import Callable, Mapping, Sequence
 from dataclasses import dataclass, field
 from functools import lru_cache
 from pathlib import Path
@@ -20,6 +20,7 @@ from layoutmath.core.mesh import Mesh
 from layoutmath.models.batches import Batches, Ints, starts_of
 
 Shape = tuple[int, ...]
+Keys = tuple[str | int, ...]  # the way to a leaf of a saved tree. Joined by dots, they are its name.
 ArraySpec = tuple[Dtype, Shape]
 Address = tuple[Chunk, int]  # where the bytes of an array start. They follow each other in C order.
 
@@ -241,6 +242,12 @@ class Origin:
     stem: str = ""  # the name of the weight files, without a suffix or a part's number
     notes: dict[str, str] = field(default_factory=dict)  # from their headers
     lost_notes: list[str] = field(default_factory=list)  # the keys of those that are only about some of the files
+    keys: dict[str, Keys] = field(default_factory=dict)  # by name, if the files keep a tree
+    ties: dict[str, str] = field(default_factory=dict)  # for each further name of a tensor, its first
+    selected: bool = False  # whether the tensors are by now one for each parameter, under the model's own names
+    unnamed: str | None = None  # why the optimizer's state cannot be given to the parameters
+    # If the model's own names are not those of transformers: from its weights and `config.json`, the weights there.
+    to_transformers: Callable[[Checkpoint, dict[str, Any]], Checkpoint] | None = None
     # Of a checkpoint that was opened for one target rank: the ranks without files, and names that only they may have.
     missing_ranks: list[int] = field(default_factory=list)
     missing_names: list[str] = field(default_factory=list)

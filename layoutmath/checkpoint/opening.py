@@ -29,10 +29,11 @@ _MODEL_MARKS = ("*config*.json", "tokenizer*")
 class Skip:
     """The caller's globs of names to leave out. Called with a name, it says whether that is wanted."""
 
-    def __init__(self, patterns: Collection[str]) -> None:
+    def __init__(self, patterns: Collection[str], argument: str = "skip") -> None:
+        self.flag = f"--{argument.replace('_', '-')}"
         patterns = [patterns] if isinstance(patterns, str) else list(patterns)
         if odd := [pattern for pattern in patterns if not isinstance(pattern, str)]:
-            raise TypeError(f"skip must be glob patterns, not {type(odd[0]).__name__} {odd[0]!r:.40}")
+            raise TypeError(f"{argument} must be glob patterns, not {type(odd[0]).__name__} {odd[0]!r:.40}")
         self.names = set(patterns)  # a name stands for itself, even if it has brackets
         self.globs = {glob: re.compile(fnmatch.translate(glob)) for glob in patterns if re.search(r"[*?\[]", glob)}
         self.unused = dict.fromkeys(patterns)
@@ -48,7 +49,9 @@ class Skip:
     def warn_of_unused(self, *checkpoints: Checkpoint) -> None:
         if self.unused and not any(checkpoint._origin.missing_ranks for checkpoint in checkpoints):
             examples = listing((name for checkpoint in checkpoints for name in checkpoint.tensors), 2)
-            warnings.warn(f"--skip {listing(self.unused)} matches nothing; the names are like {examples}", stacklevel=3)
+            warnings.warn(
+                f"{self.flag} {listing(self.unused)} matches nothing; the names are like {examples}", stacklevel=3
+            )
 
 
 def open_checkpoint(

@@ -18,6 +18,14 @@ def add_source(parser: argparse.ArgumentParser, *, optional: bool = False) -> No
     parser.add_argument("--skip", metavar="GLOB", action="append", default=[], help="leave these names out; repeatable")
 
 
+def add_only(parser: argparse.ArgumentParser) -> None:
+    parser.add_argument(
+        "--only",
+        metavar="KIND",
+        help="one tensor for each parameter, under the model's own name: weights, master, or a state such as exp_avg",
+    )
+
+
 def add_resources(parser: argparse.ArgumentParser) -> None:
     parser.add_argument("--memory", metavar="SIZE", default=MEMORY, help=f"the cap on buffers (default: {MEMORY})")
     parser.add_argument("--threads", metavar="N", type=int, help="the most threads to use")

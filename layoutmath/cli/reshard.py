@@ -18,8 +18,9 @@ from layoutmath.checkpoint.api.resharding import MAX_FILE_SIZE
 from layoutmath.checkpoint.executor import ProgressCallback
 from layoutmath.checkpoint.formats import WRITTEN
 from layoutmath.cli import job
-from layoutmath.cli.checkpoints import LAYOUTS, add_resources, add_source, counted, in_units
+from layoutmath.cli.checkpoints import LAYOUTS, add_only, add_resources, add_source, counted, in_units
 from layoutmath.cli.text import printable
+from layoutmath.core.kernels.cast import TARGETS
 from layoutmath.errors import LayoutError
 
 
@@ -33,6 +34,9 @@ def add_arguments(parser: argparse.ArgumentParser) -> None:
     add("output", metavar="DST", help="the folder to create")
     add("--to", dest="dst", metavar="LAYOUTS", help=f"write DST/rank_N/, and not whole tensors: {LAYOUTS}")
     add("--format", choices=WRITTEN, help="of the output (default: ckpt if SRC is, else safetensors)")
+    add_only(parser)
+    add("--dtype", choices=TARGETS, help="cast floating tensors; quantised weights and their scales keep their bits")
+    add("--keep-dtype", metavar="GLOB", action="append", default=[], help="do not cast these names; repeatable")
     add("--rank", metavar="N", type=int, help="write only DST/rank_N/; SRC may lack the ranks that it does not need")
     add("--no-copies", dest="copies", action="store_false", help="write a shard that several ranks hold only once")
     add("--max-file-size", metavar="SIZE", default=MAX_FILE_SIZE, help="for whole tensors (default: %(default)s)")

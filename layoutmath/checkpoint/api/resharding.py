@@ -6,7 +6,7 @@ from typing import TYPE_CHECKING, NamedTuple
 
 import numpy as np
 
-from layoutmath.checkpoint import formats, opening, side_files
+from layoutmath.checkpoint import casting, formats, opening, side_files
 from layoutmath.checkpoint import sharding as shardings
 from layoutmath.checkpoint.executor import MEMORY, Executor, Sink
 from layoutmath.checkpoint.formats.base import Output
@@ -18,6 +18,7 @@ from layoutmath.checkpoint.sharding.base import Sharding
 from layoutmath.checkpoint.sinks.comparison import check_assumptions
 from layoutmath.checkpoint.sinks.files import Writer
 from layoutmath.checkpoint.storage import PathLike, locate
+from layoutmath.checkpoint.training import checkpoints as training
 from layoutmath.distributed.group import as_group
 from layoutmath.errors import LayoutError
 
@@ -53,6 +54,9 @@ def reshard(
     src: Spec = None,
     dst: Spec = None,
     format: str | None = None,
+    only: str | None = None,
+    dtype: str | None = None,
+    keep_dtype: Collection[str] = (),
     model: PathLike | None = None,
     skip: Collection[str] = (),
     rank: int | None = None,
@@ -74,6 +78,9 @@ def reshard(
     for rank folders that we did not write. With `dst` each rank gets `output/rank_N/`; without, tensors are whole.
 
     - `format`: `"safetensors"` or `"ckpt"`; by default `"ckpt"` only if the source is.
+    - `only`: one tensor for each parameter, under the model's own name: `"weights"`, `"master"`, or a state of the
+      optimizer, such as `"exp_avg"`.
+    - `dtype`, `keep_dtype`: cast floating tensors, but for the names in the output that match these glob patterns.
     - `model`: the folder with `config.json` and the tokenizer, if that is not `source`.
     - `skip`: glob patterns of names to leave out.
     - `rank`: write only `output/rank_N/`. The source then needs only the ranks that `source_ranks` lists.
@@ -103,15 +110,16 @@ def reshard(
         destination = locate(output) if rank is None else locate(output) / f"rank_{rank}"
         wanted = opening.Skip(skip)
         checkpoint = opening.open_checkpoint(source, src, model, wanted, partial=rank is not None)
+        wanted.warn_of_unused(checkpoint)
+        writes = formats.writer_of(format or formats.default_for(checkpoint.format))
+        checkpoint = _cast(writes.prepare(training.only(checkpoint, only)), dtype, keep_dtype)
         origin = checkpoint._origin
         placing.check_state(checkpoint)
 
-        writes = formats.writer_of(format or formats.default_for(checkpoint.format))
         sharding = shardings.resolve(dst, origin.model)
         placed = placing.place(checkpoint, sharding)
         if absent := sharding.absent({*checkpoint.tensors, *origin.missing_names}, wanted):
             warnings.warn(f"{sharding.label} lists {listing(absent)}, which the source does not have", stacklevel=2)
-        wanted.warn_of_unused(checkpoint)
         if rank is not None:
             _check_one_rank(checkpoint, sharding, rank, copies)
 
@@ -137,6 +145,11 @@ def reshard(
             executor.run(result.plan, sink, items, share=group, progress=None if dry_run else progress)
             opening.check_unchanged(origin)
         executor.check_sums(group)
+        if dtype is not None and (names := sorted(set().union(*group.share(casting.overflowed(checkpoint))))):
+            message = (
+                f"finite values of {listing(names, 1000)} became infinite in {dtype}; exempt them with --keep-dtype"
+            )
+            warnings.warn(message, stacklevel=3)
 
     if dry_run:
         execute(Sink())
@@ -146,6 +159,17 @@ def reshard(
     written = {result.plan.placed[entry].tensor.name for entry in np.unique(result.plan.placed_of[items]).tolist()}
     used = tuple(result.plan.source_ranks) if checkpoint.ranks else ()
     return Report(len(written), len(writer.files), sum(group.share(executor.bytes_read)), writer.nbytes, used)
+
+
+def _cast(checkpoint: Checkpoint, dtype: str | None, keep_dtype: Collection[str]) -> Checkpoint:
+    is_cast = opening.Skip(keep_dtype, "keep_dtype")
+    if dtype is None:
+        if is_cast.names:
+            raise LayoutError("--keep-dtype exempts names from a cast, but there is none; give --dtype too")
+        return checkpoint
+    checkpoint = casting.cast_checkpoint(checkpoint, casting.dtype_named(dtype), is_cast)
+    is_cast.warn_of_unused(checkpoint)
+    return checkpoint
 
 
 def _check_one_rank(checkpoint: Checkpoint, sharding: Sharding, rank: int, copies: bool) -> None:

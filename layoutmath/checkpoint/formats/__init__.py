@@ -32,11 +32,13 @@ class Registration(NamedTuple):
 # The first that detects a checkpoint reads it.
 FORMATS = (
     Registration("dcp-safetensors", "dcp_safetensors", ("shard-*-model-*-of-*.safetensors",)),
-    Registration("distcp", "dcp", (".metadata",), ("*.distcp",)),
+    Registration("distcp", "dcp", (".metadata", "__*.metadata"), ("*.distcp",)),
     Registration("layoutmath", "native", ("layoutmath.json", "layoutmath.rank.json")),
     Registration("unified", "mindspore_unified", ("param_name_map.json",)),
     Registration("safetensors", "safetensors", ("*.safetensors", "*.safetensors.index.json"), (), True, ".safetensors"),
     Registration("ckpt", "ckpt", ("*.ckpt",), (), True, ".ckpt"),
+    # These are only written. What they write is read by one of the above.
+    Registration("dcp", "dcp_writer", (), writes=True),
 )
 
 WRITTEN = tuple(entry.name for entry in FORMATS if entry.writes)

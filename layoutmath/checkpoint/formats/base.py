@@ -132,6 +132,10 @@ class Format:
         """The other files in a folder that were copied there with the checkpoint, if it keeps a record of them."""
         return None
 
+    def prepare(self, checkpoint: Checkpoint) -> Checkpoint:
+        """Another trainer's checkpoint with the tensors, names and values that this format's reader expects."""
+        return checkpoint
+
     def lay_out(self, output: Output) -> list[FileLayout]:
         """The files with tensors. Refuse here what the format cannot hold, and warn of what it leaves out."""
         raise NotImplementedError

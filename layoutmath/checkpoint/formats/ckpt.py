@@ -127,7 +127,7 @@ def _contents(file: File, data: _Blocks, entries: Sequence[_Entry]) -> Contents:
                 raise LayoutError("its entries differ in dtype or shape")
             spans = [entry.content for entry in (first, *others)]
             if first.kind == _MAP:
-                values[name] = Opaque("a hash-table parameter", state=True)
+                values[name] = Opaque("a hash-table parameter, per-rank state that cannot be resharded", state=True)
             elif first.kind == _TEXT:
                 values[name] = _text(data, spans)
             elif first.kind in _DTYPES:

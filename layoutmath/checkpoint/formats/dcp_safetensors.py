@@ -2,17 +2,19 @@
 
 import re
 import warnings
+from collections.abc import Collection
 
 from layoutmath.checkpoint.dtypes import Dtype
 from layoutmath.checkpoint.formats.base import Format, Source
 from layoutmath.checkpoint.formats.common.boxed import StoredBox, boxed_tensor
 from layoutmath.checkpoint.formats.containers import safetensors
+from layoutmath.checkpoint.formats.containers.torch_tensors import in_values
 from layoutmath.checkpoint.metadata import Checkpoint, Tensor
 from layoutmath.checkpoint.parsing import as_shape, blame, expect, listing, parse_json
 from layoutmath.checkpoint.storage.base import Location
 from layoutmath.errors import LayoutError
 
-SHARD_FILE = re.compile(r"shard-(\d{1,9})-model-\d+-of-\d+\.safetensors", re.IGNORECASE)
+SHARD_FILE = re.compile(r"shard-(\d{1,9})-model-(\d{1,9})-of-(\d{1,9})\.safetensors", re.IGNORECASE)
 SHARDING_INFO = "DCP_SHARDING_INFO"
 
 
@@ -42,17 +44,25 @@ class DcpSafetensors(Format):
                         entry = expect(info.get(name), dict, f"the {SHARDING_INFO} of {name!r}")
                         offsets = as_shape(entry.get("saved_offsets"), f"saved_offsets of {name!r}")
                         dtype, shape = contents.specs[contents.spec_of[row]]
-                        box = StoredBox(offsets, shape, contents.table.address(row))
+                        box = StoredBox(in_values(dtype, offsets), shape, contents.table.address(row))
                         shards.setdefault(name, []).append((dtype, box))
         found = Checkpoint(folder.path, self.name, {})
         for name, own in shards.items():
             with blame(f"{folder}: tensor {name!r}"):
                 found.tensors[name] = _tensor(name, own)
-        numbers = {int(match[1]) for match in files.values()}
-        if absent := [number for number in range(1, len(numbers) + 1) if number not in numbers]:
-            message = f"{folder}: no file is numbered shard {listing(absent)}; any tensor that only it held is missing"
-            warnings.warn(message, stacklevel=2)
+        _warn_of_gaps(folder, files.values())
         return found
+
+
+def _warn_of_gaps(folder: Location, names: Collection[re.Match[str]]) -> None:
+    """A rank writes no file for a part of which it has nothing, so a gap in the numbers need not be a loss."""
+    ranks, parts, counts = ({int(name[field]) for name in names} for field in (1, 2, 3))
+    if len(counts) > 1:
+        raise LayoutError(f"{folder} has parts of {listing(sorted(counts))} files, from different saves; keep one")
+    for what, present, last in (("shard", ranks, len(ranks)), ("model", parts, min(*counts, len(parts) + 1000))):
+        if absent := [number for number in range(1, last + 1) if number not in present]:
+            message = f"{folder}: no file is numbered {what} {listing(absent)}; any tensor that only it held is missing"
+            warnings.warn(message, stacklevel=3)
 
 
 def _tensor(name: str, shards: list[tuple[Dtype, StoredBox]]) -> Tensor:

@@ -58,10 +58,7 @@ def _refuse_guesses(checkpoint: Checkpoint, tensor: Tensor, targets: Placements,
 def check_state(checkpoint: Checkpoint) -> None:
     for name, value in checkpoint.values.items():
         if isinstance(value, Opaque) and value.state:
-            raise LayoutError(
-                f"{checkpoint.path}: {name!r} is {value.what}, per-rank state that cannot be resharded;"
-                " leave it out with --skip"
-            )
+            raise LayoutError(f"{checkpoint.path}: {name!r} is {value.what}; leave it out with --skip")
 
 
 def check_absent(checkpoint: Checkpoint, sharding: Sharding, rank: int) -> None:

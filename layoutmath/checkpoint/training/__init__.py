@@ -1,5 +1,6 @@
 """One model of training state, which every format is read into and written from. N formats need no N² converters.
 
-state      the model: weights, ties, the optimizer's states and groups, and the rest
-spellings  finds that model among the names that a trainer saved
+- `state` is the model: weights, ties, the optimizer's states and groups, and the rest.
+- `spellings` finds it among the names that a trainer saved.
+- `checkpoints` goes from a checkpoint to its state, and back.
 """

@@ -3,6 +3,7 @@
 from dataclasses import dataclass, field
 from typing import Any, Generic, TypeVar
 
+from layoutmath.checkpoint.metadata import Keys
 from layoutmath.checkpoint.parsing import listing
 from layoutmath.errors import LayoutError
 
@@ -10,8 +11,6 @@ T = TypeVar("T")
 
 WEIGHTS, MASTER, STEP = "weights", "master", "step"
 MODEL_KEY, OPTIMIZER_KEY = "model", "optimizer"
-
-Keys = tuple[str | int, ...]
 
 
 @dataclass

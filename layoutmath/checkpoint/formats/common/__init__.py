@@ -3,6 +3,7 @@
 - `weight_files`: the base of formats whose files are named arrays, one set of files for each rank.
 - `folders`: rank folders, and which of several training steps to take.
 - `boxed`: tensors that are stored as boxes, without a mesh.
+- `torch_files`: the tensors and the names in what `torch.save` wrote.
 - `index`: files that name other files.
 - `manifest`: `layoutmath.json`, which records the layouts and checksums of such files that we wrote.
 """

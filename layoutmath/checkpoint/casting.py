@@ -1,0 +1,130 @@
+"""Give a checkpoint's floating tensors another dtype. The cast runs as their bytes are read."""
+
+import re
+from collections.abc import Callable, Sequence
+from dataclasses import replace
+
+import numpy as np
+
+from layoutmath.checkpoint import dtypes
+from layoutmath.checkpoint.chunks import Chunk, Ranges, Reader
+from layoutmath.checkpoint.dtypes import Dtype
+from layoutmath.checkpoint.metadata import Checkpoint, ShardTable, Tensor, TensorKind
+from layoutmath.checkpoint.planner import Rows
+from layoutmath.checkpoint.storage.base import Bytes
+from layoutmath.checkpoint.training.state import STEP
+from layoutmath.core.kernels import boxes
+from layoutmath.core.kernels.boxes import DST, SRC
+from layoutmath.core.kernels.cast import TARGETS, cast
+from layoutmath.errors import LayoutError
+from layoutmath.models.batches import Batches, Ints, starts_of
+
+_WINDOW = 2 << 20  # bytes of the source at a time, which are still in the cache when they are cast
+_PACKED_NAMES = ("qweight", "weight_packed")
+_SCALE = re.compile(r"scales|\w*(_scales?|_scale_inv|_scale_2|_scale_ub|zero_point|zeros|absmax|quant_map)|SCB")
+
+
+class Cast(Chunk):
+    """Another chunk from its byte `first` on, taken as one array of `source`, and cast to `target`."""
+
+    def __init__(self, chunk: Chunk, first: int, source: Dtype, target: Dtype) -> None:
+        self.chunk, self.first = chunk, first
+        self.source, self.target = source.to_numpy(), target.to_numpy()
+        self.shards: list[tuple[int, str]] = []  # where each starts here, and its tensor
+        self.overflowed: set[str] = set()
+
+    def __str__(self) -> str:
+        return str(self.chunk)
+
+    @property
+    def transposed(self) -> bool:
+        return self.chunk.transposed
+
+    def origin(self, position: int) -> str:
+        return self.chunk.origin(self.first + position // self.target.itemsize * self.source.itemsize)
+
+    def read_ranges(self, ranges: Ranges, out: Bytes, reader: Reader) -> None:
+        source_size, size = self.source.itemsize, self.target.itemsize
+        starts, counts = ranges.starts // size, ranges.sizes // size
+        packed = starts_of(counts)  # the elements of all the ranges, back to back
+        table = Ranges(starts, counts, packed[:-1]).as_boxes()
+        with reader.scratch() as scratch:
+            window = min(len(scratch), _WINDOW) // source_size
+            for low in range(0, packed[-1], window):
+                parts, rows = boxes.clip(table, DST, low, low + window)
+                firsts, lengths, places = parts[:, SRC], boxes.run_lengths(parts), parts[:, DST] - low
+                wanted = Ranges(self.first + firsts * source_size, lengths * source_size, places * source_size)
+                self.chunk.read(wanted.as_boxes(), scratch, reader)
+                if reader.dry:
+                    continue
+                targets = ranges.places[rows] + (firsts - starts[rows]) * size
+                for first, length, place, target in np.column_stack([firsts, lengths, places, targets]).tolist():
+                    before = scratch[place * source_size : (place + length) * source_size].view(self.source)
+                    after = out[target : target + length * size].view(self.target)
+                    if cast(after, before):
+                        self._note_overflows((first + np.flatnonzero(np.isinf(after) & np.isfinite(before))) * size)
+
+    def _note_overflows(self, positions: Ints) -> None:
+        starts, names = zip(*sorted(self.shards), strict=True)
+        self.overflowed.update(names[shard - 1] for shard in np.unique(np.searchsorted(starts, positions, "right")))
+
+
+def dtype_named(name: object) -> Dtype:
+    """The target of a cast, from the caller's argument."""
+    if not isinstance(name, str):
+        raise TypeError(f"dtype must be a name such as 'bfloat16', not {type(name).__name__} {name!r:.40}")
+    if name not in TARGETS:
+        raise LayoutError(f"dtype is {name!r:.40}, but must be one of {', '.join(TARGETS)}")
+    return dtypes.BY_NAME[name]
+
+
+def cast_tensors(tensors: Sequence[Tensor], target: Dtype) -> list[Tensor]:
+    """Each with the dtype `target`, in the layout that it has. Tensors that were stored alike still are."""
+    result = list(tensors)
+    casts: dict[tuple[Chunk, int, Dtype], Cast] = {}
+    for members in Batches(tensor._kind for tensor in tensors).members():
+        own = [tensors[number] for number in members]
+        source = own[0]._kind.dtype
+        if source is target:
+            continue
+        kind = TensorKind(target, own[0].shape, own[0]._kind.shard_sets)
+        count = max((row + 1 for shard_set in kind.shard_sets for row in shard_set.rows.values()), default=0)
+        stored, first_rows = Rows.of(own)
+        table = stored.take((first_rows[:, None] + np.arange(count)).ravel())
+        elements, firsts = np.divmod(table.offsets, source.bits // 8)
+        views = Batches(zip(table.chunk_of.tolist(), firsts.tolist(), strict=True))
+        keys = [(table.chunks[chunk], first, source) for chunk, first in views.keys]
+        chunks = [casts.get(key) or casts.setdefault(key, Cast(*key, target)) for key in keys]
+        table = ShardTable(chunks, views.batch_of, elements * (target.bits // 8))
+        for chunk, rows in zip(chunks, views.members(), strict=True):
+            chunk.shards += [(int(table.offsets[row]), own[row // count].name) for row in rows]
+        for place, (number, tensor) in enumerate(zip(members, own, strict=True)):
+            result[number] = Tensor(tensor.name, kind, table, place * count, tensor._stored_name)
+    return result
+
+
+def cast_checkpoint(checkpoint: Checkpoint, target: Dtype, is_cast: Callable[[str], bool]) -> Checkpoint:
+    """Integers, quantised weights, their scales and counts of steps keep their bits, as do names that are not cast."""
+    quantised = {name.rpartition(".")[0] for name, tensor in checkpoint.tensors.items() if _is_quantised(tensor)}
+
+    def keeps_bits(tensor: Tensor) -> bool:
+        module, _, last = tensor.name.rpartition(".")
+        is_scale = module in quantised if last == "scale" else bool(quantised) and _SCALE.fullmatch(last) is not None
+        return tensor.dtype not in TARGETS or is_scale or (last == STEP and not tensor.shape)
+
+    chosen = [tensor for name, tensor in checkpoint.tensors.items() if is_cast(name) and not keeps_bits(tensor)]
+    changed = {tensor.name: tensor for tensor in cast_tensors(chosen, target)}
+    return replace(checkpoint, tensors=checkpoint.tensors | changed)
+
+
+def _is_quantised(tensor: Tensor) -> bool:
+    dtype = tensor._kind.dtype
+    is_narrow = dtype.bits <= 8 and dtype.name != "bool" and len(tensor.shape) > 1
+    return is_narrow or tensor.name.endswith(_PACKED_NAMES)
+
+
+def overflowed(checkpoint: Checkpoint) -> list[str]:
+    """The tensors in which this process has so far cast a finite value to infinity."""
+    tables = {id(tensor._table): tensor._table for tensor in checkpoint.tensors.values()}
+    casts = {chunk for table in tables.values() for chunk in table.chunks if isinstance(chunk, Cast)}
+    return sorted({name for chunk in casts for name in chunk.overflowed})

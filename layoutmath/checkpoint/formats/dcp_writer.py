@@ -1,0 +1,193 @@
+"""Write torch's Distributed Checkpoint, which `torch.distributed.checkpoint.load` reads at any world size."""
+
+import warnings
+from collections.abc import Iterator, Sequence
+from dataclasses import replace
+from typing import Any
+
+import numpy as np
+
+from layoutmath.checkpoint.formats.base import FileLayout, Format, Output
+from layoutmath.checkpoint.formats.common.torch_files import array_tensor
+from layoutmath.checkpoint.formats.containers import pickler, torch_skeleton
+from layoutmath.checkpoint.formats.containers.pickles import Call
+from layoutmath.checkpoint.formats.containers.torch_skeleton import Skeleton, TensorSlot, in_torch_elements, torch_dtype
+from layoutmath.checkpoint.formats.dcp import METADATA
+from layoutmath.checkpoint.metadata import Checkpoint, Opaque, Shape, Tensor
+from layoutmath.checkpoint.parsing import blame, listing
+from layoutmath.checkpoint.sharding.placing import check_state
+from layoutmath.checkpoint.training.checkpoints import state_of, with_state
+from layoutmath.checkpoint.training.state import MASTER, STEP, TrainingState
+from layoutmath.errors import LayoutError
+from layoutmath.models.batches import Ints
+
+_RECORDS = "torch.distributed.checkpoint.metadata"
+_STORAGE_INFO = "torch.distributed.checkpoint.filesystem._StorageInfo"
+# torch asks a checkpoint for every setting that its Adam has, and other trainers' lack these. AdamW overrules the last.
+_ADAM_DEFAULTS = {
+    **dict.fromkeys(("amsgrad", "maximize", "capturable", "differentiable"), False),
+    **dict.fromkeys(("foreach", "fused")),
+    "decoupled_weight_decay": False,
+}
+
+
+class DcpWriter(Format):
+    """Each shard is an archive of its own, and a rank's archives follow each other. The values end the first file."""
+
+    name = "dcp"
+
+    def prepare(self, checkpoint: Checkpoint) -> Checkpoint:
+        """What torch saved keeps its keys, as do the names that `only` chose."""
+        if checkpoint.format in ("distcp", "dcp-safetensors") or checkpoint._origin.selected:
+            return checkpoint
+        check_state(checkpoint)
+        state = state_of(checkpoint)
+        with blame(checkpoint.path):
+            state.require_names()
+        return with_state(checkpoint, _as_torch_has_it(state))
+
+    def values_of(self, source: Checkpoint) -> dict[str, Any]:
+        """What is pickled as an item, by name."""
+        return {name: value for name, value in source.values.items() if not isinstance(value, Opaque)}
+
+    def lay_out(self, output: Output) -> list[FileLayout]:
+        if output.only_rank is not None:
+            raise LayoutError(f"{self.name} has one {METADATA} for all ranks, so it is written whole; leave out --rank")
+        if lost := [name for name, value in output.source.values.items() if isinstance(value, Opaque)]:
+            warnings.warn(f"pickled objects are never read, so these are left out: {listing(lost, 1000)}", stacklevel=2)
+        plan, archives = output.plan, _archives(output)
+        for target, item in zip(*np.unique(plan.target_of, return_index=True), strict=True):
+            _offsets(output, item, plan.targets[target].ranks[0])
+        values = b"".join(torch_skeleton.lay_out(value).data for value in self.values_of(output.source).values())
+        files: list[FileLayout] = []
+        for name, items in _items_by_file(output).items():
+            own = [archives[target] for target in plan.target_of[items].tolist()]
+            ends = np.cumsum([len(archive.data) for archive in own], dtype=np.int64)
+            positions = [
+                end - len(archive.data) + archive.gaps[0].position for end, archive in zip(ends, own, strict=True)
+            ]
+            skeleton = b"".join(archive.data for archive in own) + (b"" if files else values)
+            files.append(FileLayout.of(name, skeleton, items, positions, plan.sizes[items]))
+        return files
+
+    def finish(self, output: Output, files: Sequence[FileLayout], crcs: Ints) -> Iterator[tuple[str, int, bytes]]:
+        plan, archives, metadata = output.plan, _archives(output), _Metadata()
+        for file in files:
+            offset = 0
+            for item in file.items.tolist():
+                archive, target = archives[plan.target_of[item]], plan.targets[plan.target_of[item]]
+                tensor, name, _ = plan.placed[plan.placed_of[item]]
+                offsets = _offsets(output, item, target.ranks[0])
+                metadata.add_shard(name, tensor, offsets, target.shape, (file.name, offset, archive.size))
+                tail = archive.with_crcs({0: int(crcs[item])})[archive.gaps[0].position :]
+                offset += archive.size
+                yield file.name, offset - len(tail), tail
+            for name, value in self.values_of(output.source).items() if file is files[0] else ():
+                size = torch_skeleton.lay_out(value).size
+                metadata.add_value(name, (file.name, offset, size))
+                offset += size
+        keys = {name: output.source._origin.keys.get(name, (name,)) for name in metadata.entries}
+        yield METADATA, 0, pickler.dumps(metadata.record(keys))
+
+
+def _as_torch_has_it(state: TrainingState[Tensor]) -> TrainingState[Tensor]:
+    """The masters are the parameters, and each parameter counts its steps in a tensor."""
+    states = {kind: dict(table) for kind, table in state.states.items() if kind != MASTER}
+    trained = {name for table in states.values() for name in table}
+    counts = {name: group[STEP] for group in state.groups if STEP in group for name in group["params"]}
+    for name, count in (counts | state.scalars.get(STEP, {})).items():
+        if name in trained and isinstance(count, int | float):
+            states.setdefault(STEP, {}).setdefault(name, array_tensor(STEP, np.array(count, np.float32)))
+    defaults = _ADAM_DEFAULTS if "exp_avg_sq" in states else {}
+    groups = [defaults | group for group in state.groups]
+    scalars = {kind: table for kind, table in state.scalars.items() if kind != STEP}
+    return replace(state, weights=state.masters(), states=states, scalars=scalars, groups=groups)
+
+
+def _archives(output: Output) -> list[Skeleton]:
+    """For each distinct shard."""
+    specs = [(target.dtype, target.shape) for target in output.plan.targets]
+    archives = {spec: torch_skeleton.lay_out(TensorSlot(0, *spec)) for spec in dict.fromkeys(specs)}
+    return [archives[spec] for spec in specs]
+
+
+def _items_by_file(output: Output) -> dict[str, Ints]:
+    """Each shard once, in the files of the first rank that has it. A name that several stages have is the first's."""
+    plan = output.plan
+    items, pairs = np.unique(output.items, return_index=True)
+    first_entries: dict[str, int] = {}
+    for number, (tensor, name, _) in enumerate(plan.placed):
+        if plan.placed[first_entries.setdefault(name, number)].tensor is not tensor or name in output.source.values:
+            raise LayoutError(f"{output.sharding.label} would give two things the name {name!r}")
+    kept = np.isin(plan.placed_of[items], list(first_entries.values()))
+    # torch looks a shard up by its offsets, which an empty one shares with another.
+    is_empty_tensor = np.array([0 in tensor.shape for tensor, _, _ in plan.placed], bool)[plan.placed_of[items]]
+    kept &= (plan.sizes[items] > 0) | (is_empty_tensor & (np.diff(plan.placed_of[items], prepend=-1) > 0))
+    files: dict[str, list[int]] = {}
+    parts: dict[int, tuple[int, int]] = {}  # for each rank, the number of its last file and the bytes there
+    for item, rank in zip(items[kept].tolist(), output.ranks[pairs[kept]].tolist(), strict=True):
+        part, used = parts.get(rank, (0, 0))
+        if used and used + plan.sizes[item] > output.max_file_size:
+            part, used = part + 1, 0
+        parts[rank] = part, used + int(plan.sizes[item])
+        files.setdefault(f"__{rank}_{part}.distcp", []).append(item)
+    return {name: np.array(own, np.int64) for name, own in (files or {"__0_0.distcp": []}).items()}
+
+
+def _offsets(output: Output, item: int, rank: int) -> Shape:
+    """Where in its tensor the shard starts."""
+    plan = output.plan
+    tensor, _, placement = plan.placed[plan.placed_of[item]]
+    target = plan.targets[plan.target_of[item]]
+    if not target.nbytes:
+        return (0,) * len(tensor.shape)
+    is_plain_cut = placement.axes is None and placement.layout.flat is None and not target.padded
+    runs = placement.layout.runs(tensor.shape, rank) if is_plain_cut else None
+    if runs is None or any(len(own) != 1 for own in runs):
+        raise LayoutError(
+            f"{output.sharding.label}: a shard of tensor {tensor.name!r} is not one box of it, which is all that a"
+            " Distributed Checkpoint can say; leave out --to, since torch loads it into any layout"
+        )
+    return tuple(own[0][0] for own in runs)
+
+
+class _Metadata:
+    """torch's records, as they are pickled. A place is a file's name, an offset and a length."""
+
+    def __init__(self) -> None:
+        self.entries: dict[str, Call] = {}
+        self.places: dict[Call, Call] = {}
+
+    def add_shard(self, name: str, tensor: Tensor, offsets: Shape, sizes: Shape, place: tuple[str, int, int]) -> None:
+        dtype = tensor._kind.dtype
+        shape, start, size = (
+            pickler.torch_size(in_torch_elements(dtype, own)) for own in (tensor.shape, offsets, sizes)
+        )
+        if name not in self.entries:
+            layout = Call("torch.serialization._get_layout", ("torch.strided",))
+            fields = (torch_dtype(dtype), layout, False, Call(f"{_RECORDS}._MEM_FORMAT_ENCODING", (0,)), False)
+            properties = Call(f"{_RECORDS}.TensorProperties", (), fields, new=True)
+            self.entries[name] = _record("TensorStorageMetadata", properties=properties, size=shape, chunks=[])
+        chunks = self.entries[name].state["chunks"]
+        self._add_place(_record("MetadataIndex", fqn=name, index=len(chunks), offset=start), place)
+        chunks.append(_record("ChunkStorageMetadata", offsets=start, sizes=size))
+
+    def add_value(self, name: str, place: tuple[str, int, int]) -> None:
+        self.entries[name] = _record("BytesStorageMetadata")
+        self._add_place(_record("MetadataIndex", fqn=name, index=None), place)
+
+    def _add_place(self, index: Call, place: tuple[str, int, int]) -> None:
+        file, offset, length = place
+        self.places[index] = pickler.instance(_STORAGE_INFO, relative_path=file, offset=offset, length=length)
+
+    def record(self, keys: dict[str, Any]) -> Call:
+        return _record(
+            "Metadata", state_dict_metadata=self.entries, planner_data=keys, storage_data=self.places, version="1.0.0"
+        )
+
+
+def _record(kind: str, **fields: Any) -> Call:
+    return pickler.instance(f"{_RECORDS}.{kind}", **fields)
+
+
+FORMAT = DcpWriter()

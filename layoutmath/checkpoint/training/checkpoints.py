@@ -1,0 +1,63 @@
+"""From a checkpoint to its training state, and back."""
+
+from dataclasses import replace
+
+from layoutmath.checkpoint import dtypes
+from layoutmath.checkpoint.chunks import Absent
+from layoutmath.checkpoint.metadata import WHOLE, Checkpoint, Opaque, Tensor, stored_tensor
+from layoutmath.checkpoint.parsing import blame
+from layoutmath.checkpoint.training import spellings
+from layoutmath.checkpoint.training.state import MASTER, MODEL_KEY, WEIGHTS, TrainingState
+from layoutmath.checkpoint.transforms import rename, with_tensors
+from layoutmath.errors import LayoutError
+
+
+def state_of(checkpoint: Checkpoint) -> TrainingState[Tensor]:
+    """A tensor that cannot be read has its place in the state, and is refused only when something reads it."""
+    if checkpoint._origin.selected:
+        return TrainingState(dict(checkpoint.tensors), dict(checkpoint._origin.ties))
+    tensors, values, origin = dict(checkpoint.tensors), {}, checkpoint._origin
+    for name, value in checkpoint.values.items():
+        if isinstance(value, Opaque) and value.state:
+            nothing = Absent(str(checkpoint.path), f"{name!r} is {value.what}; leave it out with --skip")
+            tensors[name] = stored_tensor(name, dtypes.BY_NAME["uint8"], (1, 1), WHOLE, {0: (nothing, 0)})
+        else:
+            values[name] = value
+    with blame(checkpoint.path):
+        state = spellings.find(tensors, values, origin.keys, origin.ties)
+    state.unnamed = state.unnamed or origin.unnamed
+    return state
+
+
+def with_state(checkpoint: Checkpoint, state: TrainingState[Tensor]) -> Checkpoint:
+    """The checkpoint with this state for its contents, under the names that torch's `get_state_dict` leads to."""
+    tensors, values = state.tree()
+    names = {keys: ".".join(map(str, keys)) for keys in (*tensors, *values)}
+    saved = checkpoint._origin.keys  # which still hold for the rest of the state
+    keys = {name: saved.get(name, keys) if len(keys) == 1 else keys for keys, name in names.items()}
+    ties = {f"{MODEL_KEY}.{alias}": f"{MODEL_KEY}.{owner}" for alias, owner in state.ties.items()}
+    result = with_tensors(checkpoint, [rename(tensor, names[keys]) for keys, tensor in tensors.items()])
+    origin = replace(checkpoint._origin, keys=keys, ties=ties, selected=False, unnamed=state.unnamed)
+    return replace(result, values={names[keys]: value for keys, value in values.items()}, _origin=origin)
+
+
+def with_parameters(checkpoint: Checkpoint, tensors: dict[str, Tensor], ties: dict[str, str]) -> Checkpoint:
+    """The checkpoint with just these tensors, under these names, which are final."""
+    ties = {alias: owner for alias, owner in ties.items() if alias in tensors and owner in tensors}
+    result = with_tensors(checkpoint, [rename(tensor, name) for name, tensor in tensors.items()])
+    return replace(result, values={}, _origin=replace(checkpoint._origin, keys={}, ties=ties, selected=True))
+
+
+def only(checkpoint: Checkpoint, kind: str | None) -> Checkpoint:
+    """One tensor of this kind for each parameter, under the model's own name; or, for `None`, everything as it is."""
+    if kind is None:
+        return checkpoint
+    if not isinstance(kind, str):
+        raise TypeError(
+            f"only must be {WEIGHTS!r}, {MASTER!r} or a state's name, not {type(kind).__name__} {kind!r:.40}"
+        )
+    state = state_of(checkpoint)
+    try:
+        return with_parameters(checkpoint, state.select(kind), state.ties)
+    except LayoutError as error:
+        raise LayoutError(f"{checkpoint.path}: {error}") from None
