@@ -175,6 +175,8 @@ class Contents:
     notes: dict[str, str] = field(default_factory=dict)
     unreadable: dict[str, str] = field(default_factory=dict)  # why, by name; an error only for a name that is wanted
     shapes: Mapping[str, Shape] = field(default_factory=dict)  # of the whole tensors, where they are known
+    keys: Mapping[str, Keys] = field(default_factory=dict)  # these two are as in an `Origin`
+    ties: Mapping[str, str] = field(default_factory=dict)
 
     @staticmethod
     def of(arrays: Mapping[str, tuple[ArraySpec, Address]]) -> "Contents":

@@ -22,7 +22,7 @@ _CONFIGURATION = (
     *("chat_template*", "*.model", "*.spm", "*.tiktoken"),
 )
 _MODEL_MARKS = ("*config*.json", "modules.json", "params.json")
-_CHECKPOINT_FILES = tuple(glob for entry in FORMATS for glob in (*entry.marks, *entry.others))
+_CHECKPOINT_FILES = tuple(glob for entry in FORMATS if entry.replaceable for glob in (*entry.marks, *entry.others))
 # Beside new weights, these would be stale: the same model in another form, and what a trainer knows of the old files.
 _NEVER_CARRIED = (
     *_CHECKPOINT_FILES,

@@ -90,7 +90,7 @@ def read_dtensor(x: Any, strided: Strided) -> tuple[Layout, dict[str, Any]]:
         if sorted(order) == [axis for axis, _, _ in shardings]:
             shardings = tuple(sorted(shardings, key=lambda sharding: order.index(sharding[0])))
     if strided is None and len(shardings) > 2:
-        _check_told_apart(mesh, shardings, spec.shape)
+        check_told_apart(mesh, shardings, spec.shape)
     return layout_of(mesh, shardings, strided), reduction
 
 
@@ -124,7 +124,7 @@ def check_ascending(mesh: Mesh, shardings: tuple[Sharding, ...]) -> None:
 
 
 @lru_cache(maxsize=256)
-def _check_told_apart(mesh: Mesh, shardings: tuple[Sharding, ...], shape: tuple[int, ...]) -> None:
+def check_told_apart(mesh: Mesh, shardings: tuple[Sharding, ...], shape: tuple[int, ...]) -> None:
     """Refuse a shape for which the two meanings give every rank the same shape, but not the same elements."""
     fsdp, literal = (layout_of(mesh, shardings, strided) for strided in (None, "literal"))
     if fsdp == literal or max(map(len, fsdp.dims)) < 3:

@@ -23,11 +23,14 @@ class Registration(NamedTuple):
     others: tuple[str, ...] = ()  # the other files that belong to such a checkpoint
     writes: bool = False
     suffix: str | None = None  # of its files, if each is named arrays and can be read alone
+    replaceable: bool = True  # whether its files are known by their names, so that an output may replace them
 
     def load(self) -> "Format":
         found: Format = importlib.import_module(f"{__name__}.{self.module}").FORMAT
         return found
 
+
+TORCH_FILES = ("*.pt", "*.pth", "*.bin", "*.ckpt", "*.pth.tar", "*.bin.index.json")
 
 # The first that detects a checkpoint reads it.
 FORMATS = (
@@ -35,6 +38,9 @@ FORMATS = (
     Registration("distcp", "dcp", (".metadata", "__*.metadata"), ("*.distcp",)),
     Registration("layoutmath", "native", ("layoutmath.json", "layoutmath.rank.json")),
     Registration("unified", "mindspore_unified", ("param_name_map.json",)),
+    Registration("orbax", "orbax", ("_metadata", "_checkpoint_metadata"), replaceable=False),
+    Registration("meta-llama", "meta_llama", ("consolidated.*.pth",), replaceable=False),
+    Registration("torch", "torch_save", TORCH_FILES, replaceable=False),
     Registration("safetensors", "safetensors", ("*.safetensors", "*.safetensors.index.json"), (), True, ".safetensors"),
     Registration("ckpt", "ckpt", ("*.ckpt",), (), True, ".ckpt"),
     # These are only written. What they write is read by one of the above.

@@ -1,9 +1,11 @@
 """What the formats that are made of `torch.save` archives share: their tensors as ours, and their trees as names."""
 
 from collections.abc import Iterator
+from dataclasses import replace
 from typing import Any
 
 import numpy as np
+from zlib_ng.zlib_ng import crc32
 
 from layoutmath.checkpoint import dtypes
 from layoutmath.checkpoint.checksums import Checksums
@@ -15,12 +17,13 @@ from layoutmath.checkpoint.formats.containers.torch_archive import (
     Storage,
     UnreadableTensor,
 )
-from layoutmath.checkpoint.metadata import WHOLE, Address, Keys, Opaque, Tensor, stored_tensor
+from layoutmath.checkpoint.metadata import WHOLE, Address, ArraySpec, Contents, Keys, Opaque, Tensor, stored_tensor
 from layoutmath.checkpoint.parsing import as_name, blame, is_plain
-from layoutmath.checkpoint.storage.base import Bytes
+from layoutmath.checkpoint.storage.base import Bytes, Location
 from layoutmath.errors import LayoutError
 
 MAX_NAME = 4096  # characters
+_BLOCK = 1 << 20
 
 _TENSORS = (ArchivedTensor, ArchivedDTensor, UnreadableTensor, Storage)
 
@@ -31,7 +34,8 @@ class TorchFile:
     def __init__(self, file: File, start: int = 0, size: int | None = None) -> None:
         self.tree = torch_archive.read(file, start, size)
         self.file = file.another()
-        found = {leaf.storage for leaf in tensors_in(self.tree) if isinstance(leaf, ArchivedTensor)}
+        self.records = list(tensors_in(self.tree))
+        found = {leaf.storage for leaf in self.records if isinstance(leaf, ArchivedTensor)}
         table = np.array(sorted({(own.offset, own.size, own.crc) for own in found if own.crc and own.size}), np.int64)
         if len(table):
             starts, sizes, crcs = table.T
@@ -62,6 +66,37 @@ class TorchFile:
         if not isinstance(leaf, ArchivedTensor):
             raise LayoutError(f"{self}: {name!r} is not a dense tensor")
         return stored_tensor(name, leaf.dtype, leaf.shape, WHOLE, {0: self.address(leaf)})
+
+    def crc_of(self, tensor: ArchivedTensor) -> int:
+        """Of its values in C order. That of its storage will often do, and then nothing is read."""
+        storage, size = tensor.storage, tensor.dtype.nbytes(tensor.shape)
+        if storage.crc and storage.size == size and self.address(tensor) == (self.file, storage.offset):
+            return storage.crc
+        (chunk, offset), crc = self.address(tensor), 0
+        buffer, reader = np.empty(min(size, _BLOCK), np.uint8), Reader(_BLOCK)
+        for start in range(0, size, _BLOCK):
+            part = buffer[: size - start]
+            chunk.read(Ranges.one(offset + start, len(part)).as_boxes(), part, reader)
+            crc = crc32(part.data, crc)
+        return crc
+
+    def contents(self) -> Contents:
+        """Every leaf of the tree. A file that is one bare tensor gives it its own name."""
+        arrays: dict[str, tuple[ArraySpec, Address]] = {}
+        values, keys, ties = {}, {}, {}
+        owners: dict[ArchivedTensor, str] = {}
+        for joined, (own_keys, leaf) in self.leaves(self.tree).items():
+            name = joined if own_keys else self.file.location.path.stem
+            keys[name] = own_keys or (name,)
+            if isinstance(leaf, ArchivedTensor):
+                arrays[name] = (leaf.dtype, leaf.shape), self.address(leaf)
+                if leaf.span and owners.setdefault(leaf, name) != name:
+                    ties[name] = owners[leaf]
+            elif isinstance(leaf, np.ndarray):
+                arrays[name] = (dtypes.from_numpy(leaf.dtype), leaf.shape), (Array(leaf, str(self)), 0)
+            else:
+                values[name] = as_state(leaf)
+        return replace(Contents.of(arrays), values=values, keys=keys, ties=ties)
 
     def leaves(self, tree: Any, keys: Keys = ()) -> dict[str, tuple[Keys, Any]]:
         """Of a part of its tree, which stands under `keys`: each leaf's keys and value, by their joined name."""
@@ -96,6 +131,11 @@ class _Resolved(Chunk):
                 np.negative(values, out=values)
             if self.tensor.conjugated:
                 np.conjugate(values, out=values)
+
+
+def is_archive(location: Location) -> bool:
+    """Whether a file begins as `torch.save` begins one."""
+    return torch_archive.is_archive(File(location).read_bytes(0, torch_archive.MAGIC_BYTES))
 
 
 def tensors_in(value: Any) -> Iterator[Any]:
@@ -157,10 +197,15 @@ def as_value(leaf: Any) -> Any:
     """A leaf that is no tensor, as plain data if it is that."""
     if isinstance(leaf, UnreadableTensor):
         return Opaque(f"a tensor that {leaf.reason}", state=True)
-    if is_plain(value := _simplified(leaf)):
-        return value
-    what = f"a pickled {leaf.name:.100}" if isinstance(leaf, pickles.Call) else "a pickled object"
-    return Opaque(f"{what} that holds tensors" if next(tensors_in(leaf), None) else what)
+    return value if is_plain(value := _simplified(leaf)) else Opaque("a pickled object")
+
+
+def as_state(leaf: Any) -> Any:
+    """As `as_value`, but an object that holds tensors is not left out without the caller's word."""
+    if isinstance(leaf, UnreadableTensor) or next(tensors_in(leaf), None) is None:
+        return as_value(leaf)
+    kind = f"{leaf.name:.100}" if isinstance(leaf, pickles.Call) else "object"
+    return Opaque(f"a pickled {kind} that holds tensors, which only its own code can make sense of", state=True)
 
 
 def _simplified(value: Any) -> Any:

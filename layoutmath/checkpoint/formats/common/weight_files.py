@@ -68,6 +68,13 @@ class WeightFiles(Format):
         ranks = {rank: [self.read_file(source.open(file)) for file in own] for rank, own in files.items()}
         return finish_reading(source, self.name, ranks)
 
+    def weight_files(self, folder: Location) -> list[Location]:
+        return folders.weight_files(folder)
+
+    def is_standard(self, file: Location) -> bool:
+        """Whether a loader looks for this name, so that it is the one to read among others."""
+        return file.matches(f"{STEM}{self.suffix}")
+
     def _indexes(self, folder: Location) -> list[Location]:
         return folder.files(f"*{self.suffix}.index.json")
 
@@ -112,12 +119,10 @@ class WeightFiles(Format):
         folder = source.location
         if not folder.is_dir():
             return {0: [folder]}
-        found = {
-            rank: own for rank, home in folders.rank_folders(folder).items() if (own := folders.weight_files(home))
-        }
+        found = {rank: own for rank, home in folders.rank_folders(folder).items() if (own := self.weight_files(home))}
         if not found:
-            found = {0: folders.weight_files(folder)}
-            standard = [file for file in found[0] if file.matches(f"{STEM}{self.suffix}")]
+            found = {0: self.weight_files(folder)}
+            standard = [file for file in found[0] if self.is_standard(file)]
             if standard and (others := [file for file in found[0] if file not in standard]):
                 names = listing(file.name for file in others)
                 warnings.warn(f"{folder}: taking {standard[0].name}, and not {names}", stacklevel=2)
@@ -240,6 +245,9 @@ def join_files(source: Source, ranks: Mapping[int, Sequence[Contents]]) -> dict[
                     raise LayoutError(f"tensor {name!r} is in both {first} and {second}")
 
     files = [part for parts in ranks.values() for part in parts]
+    for part in files:
+        source.origin.keys |= part.keys
+        source.origin.ties |= part.ties
     for key, note in {key: note for part in files for key, note in part.notes.items()}.items():
         others = [part.notes.get(key) for part in files]
         # safetensors notes a tied name under its own, in the one file that has the tensor.
