@@ -16,3 +16,16 @@ cdef int rank_box(LayoutHandle layout, const int64_t* shape, int ndim, int64_t r
 cdef int local_shape(
     LayoutHandle layout, const int64_t* shape, int ndim, int64_t rank, int64_t* lengths
 ) except -1 nogil
+
+# Layout.runs, for one dim, whatever its cuts: fills runs[2 * i] and runs[2 * i + 1] with the start and stop of the
+# first `room` runs, and returns how many runs there are. It takes the GIL.
+cdef int64_t rank_runs(
+    LayoutHandle layout, const int64_t* shape, int ndim, int64_t rank, int dim, int64_t* runs, int64_t room
+) except -1 nogil
+
+# Cut.halo: fills widths[0] and widths[1] with the ghost cells before and after a shard in this dim, which local_shape
+# counts and rank_box leaves out. Returns 1 if they are periodic, else 0.
+cdef int ghost_widths(LayoutHandle layout, int dim, int64_t* widths) except -1 nogil
+
+# Returns 1 if the shards hold partial values (Layout.partial), else 0.
+cdef int is_partial(LayoutHandle layout) except -1 nogil

@@ -6,6 +6,7 @@
 
 Each `random_*` function takes a `random.Random`; `generated(random_reshard, world=4)` makes it a Hypothesis strategy.
 With `valid=True` every result is usable. With `valid=False` most are, and the rest have a fault of some kind.
+With `extras=True` layouts also have zigzags, interleaves in blocks, halos and partial values.
 """
 
 import itertools
@@ -73,10 +74,22 @@ def expected_shard(spec, array, rank, padding=0):
 
 
 def padded_shard(layout, array, rank, padding):
-    """The shard of a reference layout, with `padding` in place of the zeros that pad it."""
+    """The shard of a reference layout, with `padding` in every place that a plan must not read."""
     shard = layout.shard(array, rank)
-    shard.flat[[place for place, element in enumerate(layout.elements(array.shape, rank)) if element is None]] = padding
+    shard.flat[[place for place, is_read in enumerate(layout.is_read(array.shape, rank)) if not is_read]] = padding
     return shard
+
+
+def random_terms(layout, shape, seed=0):
+    """Shards of a reference layout in which every partial value is another small integer. What is not read is NaN."""
+    rng = np.random.default_rng(seed)
+    shards = {rank: np.full(layout.local_shape(shape, rank), np.nan) for rank in layout.mesh.ranks}
+    for terms in layout.terms(shape, tuple(layout.partial)).values():
+        for replicas in terms.values():
+            value = rng.integers(-99, 99)
+            for rank, place in replicas:
+                shards[rank].flat[place] = value
+    return shards
 
 
 def chance(rng, one_in):
@@ -133,10 +146,12 @@ def random_mesh(rng, *, world=12):
             return Spec("Mesh", axes, ranks=rng.sample(range(world), count))
 
 
-def random_cut_options(rng, n, count):
+def random_cut_options(rng, n, count, extras):
     """Options that have a fair chance of suiting `n` elements and `count` coordinates."""
     options = {}
-    if chance(rng, 4):
+    if extras and chance(rng, 4):
+        options["zigzag"] = True
+    elif chance(rng, 4):
         return {"cyclic": rng.choice((1, 2, 3, 5))} if chance(rng, 2) else {"sizes": composition(rng, n, count)}
     if not chance(rng, 4):
         options["uneven"] = rng.choice(RULES)
@@ -149,11 +164,11 @@ def random_cut_options(rng, n, count):
     return options
 
 
-def random_cut(rng, axes, count, lengths, uneven, valid):
+def random_cut(rng, axes, count, lengths, uneven, valid, extras):
     """A cut of `axes` for pieces of these `lengths`, and the lengths of the pieces that it leaves."""
     axis = axes[0] if len(axes) == 1 else tuple(axes)
     for attempt in itertools.count():
-        options = random_cut_options(rng, max(lengths), count) if attempt < 4 else {"uneven": "ceil"}
+        options = random_cut_options(rng, max(lengths), count, extras) if attempt < 4 else {"uneven": "ceil"}
         inherited = {} if {"sizes", "cyclic"} & set(options) else {"uneven": uneven}
         spec = Spec("Cut", axis, **options) if options or len(axes) > 1 else axis
         try:
@@ -164,15 +179,43 @@ def random_cut(rng, axes, count, lengths, uneven, valid):
                 return spec, lengths
 
 
-def random_cut_layout(rng, shape, *, world=12, valid=True):
+def random_framed_cuts(rng, groups, sizes, n):
+    """Cuts of a length `n` by these groups of axes, the last with ghost cells, which may be wider than the tensor."""
+    cuts = [Spec("Cut", tuple(axes), uneven=rng.choice(("ceil", "balanced"))) for axes in groups]
+    if chance(rng, 4):
+        count = prod(sizes[name] for name in groups[0])
+        cuts[0] = Spec("Cut", tuple(groups[0]), sizes=composition(rng, n, count))
+    widths = [rng.choice((1, 0, 1, 2, 3, min(n, 4) + 1)) for _ in range(2)]
+    cuts[-1].options.update(halo=tuple(widths) if chance(rng, 2) else widths[0], periodic=chance(rng, 2))
+    return tuple(cuts)
+
+
+def with_partial(rng, spec, *, valid=True):
+    """The layout with partial values along some of the axes on which it may store an element more than once."""
+    try:
+        layout = spec.build(reference)
+    except lm.LayoutError:
+        return spec
+    if spec.name == "Layout.from_boxes":
+        return Spec(spec.name, *spec.args, partial="rank")
+    duplicating = [cut.axes for cut in layout.cuts if cut.uneven == "repeat" or cut.ways or any(cut.ghosts)]
+    in_cuts = [axis for axes in duplicating if chance(rng, 2) for axis in axes]
+    axes = in_cuts + [axis for axis in layout.copy_axes if not chance(rng, 3)]
+    if not valid and chance(rng, 8):
+        axes.append(rng.choice("abz"))
+    op = "sum" if in_cuts else rng.choice(("sum", "sum", "sum", "max", "mean"))
+    return Spec(spec.name, *spec.args, **spec.options, partial=dict.fromkeys(axes, op))
+
+
+def random_cut_layout(rng, shape, *, world=12, valid=True, extras=False, mesh=None):
     """A layout made of cuts: any options, several to a dim, with joint axes, an interleave and a flat cut."""
-    mesh = random_mesh(rng, world=world)
+    mesh = mesh or random_mesh(rng, world=world)
     sizes = mesh.args[0]
     options = {"uneven": rng.choice(RULES)} if chance(rng, 2) else {}
 
     def cut(axes, lengths):
         count = prod(sizes[name] for name in axes)
-        return random_cut(rng, axes, count, lengths, options.get("uneven", "error"), valid)
+        return random_cut(rng, axes, count, lengths, options.get("uneven", "error"), valid, extras)
 
     # Each axis goes to a dim, to the flat cut or nowhere. There it starts a cut, or joins the one before it.
     groups = {place: [] for place in (*range(len(shape)), "flat", "copies")}
@@ -186,9 +229,13 @@ def random_cut_layout(rng, shape, *, world=12, valid=True):
     dims, block_sizes = [], {1}
     for dim, n in enumerate(shape):
         steps, lengths = [], {n}
+        if extras and groups[dim] and not groups["flat"] and chance(rng, 3):
+            dims.append(random_framed_cuts(rng, groups[dim], sizes, n))
+            continue
         if chance(rng, 7):
-            count = rng.choice(divisors(n)[1:4] or [1])
-            steps.append(Spec("Interleave", sections(rng, n, count), count))
+            blocks = rng.choice(divisors(n)) if extras else 1
+            count = rng.choice(divisors(n // blocks)[1:4] or [1])
+            steps.append(Spec("Interleave", sections(rng, n // blocks, count), count, blocks=blocks))
         for axes in groups[dim]:
             step, lengths = cut(axes, lengths)
             steps.append(step)
@@ -252,21 +299,28 @@ def random_tensor_map_layout(rng, shape, *, world=12, valid=True):
     return random_cut_layout(rng, shape, world=world, valid=valid)
 
 
-def random_layout(rng, shape, *, world=12, valid=True):
-    """Any kind of layout for `shape`, on ranks below `world`."""
-    kind = rng.choice((*[random_cut_layout] * 8, random_box_layout, random_tensor_map_layout))
-    return kind(rng, shape, world=world, valid=valid)
+def random_layout(rng, shape, *, world=12, valid=True, extras=False, mesh=None):
+    """Any kind of layout for `shape`, on ranks below `world`. With extras, most are on `mesh` if it is given."""
+    if not extras:
+        kind = rng.choice((*[random_cut_layout] * 8, random_box_layout, random_tensor_map_layout))
+        return kind(rng, shape, world=world, valid=valid)
+    if chance(rng, 12):
+        spec = random_box_layout(rng, shape, world=world, valid=valid)
+    else:
+        spec = random_cut_layout(rng, shape, world=world, valid=valid, extras=True, mesh=mesh)
+    return with_partial(rng, spec, valid=valid) if chance(rng, 2) else spec
 
 
-def random_placed(rng, *, world=12, valid=True):
-    shape = random_shape(rng)
-    return Placed(shape, random_layout(rng, shape, world=world, valid=valid))
+def random_placed(rng, *, world=12, valid=True, extras=False):
+    shape = random_shape(rng, most=60 if extras else 200)
+    return Placed(shape, random_layout(rng, shape, world=world, valid=valid, extras=extras))
 
 
-def random_reshard(rng, *, world=12, valid=True, transpose=True):
+def random_reshard(rng, *, world=12, valid=True, transpose=True, extras=False):
     """Two layouts of one tensor, on equal, overlapping or disjoint ranks below `world`."""
-    shape = random_shape(rng)
+    shape = random_shape(rng, most=60 if extras else 200)
     axes = tuple(rng.sample(range(len(shape)), len(shape))) if transpose and chance(rng, 4) else None
     dst_shape = shape if axes is None else tuple(shape[dim] for dim in axes)
-    src, dst = (random_layout(rng, side, world=world, valid=valid) for side in (shape, dst_shape))
-    return Reshard(shape, src, dst, axes)
+    mesh = random_mesh(rng, world=world) if extras and chance(rng, 2) else None
+    options = {"world": world, "valid": valid, "extras": extras, "mesh": mesh}
+    return Reshard(shape, random_layout(rng, shape, **options), random_layout(rng, dst_shape, **options), axes)

@@ -59,7 +59,7 @@ def test_a_wrong_import_is_seen(part, source):
     assert [allowed(part, imported) for imported in parts_imported(source)] == [False]
 
 
-STILL_IN_A_CIRCLE = ["layoutmath.core.notation", "layoutmath.pipeline.events"]
+STILL_IN_A_CIRCLE = ["layoutmath.pipeline.events"]
 
 
 def module_of(path):

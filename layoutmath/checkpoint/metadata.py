@@ -17,6 +17,7 @@ from layoutmath.checkpoint.dtypes import Dtype
 from layoutmath.checkpoint.storage.base import Location
 from layoutmath.core.layout import Layout
 from layoutmath.core.mesh import Mesh
+from layoutmath.errors import LayoutError
 from layoutmath.models.batches import Batches, Ints, starts_of
 
 Shape = tuple[int, ...]
@@ -43,6 +44,18 @@ class Placement(NamedTuple):
 
     def restored(self, shape: Shape) -> Shape:
         return shape if self.axes is None else tuple(shape[self.axes.index(axis)] for axis in range(len(shape)))
+
+
+def check_storable(layout: Layout, *, in_memory: bool = False) -> None:
+    """A checkpoint holds whole values and no ghost cells. Arrays that are loaded `in_memory` may have ghost cells."""
+    if layout.partial:
+        raise LayoutError(
+            f"a checkpoint holds no partial values, but {layout!r:.200} has them; reshard to a layout without partial="
+        )
+    if layout._halos and not in_memory:
+        raise LayoutError(
+            f"a checkpoint holds no ghost cells, but {layout!r:.200} has them; store the shards without their halo="
+        )
 
 
 WHOLE = Placement(Layout(Mesh({"rank": 1})))

@@ -8,7 +8,7 @@ from typing import NamedTuple
 import numpy as np
 
 from layoutmath.checkpoint.dtypes import Dtype
-from layoutmath.checkpoint.metadata import Placement, Shape
+from layoutmath.checkpoint.metadata import Placement, Shape, check_storable
 from layoutmath.core.kernels import boxes
 from layoutmath.core.plan import plan
 from layoutmath.errors import LayoutError
@@ -50,6 +50,8 @@ class Route:
     """
 
     def __init__(self, dtype: Dtype, shape: Shape, src: Placement, dst: Placement, rank: int | None = None) -> None:
+        check_storable(src.layout)
+        check_storable(dst.layout, in_memory=rank is not None)
         dims = tuple(range(len(shape)))
         axes = dst.transposed(src.restored(dims))
         self.dtype, self.transposes = dtype, axes != dims

@@ -13,6 +13,7 @@ cdef extern from *:
 cdef enum:
     MAX_DIMS = 64  # of a tensor
     MAX_AXES = 64  # of a mesh
+    MAX_PARTS = 4096  # of a cut or an interleave
     MAX_TABLE = 1 << 27  # (start, stop) pairs in one table of boxes: 2 GiB
 
 
@@ -47,6 +48,11 @@ cdef inline tuple snapshot(object values, str name, Py_ssize_t most):
 cdef inline int64_t ceil_div(int64_t a, int64_t b) noexcept nogil:
     """For a >= 0 and b > 0."""
     return (a - 1) // b + 1 if a else 0
+
+
+cdef inline int64_t floor_div(int64_t a, int64_t b) noexcept nogil:
+    """For b > 0. C's own division rounds towards zero."""
+    return a // b if a >= 0 else -ceil_div(-a, b)
 
 
 cdef inline int64_t gcd(int64_t a, int64_t b) noexcept nogil:

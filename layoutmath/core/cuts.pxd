@@ -8,8 +8,11 @@ from layoutmath.core.indexing.division cimport Rule
 cdef class Cut:
     cdef readonly tuple axes
     cdef readonly object uneven, unit, sizes, parts, cyclic, ways
+    cdef readonly tuple halo
+    cdef readonly bint zigzag, periodic
     cdef object bounds, distinct  # own the tables of a Rule
 
+    cdef int check_combination(self) except -1
     cdef dict options(self)
     cdef Cut inheriting(self, str uneven)
     cdef int compile(self, int64_t coordinates, Rule* rule) except -1
@@ -19,7 +22,7 @@ cdef class Cut:
 @cython.final
 cdef class Interleave:
     cdef readonly tuple parts
-    cdef readonly int64_t groups
+    cdef readonly int64_t groups, blocks
     cdef object bounds
 
     cdef const int64_t* section_bounds(self) noexcept

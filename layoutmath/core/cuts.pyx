@@ -4,7 +4,7 @@ cimport cython
 from cpython.bytes cimport PyBytes_AS_STRING, PyBytes_FromStringAndSize
 from libc.stdint cimport int64_t
 
-from layoutmath.core.checks cimport MAX_SIZE, MAX_TABLE, read_int, snapshot
+from layoutmath.core.checks cimport MAX_PARTS, MAX_SIZE, MAX_TABLE, read_int, snapshot
 from layoutmath.core.indexing.division cimport CEIL, CYCLIC, EQUAL_PARTS, PARTS, PLAIN, SIZES, Uneven
 from layoutmath.core.mesh cimport axis_names
 
@@ -17,7 +17,6 @@ import numpy as np
 from layoutmath.errors import LayoutError
 
 cdef tuple RULES = ("error", "ceil", "balanced", "pad", "repeat")  # in the order of Uneven
-cdef int MAX_PARTS = 4096
 
 
 cdef str read_uneven(object uneven):
@@ -30,6 +29,23 @@ cdef str read_uneven(object uneven):
 
 cdef object optional_count(object value, str name):
     return None if value is None else read_int(value, name, 1)
+
+
+cdef bint read_flag(object value, str name) except -1:
+    if not isinstance(value, (bool, np.bool_)):
+        raise TypeError(f"{name} must be True or False, not {type(value).__name__} {value!r:.80}")
+    return value
+
+
+cdef tuple read_halo(object halo):
+    """The widths before and after a shard, or None if both are 0."""
+    widths = snapshot(halo, "halo", 2) if isinstance(halo, (tuple, list)) else (halo, halo)
+    if len(widths) != 2:
+        raise LayoutError(f"halo is {halo!r:.80}, but must be one width or a pair (before, after)")
+    before, after = [read_int(width, "halo", 0) for width in widths]
+    if before + after > MAX_SIZE // 4:
+        raise LayoutError(f"halo is {halo}, but the two widths may have at most 2**60 cells together")
+    return (before, after) if before or after else None
 
 
 cdef tuple read_lengths(object values, str name, Py_ssize_t most):
@@ -52,7 +68,8 @@ cdef bytes packed(object values):
 
 @cython.final
 cdef class Cut:
-    """Cut(axis, *, uneven=None, unit=None, sizes=None, parts=None, cyclic=None, ways=None)
+    """Cut(axis, *, uneven=None, unit=None, sizes=None, parts=None, cyclic=None, ways=None, zigzag=False, halo=None, \
+periodic=False)
 
     Divide what is left of a dim among the coordinates of a mesh axis. A tuple of names counts as one axis.
 
@@ -60,10 +77,14 @@ cdef class Cut:
         "pad" (as "ceil", then zeros up to equal lengths) or "repeat" (neighbours share a unit). By default, the
         layout's rule.
     unit: cut only at multiples of this.
-    sizes: the length for each coordinate. It takes no other option.
+    sizes: the length for each coordinate. It takes no other option but a halo.
     parts: the lengths of sections, or their number. Each is cut separately, and a coordinate joins its pieces.
     cyclic: deal out blocks of this length in turn. It takes no other option.
     ways: cut into only this many pieces; coordinate `c` takes piece `c % ways`.
+    zigzag: of 2p equal stretches, coordinate `c` takes stretches `c` and `2p - 1 - c`, which balances causal attention.
+    halo: frame the shard with this many ghost cells on both sides, or with `(before, after)`. They mirror the
+        neighbouring elements, and are zeros past the tensor's edge. A plan fills them, and never reads them.
+    periodic: ghost cells past one edge mirror the elements at the other.
 
     >>> import layoutmath as lm
     >>> qkv = lm.Cut("tp", parts=(8, 2, 2), uneven="repeat")
@@ -71,7 +92,10 @@ cdef class Cut:
     ([(6, 8), (9, 10), (11, 12)],)
     """
 
-    def __cinit__(self, axis, *, uneven=None, unit=None, sizes=None, parts=None, cyclic=None, ways=None):
+    def __cinit__(
+        self, axis, *, uneven=None, unit=None, sizes=None, parts=None, cyclic=None, ways=None,
+        zigzag=False, halo=None, periodic=False,
+    ):
         self.axes = axis_names(axis, "axis")
         if not self.axes:
             raise LayoutError("axis is (), but a cut needs an axis; use None for a dim that is not cut")
@@ -83,37 +107,67 @@ cdef class Cut:
             self.sizes = read_lengths(sizes, "sizes", MAX_TABLE)
             self.bounds = packed(accumulate(self.sizes, initial=0))
             self.distinct = packed(set(self.sizes))
-        if isinstance(parts, (tuple, list, range)) or (isinstance(parts, np.ndarray) and parts.ndim):
+        if parts is None or type(parts) is int:
+            self.parts = optional_count(parts, "parts")
+        elif isinstance(parts, (tuple, list, range)) or (isinstance(parts, np.ndarray) and parts.ndim):
             self.parts = read_lengths(parts, "parts", MAX_PARTS)
             self.bounds = packed(accumulate(self.parts, initial=0))
         else:
             self.parts = optional_count(parts, "parts")
+        self.zigzag = zigzag is not False and read_flag(zigzag, "zigzag")
+        self.periodic = periodic is not False and read_flag(periodic, "periodic")
+        if halo is not None:
+            self.halo = read_halo(halo)
+            self.periodic &= self.halo is not None
+        self.check_combination()
+        if self.unit == 1:
+            self.unit = None
 
-        if (sizes is not None or cyclic is not None) and len(self.options()) > 1:
-            alone = "sizes" if sizes is not None else "cyclic"
-            others = " and ".join([f"{name}=" for name in self.options() if name != alone])
-            raise LayoutError(f"{alone}= decides the whole cut, so it does not combine with {others}; drop one")
-        if parts is not None and self.uneven == "pad":
+    cdef int check_combination(self) except -1:
+        if self.sizes is not None or self.cyclic is not None:
+            alone = "sizes" if self.sizes is not None else "cyclic"
+            others = " and ".join([f"{name}=" for name in self.options() if name not in (alone, "halo", "periodic")])
+            if others:
+                raise LayoutError(f"{alone}= decides the whole cut, so it does not combine with {others}; drop one")
+        if self.parts is not None and self.uneven == "pad":
             raise LayoutError(f"parts={reprlib.repr(self.parts)} does not combine with uneven='pad'; use 'ceil'")
         if type(self.parts) is int and self.uneven in ("balanced", "repeat"):
             raise LayoutError(
                 f"parts={self.parts} goes only with uneven='error' or 'ceil', not {self.uneven!r};"
                 " list the lengths of the parts instead"
             )
-        if self.unit == 1:
-            self.unit = None
+        if self.zigzag and self.uneven == "repeat":
+            raise LayoutError("zigzag=True does not combine with uneven='repeat'; use 'ceil' or 'pad'")
+        if self.zigzag and type(self.parts) is int and (self.uneven == "ceil" or self.parts > MAX_PARTS):
+            raise LayoutError(
+                f"with zigzag=True, parts={self.parts} needs uneven='error' and at most {MAX_PARTS} parts;"
+                " for uneven parts, list their lengths"
+            )
+        if self.periodic and self.halo is None:
+            raise LayoutError("periodic=True says how ghost cells wrap round, but there are none; pass halo= too")
+        if self.halo is not None:
+            for name in ("parts", "cyclic", "ways", "zigzag"):
+                if getattr(self, name):
+                    raise LayoutError(f"halo= frames one range for each rank, so it does not combine with {name}=")
+        return 0
 
     cdef dict options(self):
+        """The keyword arguments that make this cut."""
+        halo = self.halo[0] if self.halo and self.halo[0] == self.halo[1] else self.halo
         given = dict(
-            uneven=self.uneven, unit=self.unit, sizes=self.sizes, parts=self.parts, cyclic=self.cyclic, ways=self.ways
+            uneven=self.uneven, unit=self.unit, sizes=self.sizes, parts=self.parts, cyclic=self.cyclic, ways=self.ways,
+            zigzag=self.zigzag, halo=halo, periodic=self.periodic,
         )
-        return {name: value for name, value in given.items() if value is not None}
+        return {name: value for name, value in given.items() if value}
 
     cdef Cut inheriting(self, str uneven):
         """This cut, with the layout's rule if it needs one and has none."""
         if self.uneven is not None or self.sizes is not None or self.cyclic is not None:
             return self
-        return Cut(self.axes, uneven=uneven, unit=self.unit, parts=self.parts, ways=self.ways)
+        return Cut(
+            self.axes, uneven=uneven, unit=self.unit, parts=self.parts, ways=self.ways,
+            zigzag=self.zigzag, halo=self.halo, periodic=self.periodic,
+        )
 
     cdef int compile(self, int64_t coordinates, Rule* rule) except -1:
         """Fill a zeroed `rule`, for an axis of this size. It borrows this cut's tables."""
@@ -140,6 +194,14 @@ cdef class Cut:
             rule.kind, rule.sections = PARTS, len(self.parts)
         elif self.parts is not None:
             rule.kind, rule.sections, rule.equal_parts = EQUAL_PARTS, 2, self.parts
+        if self.zigzag:
+            if rule.pieces > MAX_SIZE // 2:
+                raise LayoutError(f"axis {self._axis!r} has size {coordinates}, but zigzag=True takes at most 2**61")
+            rule.zigzag = True
+            rule.sections = 2 * (rule.equal_parts or rule.sections)
+        if self.halo is not None:
+            rule.before, rule.after = self.halo
+            rule.periodic = self.periodic
         return 0
 
     cdef str refusal(self, int64_t n, int64_t pieces):
@@ -154,10 +216,16 @@ cdef class Cut:
             what = f"the parts {reprlib.repr(lengths)} do not all divide"
         else:
             what = f"a length of {n} does not divide" + (f" into {lengths} parts and then" if lengths else "")
-        what += f" into {pieces} equal pieces" + (f" of whole units of {self.unit}" if self.unit else "")
+        what += f" into 2 x {pieces} equal pieces" if self.zigzag else f" into {pieces} equal pieces"
+        if self.unit:
+            what += f" of whole units of {self.unit}"
         what += f" for axis {self._axis!r}"
         if self.uneven == "repeat":
             return f"{what}, and 'repeat' needs whole units whose count divides {pieces}; choose uneven='ceil'"
+        if self.zigzag:
+            return f"{what}; choose uneven='ceil' or 'balanced', and list the lengths of any parts"
+        if self.halo is not None:
+            return f"{what}; choose uneven='ceil' or 'balanced'"
         if type(lengths) is int:
             return f"{what}; choose uneven='ceil'"
         rules = "'ceil' (PyTorch), 'balanced' (numpy.array_split)" + ("" if lengths else ", 'pad'")
@@ -173,7 +241,10 @@ cdef class Cut:
 
     @property
     def _key(self):
-        return self.axes, self.uneven, self.unit, self.sizes, self.parts, self.cyclic, self.ways
+        return (
+            self.axes, self.uneven, self.unit, self.sizes, self.parts, self.cyclic, self.ways,
+            self.zigzag, self.halo, self.periodic,
+        )
 
     def __eq__(self, other):
         return self._key == other._key if isinstance(other, Cut) else NotImplemented
@@ -190,9 +261,12 @@ cdef class Cut:
 
 @cython.final
 cdef class Interleave:
-    """Interleave(parts, groups)
+    """Interleave(parts, groups, *, blocks=1)
 
     Reorder a dim before it is cut: the first of `groups` equal pieces of every part, then the second, and so on.
+
+    blocks: the dim is this many blocks of `sum(parts)`, and each is reordered within itself. For `h` heads of size `d`,
+        `Interleave((d // 2, d // 2), d // 2, blocks=h)` turns rotary halves into pairs.
 
     >>> import layoutmath as lm
     >>> grouped = lm.Layout(lm.Mesh({"tp": 2}), ((lm.Interleave((4, 2, 2), 2), "tp"),))
@@ -200,9 +274,12 @@ cdef class Interleave:
     ([(2, 4), (5, 6), (7, 8)],)
     """
 
-    def __cinit__(self, parts, groups):
+    def __cinit__(self, parts, groups, *, blocks=1):
         self.parts = read_lengths(parts, "parts", MAX_PARTS)
         self.groups = read_int(groups, "groups", 1)
+        self.blocks = read_int(blocks, "blocks", 1)
+        if <object>self.blocks * sum(self.parts) > MAX_SIZE:
+            raise LayoutError(f"blocks is {blocks}, so the length of the dim overflows the limit of 2**62")
         for part in self.parts:
             if part % self.groups:
                 raise LayoutError(f"groups is {self.groups}, but must divide every part, and one is {part} long")
@@ -214,13 +291,14 @@ cdef class Interleave:
     def __eq__(self, other):
         if not isinstance(other, Interleave):
             return NotImplemented
-        return self.parts == other.parts and self.groups == other.groups
+        return self.parts == other.parts and self.groups == other.groups and self.blocks == other.blocks
 
     def __hash__(self):
-        return hash((self.parts, self.groups))
+        return hash((self.parts, self.groups, self.blocks))
 
     def __reduce__(self):
-        return Interleave, (self.parts, self.groups)
+        return partial(Interleave, blocks=self.blocks), (self.parts, self.groups)
 
     def __repr__(self):
-        return f"Interleave({self.parts}, {self.groups})"
+        blocks = f", blocks={self.blocks}" if self.blocks > 1 else ""
+        return f"Interleave({self.parts}, {self.groups}{blocks})"

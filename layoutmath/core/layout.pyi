@@ -5,14 +5,15 @@ import numpy as np
 from numpy.typing import NDArray
 
 from layoutmath.core.cuts import Cut, Interleave
-from layoutmath.core.indexing.geometry import Placement
+from layoutmath.core.indexing.geometry import CompiledLayout
 from layoutmath.core.mesh import Mesh
 from layoutmath.core.values import Piece
 
 _Step: TypeAlias = str | Cut | Interleave
+_Partial: TypeAlias = str | Sequence[str] | Mapping[str, str] | None
 
 @final
-class Layout(Placement):
+class Layout(CompiledLayout):
     def __new__(
         cls,
         mesh: Mesh,
@@ -20,6 +21,7 @@ class Layout(Placement):
         *,
         uneven: str = "error",
         flat: Cut | str | None = None,
+        partial: _Partial = (),
     ) -> Layout: ...
     @staticmethod
     def from_tensor_map(
@@ -30,10 +32,19 @@ class Layout(Placement):
         first_rank: int = 0,
     ) -> Layout: ...
     @staticmethod
-    def from_boxes(shape: Sequence[int], boxes: Mapping[int, Sequence[Sequence[int]]]) -> Layout: ...
+    def from_boxes(
+        shape: Sequence[int], boxes: Mapping[int, Sequence[Sequence[int]]], *, partial: _Partial = ()
+    ) -> Layout: ...
     @staticmethod
     def from_dict(data: Mapping[str, Any]) -> Layout: ...
     def to_dict(self) -> dict[str, Any]: ...
+    def replace(self, **changes: Any) -> Layout: ...
+    @property
+    def partial(self) -> dict[str, str]: ...
+    @property
+    def _duplicating_axes(self) -> tuple[str, ...]: ...
+    @property
+    def _halos(self) -> dict[int, Cut]: ...
     @property
     def shape(self) -> tuple[int, ...] | None: ...
     @property

@@ -8,20 +8,23 @@ from cpython.tuple cimport PyTuple_New, PyTuple_SET_ITEM
 from libc.stdint cimport int64_t
 
 from layoutmath.core.arrays cimport as_array, empty, like
-from layoutmath.core.indexing.box_index cimport BoxIndex
 from layoutmath.core.checks cimport MAX_DIMS, MAX_TABLE, int_tuple, read_int, read_ints
-from layoutmath.core.indexing.replicas cimport copy_positions
 from layoutmath.core.cuts cimport Cut, Interleave, read_uneven
-from layoutmath.core.indexing.extents cimport all_boxes, rank_box, rank_runs
-from layoutmath.core.mesh cimport Mesh
-from layoutmath.core.opt_shards cimport resolve_size
-from layoutmath.core.planner.matching cimport Move, plan_part, prepare_move
-from layoutmath.core.indexing.shapes cimport check_shape, shard_shape
 from layoutmath.core.in_memory cimport assemble, read_shards
-from layoutmath.core.tensor_maps cimport NO_AXIS, TensorMap, is_named, read_tensor_map
+from layoutmath.core.indexing.box_index cimport BoxIndex
+from layoutmath.core.indexing.extents cimport all_boxes, rank_box, rank_runs
+from layoutmath.core.indexing.geometry cimport CompiledLayout
+from layoutmath.core.indexing.replicas cimport replica_positions
+from layoutmath.core.indexing.shapes cimport VARIES, check_shape, shard_shape
 from layoutmath.core.indexing.vectors cimport MAX_ITEMS, refuse_size
+from layoutmath.core.mesh cimport Mesh, axis_names
+from layoutmath.core.opt_shards cimport resolve_size
+from layoutmath.core.planner.matching cimport LayoutPair, pair_layouts, plan_part
+from layoutmath.core.planner.terms cimport check_uneven_op, term_count
+from layoutmath.core.tensor_maps cimport NO_AXIS, TensorMap, is_named, read_tensor_map
 
-from functools import partial
+import functools
+from collections.abc import Mapping
 from math import prod
 
 import numpy as np
@@ -33,6 +36,7 @@ from layoutmath.errors import LayoutError
 cnp.import_array()
 
 cdef object INT64 = np.dtype(np.int64)
+cdef tuple OPS = ("sum", "mean", "max", "min", "prod")
 
 
 cdef Cut read_cut(object cut, str uneven, str name):
@@ -63,8 +67,8 @@ cdef tuple read_dims(object dims, str uneven):
 
 
 @cython.final
-cdef class Layout(Placement):
-    """Layout(mesh, dims=(), *, uneven="error", flat=None)
+cdef class Layout(CompiledLayout):
+    """Layout(mesh, dims=(), *, uneven="error", flat=None, partial=())
 
     Which rank holds which part of a tensor: a mesh and, for each dim, a list of cuts.
 
@@ -72,6 +76,9 @@ cdef class Layout(Placement):
         An `Interleave` may stand first. Missing dims are uncut, and an axis that no cut names holds copies.
     uneven: the rule for the cuts that name none; see `Cut`.
     flat: a last cut, of the rank's block flattened in C order. The shard is then 1-D.
+    partial: axes along which ranks hold partial values and not copies: a name or a tuple of them for a sum, or a dict
+        such as `{"tp": "max"}`, with one of "sum", "mean", "max", "min" and "prod". It may name the axis of a cut that
+        stores elements more than once, with `ways`, "repeat" or `halo`. Each of those is then a partial value.
 
     The attributes `dims` and `flat` give the cuts with their rules filled in; `copy_axes` are the unnamed axes.
 
@@ -81,14 +88,39 @@ cdef class Layout(Placement):
     [(2, 4), (2, 4), (1, 4), (1, 4)]
     """
 
-    def __cinit__(self, mesh, dims=(), *, uneven="error", flat=None):
+    def __cinit__(self, mesh, dims=(), *, uneven="error", flat=None, partial=()):
         if not isinstance(mesh, Mesh):
             raise TypeError(f"mesh must be a Mesh, such as Mesh({{'tp': 4}}), not {type(mesh).__name__} {mesh!r:.80}")
+        self.read_partial(mesh, partial)
         if type(dims) is BoxIndex and mesh is (<BoxIndex>dims).mesh:
-            self.compile(mesh, (), None, dims, ())
+            self.compile(mesh, (), None, dims, self.partial_axes, ())
             return
         rule = read_uneven(uneven)
-        self.compile(mesh, read_dims(dims, rule), None if flat is None else read_cut(flat, rule, "flat"), None, ())
+        flat_cut = None if flat is None else read_cut(flat, rule, "flat")
+        self.compile(mesh, read_dims(dims, rule), flat_cut, None, self.partial_axes, ())
+
+    cdef int read_partial(self, Mesh mesh, object partial) except -1:
+        """Set `op`, and `partial_axes` in the order of the mesh."""
+        self.partial_axes = ()
+        if partial is None or (type(partial) is tuple and not partial):
+            return 0
+        if type(partial) is dict or (not isinstance(partial, (str, tuple)) and isinstance(partial, Mapping)):
+            names, ops = axis_names(list(partial), "partial"), list(partial.values())
+        else:
+            names, ops = axis_names(partial, "partial"), ["sum"]
+        for op in ops:
+            if not isinstance(op, str):
+                raise TypeError(f"an op in partial must be one of {OPS}, not {type(op).__name__} {op!r:.80}")
+            if op not in OPS:
+                raise LayoutError(f"partial has the op {op!r:.80}, but it must be one of {OPS}")
+            if op != ops[0]:
+                raise LayoutError(f"partial is {partial!r:.120}, but all its axes must have one op; reduce some first")
+        for name in names:
+            mesh.axis(name)
+        if names:
+            self.partial_axes = tuple([name for name in mesh.names if name in names])
+            self.op = OPS[OPS.index(ops[0])]
+        return 0
 
     @staticmethod
     def from_tensor_map(dev_matrix, tensor_map, *, opt_shard_size=0, first_rank=0):
@@ -121,10 +153,11 @@ cdef class Layout(Placement):
         return Layout(mesh, dims)
 
     @staticmethod
-    def from_boxes(shape, boxes):
+    def from_boxes(shape, boxes, *, partial=()):
         """An explicit layout for one shape, from `{rank: [(start, stop), ...]}`. Boxes may overlap, but leave no gap.
 
-        A slice or a range may stand for a pair.
+        A slice or a range may stand for a pair. The mesh has one axis, "rank". With `partial="rank"`, overlapping boxes
+        hold partial values and not copies.
 
         >>> import layoutmath as lm
         >>> halo = lm.Layout.from_boxes((10,), {0: [(0, 6)], 1: [(4, 10)]})
@@ -132,7 +165,7 @@ cdef class Layout(Placement):
         (6,)
         """
         cdef BoxIndex index = BoxIndex(shape, boxes)
-        return Layout(index.mesh, index)
+        return Layout(index.mesh, index, partial=partial)
 
     @staticmethod
     def from_dict(data):
@@ -154,6 +187,54 @@ cdef class Layout(Placement):
         """
         return notation.to_dict(self)
 
+    def replace(self, **changes):
+        """This layout with another `mesh`, `dims`, `flat` or `partial`. A table of boxes takes `mesh` and `partial`.
+
+        >>> import layoutmath as lm
+        >>> lm.Layout(lm.Mesh({"dp": 2, "tp": 2}), ("tp",)).replace(partial="dp")
+        Layout(Mesh({'dp': 2, 'tp': 2}), ('tp',), partial='dp')
+        """
+        fields = {"mesh": self.mesh, "partial": self.partial}
+        if self.index is None:
+            fields.update(dims=self.dims, flat=self.flat)
+        for name in changes:
+            if name not in fields:
+                raise TypeError(f"this layout has no {name!r} to replace; it has {', '.join(fields)}")
+        fields.update(changes)
+        if self.index is None:
+            return Layout(**fields)
+        mesh = fields["mesh"]
+        if mesh is self.mesh:
+            return Layout(mesh, self.index, partial=fields["partial"])
+        if not isinstance(mesh, Mesh) or mesh.size != self.mesh.size:
+            raise LayoutError(f"mesh is {mesh!r:.80}, but must be a Mesh of {self.mesh.size} ranks, one for each box")
+        boxes = dict(zip(mesh.ranks, self.index.boxes.tolist()))
+        return Layout.from_boxes(self.shape, boxes, partial=fields["partial"])
+
+    @property
+    def partial(self):
+        """The op that reduces the partial values along each axis that holds them, by its name."""
+        return dict.fromkeys(self.partial_axes, self.op)
+
+    @property
+    def _duplicating_axes(self):
+        """The axes along which ranks may store the same element, ghost cells aside."""
+        if self.index is not None:
+            return self.mesh.names
+        axes = {*self.copy_axes, *self.partial_axes}
+        for steps in (*self.dims, (self.flat,)):
+            for step in steps:
+                if type(step) is Cut and (step.ways is not None or step.uneven == "repeat"):
+                    axes.update(step.axes)
+        return tuple([name for name in self.mesh.names if name in axes])
+
+    @property
+    def _halos(self):
+        """The cuts that have ghost cells, by dim."""
+        return {
+            dim: steps[len(steps) - 1] for dim, steps in enumerate(self.dims) if self.geometry.dims[dim].halo != NULL
+        }
+
     @property
     def shape(self):
         """The one shape that a layout made by `from_boxes` serves; None for any other layout."""
@@ -172,7 +253,7 @@ cdef class Layout(Placement):
         return ndim
 
     def local_shape(self, shape, rank):
-        """The shape of a rank's shard, padding included.
+        """The shape of a rank's shard, with its padding and its ghost cells.
 
         >>> import layoutmath as lm
         >>> lm.Layout(lm.Mesh({"tp": 4}), ("tp",), uneven="pad").local_shape((10, 3), 3)
@@ -196,7 +277,7 @@ cdef class Layout(Placement):
         return tuple([rank_runs(&self.geometry, dim, lengths[dim], position) for dim in range(ndim)])
 
     def slices(self, shape, rank):
-        """The slices of the tensor that a rank holds, without padding. Refused unless the shard is one box.
+        """The slices of the tensor that a rank holds, without padding or ghost cells. They must be one box.
 
         >>> import layoutmath as lm
         >>> lm.Layout(lm.Mesh({"tp": 4}), ("tp",), uneven="ceil").slices((10,), 3)
@@ -235,7 +316,7 @@ cdef class Layout(Placement):
         return table
 
     def pieces(self, shape, rank):
-        """Any shard as a list of `Piece`: boxes, each with its place in the tensor and in the shard.
+        """Any shard as a list of `Piece`: boxes, each with its place in the tensor and in the shard. No ghost cells.
 
         >>> import layoutmath as lm
         >>> for piece in lm.Layout(lm.Mesh({"dp": 2}), flat="dp").pieces((3, 4), 0):
@@ -243,15 +324,18 @@ cdef class Layout(Placement):
         (slice(0, 1, None), slice(0, 4, None)) 0
         (slice(1, 2, None), slice(0, 2, None)) 4
         """
-        cdef Move move
+        cdef LayoutPair pair
         cdef int64_t lengths[MAX_DIMS]
         cdef int dim, ndim = read_ints(shape, "shape", 0, lengths, MAX_DIMS)
-        prepare_move(&move, &WHOLE.geometry, &self.geometry, lengths, ndim, NULL)
-        transfers = plan_part(&move, self.mesh.member(rank), True)
+        cdef CompiledLayout every_term = self.with_terms((), ())
+        pair_layouts(&pair, &WHOLE.geometry, &every_term.geometry, lengths, ndim, NULL)
+        pair.dst.is_written = False
+        transfers = plan_part(&pair, self.mesh.member(rank), True)
         boxes = [box for transfer in transfers for box in transfer.boxes]
-        within = []  # for each dim, the loop that runs within a block; any others run over blocks
+        within, loops = [], 0  # for each dim, the loop that runs within a block; any others run over blocks
         for dim in range(ndim):
-            within.append((within[dim - 1] + 1 if dim else 0) + move.strided[dim])
+            loops += 2 if pair.strided[dim] else 1
+            within.append(loops - 1)
         if sum([prod(box.shape) // prod([box.shape[loop] for loop in within]) for box in boxes]) > MAX_ITEMS:
             refuse_size()
         return pieces_of(boxes, int_tuple(lengths, ndim), within)
@@ -265,39 +349,52 @@ cdef class Layout(Placement):
         """
         cdef int64_t lengths[MAX_DIMS]
         cdef int ndim = self.read_shape(shape, lengths)
-        positions = copy_positions(&self.geometry, lengths, ndim, self.mesh.position(rank))
+        positions = replica_positions(&self.geometry, lengths, ndim, self.mesh.position(rank))
         return tuple(sorted([self.mesh.listed[position] for position in positions]))
 
     def shard(self, array, rank):
         """A rank's shard of a whole array, as a new array with zeros for its padding.
 
+        Of a partial sum or product, the first term gets the values, and the others get zeros or ones.
+
         >>> import layoutmath as lm, numpy as np
         >>> lm.Layout(lm.Mesh({"tp": 2}), ("tp",), uneven="pad").shard(np.arange(1, 6), 1)
         array([4, 5, 0])
         """
-        cdef Move move
+        cdef LayoutPair pair
         cdef int64_t lengths[MAX_DIMS]
         whole = as_array(array, "array").view()
         cdef int ndim = read_ints(whole.shape, "the array's shape", 0, lengths, MAX_DIMS)
-        prepare_move(&move, &WHOLE.geometry, &self.geometry, lengths, ndim, NULL)
-        return like(assemble(&move, self.mesh.member(rank), {0: whole}, whole.dtype), array)
+        cdef CompiledLayout target = self if self.op in ("sum", "prod") else self.with_terms((), ())
+        pair_layouts(&pair, &WHOLE.geometry, &target.geometry, lengths, ndim, NULL)
+        shard = assemble(&pair, self.mesh.member(rank), {0: whole}, whole.dtype, None)
+        if self.op == "prod":
+            everywhere = np.ones(whole.shape, bool)
+            in_first_term = assemble(&pair, self.mesh.member(rank), {0: everywhere}, everywhere.dtype, None)
+            shard[self.replace(partial=()).shard(everywhere, rank) & ~in_first_term] = 1
+        return like(shard, array)
 
     def merge(self, shards, shape):
-        """The whole array, from `{rank: shard}` for every rank. Of several copies, one is read.
+        """The whole array, from `{rank: shard}` for every rank. Of several copies one is read; terms are reduced.
 
         >>> import layoutmath as lm, numpy as np
         >>> lm.Layout(lm.Mesh({"p": 2}), (lm.Cut("p", cyclic=1),)).merge({0: np.array([0, 2]), 1: np.array([1])}, (3,))
         array([0, 1, 2])
         """
-        cdef Move move
+        cdef LayoutPair pair
         cdef int64_t lengths[MAX_DIMS]
         cdef int ndim = read_ints(shape, "shape", 0, lengths, MAX_DIMS)
-        prepare_move(&move, &self.geometry, &WHOLE.geometry, lengths, ndim, NULL)
-        sources = read_shards(&move, shards)
-        return like(assemble(&move, 0, sources, sources[self.mesh.listed[0]].dtype), next(iter(shards.values())))
+        pair_layouts(&pair, &self.geometry, &WHOLE.geometry, lengths, ndim, NULL)
+        pair.uneven_terms = term_count(&self.geometry, lengths, ndim) == VARIES
+        if pair.uneven_terms:
+            check_uneven_op(self.op)
+        sources = read_shards(&pair, shards)
+        whole = assemble(&pair, 0, sources, sources[self.mesh.listed[0]].dtype, self.op)
+        return like(whole, next(iter(shards.values())))
 
     cdef tuple key(self):
-        return self.mesh, self.dims, self.flat, None if self.index is None else (self.shape, self.index.boxes.tobytes())
+        table = None if self.index is None else (self.shape, self.index.boxes.tobytes())
+        return self.mesh, self.dims, self.flat, self.partial_axes, self.op, table
 
     def __eq__(self, other):
         return (self is other or self.key() == (<Layout>other).key()) if isinstance(other, Layout) else NotImplemented
@@ -308,7 +405,7 @@ cdef class Layout(Placement):
         return self.cached_hash
 
     def __reduce__(self):
-        return partial(Layout.from_dict, self.to_dict()), ()
+        return functools.partial(Layout.from_dict, self.to_dict()), ()
 
     def __repr__(self):
         return notation.to_text(self)

@@ -7,12 +7,7 @@ from libc.stdint cimport int64_t
 
 from layoutmath.core.checks cimport MAX_AXES, MAX_DIMS, int_tuple, read_int
 from layoutmath.core.tensor_maps cimport (
-    MAX_ENTRIES,
-    NO_AXIS,
-    TensorMap,
-    is_named,
-    read_divisible_shape,
-    read_tensor_map,
+    MAX_ENTRIES, NO_AXIS, TensorMap, is_named, read_divisible_shape, read_tensor_map,
 )
 
 from layoutmath.errors import LayoutError

@@ -7,12 +7,14 @@ from libc.stdint cimport int64_t, uint64_t
 
 from layoutmath.core.arrays cimport like
 from layoutmath.core.checks cimport MAX_DIMS, MAX_SIZE, MAX_TABLE, as_sequence, int_tuple, read_int, read_ints
-from layoutmath.core.indexing.geometry cimport Placement
-from layoutmath.core.mesh cimport axis_names, position_of, rank_at
-from layoutmath.core.planner.matching cimport Move, plan_part, prepare_move
 from layoutmath.core.in_memory cimport assemble, read_shards
-from layoutmath.core.transfers cimport Transfers
+from layoutmath.core.indexing.geometry cimport CompiledLayout
+from layoutmath.core.indexing.shapes cimport VARIES
 from layoutmath.core.indexing.vectors cimport MAX_ITEMS
+from layoutmath.core.mesh cimport axis_names, position_of, rank_at
+from layoutmath.core.planner.matching cimport LayoutPair, pair_layouts, plan_part
+from layoutmath.core.planner.terms cimport as_source, as_target, check_uneven_op, kept_axes, term_count
+from layoutmath.core.transfers cimport Transfers
 
 import reprlib
 from functools import partial
@@ -24,10 +26,10 @@ from layoutmath.errors import LayoutError
 cnp.import_array()
 
 
-cdef Placement read_layout(object layout, str name):
-    if not isinstance(layout, Placement) or (<Placement>layout).mesh is None:
+cdef CompiledLayout read_layout(object layout, str name):
+    if not isinstance(layout, CompiledLayout) or (<CompiledLayout>layout).mesh is None:
         raise TypeError(f"{name} must be a Layout, not {type(layout).__name__} {layout!r:.80}")
-    return <Placement>layout
+    return <CompiledLayout>layout
 
 
 cdef int read_axes(object axes, int ndim, int64_t* out) except -1:
@@ -41,16 +43,6 @@ cdef int read_axes(object axes, int ndim, int64_t* out) except -1:
         if count == ndim:
             return 0
     raise LayoutError(f"axes is {int_tuple(out, count)}, but must have each of the dims {tuple(range(ndim))} once")
-
-
-cdef Placement with_terms(Placement layout, tuple over):
-    for name in over:
-        layout.mesh.axis(name)
-        if name not in layout.copy_axes:
-            raise LayoutError(f"over names axis {name!r}, but src holds copies only along {layout.copy_axes}")
-    cdef Placement terms = Placement.__new__(Placement)
-    terms.compile(layout.mesh, layout.dims, layout.flat, layout.index, over)
-    return terms
 
 
 cdef object read_nodes(object nodes, int64_t greatest):
@@ -78,56 +70,81 @@ cdef class Plan:
     48
     """
 
-    cdef Move move
-    cdef readonly Placement src, dst
-    cdef Placement senders  # src, with its terms if it has any
-    cdef object over, nodes
+    cdef LayoutPair pair
+    cdef readonly CompiledLayout src, dst
+    cdef CompiledLayout senders, receivers  # src and dst, as `terms.pyx` makes them
+    cdef int64_t term_count
+    cdef tuple over
+    cdef object nodes
 
     def __init__(self):
         raise TypeError("a Plan comes from layoutmath.plan(shape, src, dst)")
 
-    cdef const Move* checked(self) except NULL:
+    cdef const LayoutPair* checked(self) except NULL:
         if self.senders is None:
             raise TypeError("a Plan comes from layoutmath.plan(shape, src, dst)")
-        return &self.move
+        return &self.pair
 
     cdef Transfers part(self, object rank, bint receiving):
-        cdef const Move* move = self.checked()
+        cdef const LayoutPair* pair = self.checked()
         cdef int64_t number = read_int(rank, "rank", 0)
-        if position_of(&move.dst.geometry.ranks, number) < 0 and position_of(&move.src.geometry.ranks, number) < 0:
+        if position_of(&pair.dst.geometry.ranks, number) < 0 and position_of(&pair.src.geometry.ranks, number) < 0:
             raise LayoutError(
                 f"rank {number} is in neither mesh: src has ranks {reprlib.repr(self.src.mesh.listed)}"
                 f" and dst has {reprlib.repr(self.dst.mesh.listed)}"
             )
-        return plan_part(move, number, receiving)
+        return plan_part(pair, number, receiving)
 
     @property
     def shape(self):
         """The tensor's shape, as `src` sees it."""
-        return int_tuple(self.move.src.shape, self.move.ndim)
+        return int_tuple(self.pair.src.shape, self.pair.ndim)
 
     @property
     def dst_shape(self):
         """The tensor's shape as `dst` sees it, which differs if the plan transposes."""
-        return int_tuple(self.move.dst.shape, self.move.ndim)
+        return int_tuple(self.pair.dst.shape, self.pair.ndim)
 
     @property
     def terms(self):
-        """How many terms of each element a receiver gets: 1, unless the plan has `over=`."""
-        geometry = self.checked().src.geometry
-        return geometry.slots[geometry.terms].size if geometry.terms >= 0 else 1
+        """How many terms of each element a receiver gets and reduces: 1, unless `src` has partial values.
+
+        It is None where elements have different numbers of terms, as when ghost cells are added to their owners.
+        """
+        self.checked()
+        return None if self.term_count == VARIES else self.term_count
+
+    @property
+    def reduce(self):
+        """The op that reduces the partial values of `src` on the way, or None if there are none to reduce."""
+        return self.src.op if self.checked().src.geometry.partial else None
+
+    @property
+    def _reduced_axes(self):
+        self.checked()
+        return self.senders.partial_axes
+
+    @property
+    def _axes(self):
+        return int_tuple(self.checked().src.dims, self.pair.ndim)
+
+    @property
+    def _refreshes_ghosts(self):
+        """Whether this is a halo exchange: every element that a rank owns stays where it is."""
+        is_transposed = self._axes != tuple(range(self.pair.ndim))
+        return self.src.geometry.halos and self.src == self.dst and not self.senders.partial_axes and not is_transposed
 
     @property
     def moved(self):
         """The number of elements that cross between ranks, in all. This visits every transfer."""
-        cdef const Move* move = self.checked()
+        cdef const LayoutPair* pair = self.checked()
         cdef Transfers transfers
         cdef int64_t position, crossing
         cdef Py_ssize_t i
         total = 0
-        for position in range(move.dst.geometry.ranks.size):
+        for position in range(pair.dst.geometry.ranks.size):
             PyErr_CheckSignals()
-            transfers, crossing = plan_part(move, rank_at(&move.dst.geometry.ranks, position), True), 0
+            transfers, crossing = plan_part(pair, rank_at(&pair.dst.geometry.ranks, position), True), 0
             for i in range(transfers.count):
                 if crossing >= MAX_SIZE:
                     total, crossing = total + <object>crossing, 0
@@ -164,21 +181,21 @@ cdef class Plan:
         >>> lm.plan((6,), src, dst).apply({rank: src.shard(np.arange(6), rank) for rank in range(3)})
         {0: array([0, 1, 2]), 1: array([3, 4, 5])}
         """
-        cdef const Move* move = self.checked()
+        cdef const LayoutPair* pair = self.checked()
         if self.over:
             raise LayoutError(f"this plan has terms over {self.over}; reduce them with Communicator.reshard(reduce=)")
-        if move.dst.geometry.ranks.size > MAX_ITEMS:
+        if pair.dst.geometry.ranks.size > MAX_ITEMS:
             raise LayoutError(
-                f"dst has {move.dst.geometry.ranks.size:,} ranks, but apply() makes at most {MAX_ITEMS:,} shards;"
+                f"dst has {pair.dst.geometry.ranks.size:,} ranks, but apply() makes at most {MAX_ITEMS:,} shards;"
                 " ask receives() for the ranks that you need"
             )
-        sources = read_shards(move, shards)
+        sources = read_shards(pair, shards)
+        op = self.reduce
         dtype, original = sources[self.src.mesh.listed[0]].dtype, next(iter(shards.values()))
-        return {rank: like(assemble(move, rank, sources, dtype), original) for rank in self.dst.mesh.listed}
+        return {rank: like(assemble(pair, rank, sources, dtype, op), original) for rank in self.dst.mesh.listed}
 
     def __reduce__(self):
-        axes = int_tuple(self.checked().src.dims, self.move.ndim)
-        options = dict(axes=axes, rotate=self.move.dealer.rotate, over=self.over or (), nodes=self.nodes)
+        options = dict(axes=self._axes, rotate=self.pair.policy.rotate, over=self.over, nodes=self.nodes)
         return partial(plan, self.shape, self.src, self.dst, **options), ()
 
     def __repr__(self):
@@ -189,11 +206,13 @@ def plan(shape, src, dst, *, axes=None, rotate=0, over=(), nodes=None):
     """Plan the move of a tensor of this shape from one layout to another, on the same ranks or on others.
 
     A rank receives each element that it needs and lacks exactly once. Where several ranks hold a piece, its
-    receivers are dealt among them in turn.
+    receivers are assigned to them round-robin. Partial values of `src` are reduced, except along the axes on which
+    `dst` has the same. Ghost cells of `dst` are filled.
 
     axes: transpose on the way, as `numpy.transpose` does. `dst` then describes the transposed tensor.
-    rotate: shift which holder is dealt to first. Give each tensor of a model its own value, to spread their bytes.
+    rotate: shift which replica takes the first receiver. A value for each tensor of a model spreads their bytes.
     over: axes along which the copies in `src` are terms of a reduction. A receiver then gets every term.
+        `Layout(partial=)` says the same, and names the op too.
     nodes: the node of rank 0, 1, 2, ... A holder on the receiver's node is then preferred.
 
     >>> import layoutmath as lm
@@ -206,18 +225,25 @@ def plan(shape, src, dst, *, axes=None, rotate=0, over=(), nodes=None):
     cdef int64_t order[MAX_DIMS]
     cdef int ndim = read_ints(shape, "shape", 0, lengths, MAX_DIMS)
     cdef Plan made = Plan.__new__(Plan)
-    cdef Move* move = &made.move
-    made.src = made.senders = read_layout(src, "src")
+    cdef LayoutPair* pair = &made.pair
+    made.src = read_layout(src, "src")
     made.dst = read_layout(dst, "dst")
     if axes is not None:
         read_axes(axes, ndim, order)
-    if type(over) is not tuple or over:
-        made.over = axis_names(over, "over")
-        made.senders = with_terms(made.src, made.over)
-    prepare_move(move, &made.senders.geometry, &made.dst.geometry, lengths, ndim, NULL if axes is None else order)
-    move.dealer.rotate = read_int(rotate, "rotate", 0)
-    move.dealer.same_ranks = made.src.mesh.lists_same_ranks(made.dst.mesh)
+    made.over = over if type(over) is tuple and not over else axis_names(over, "over")
+    senders, receivers = made.src, made.dst
+    if made.over or made.src.partial_axes or made.dst.partial_axes:
+        kept = tuple([axis for axis in kept_axes(made.src, made.dst) if axis not in made.over])
+        senders, receivers = as_source(made.src, made.over, kept), as_target(made.dst, kept)
+    made.senders, made.receivers = senders, receivers
+    pair_layouts(pair, &made.senders.geometry, &made.receivers.geometry, lengths, ndim, NULL if axes is None else order)
+    made.term_count = term_count(pair.src.geometry, lengths, ndim)
+    pair.uneven_terms = made.term_count == VARIES
+    if pair.uneven_terms:
+        check_uneven_op(made.src.op or "sum")
+    pair.policy.rotate = read_int(rotate, "rotate", 0)
+    pair.policy.same_ranks = made.src.mesh.lists_same_ranks(made.dst.mesh)
     if nodes is not None:
         made.nodes = read_nodes(nodes, max(made.src.mesh.order.greatest, made.dst.mesh.order.greatest))
-        move.dealer.nodes = <const int64_t*>cnp.PyArray_DATA(made.nodes)
+        pair.policy.nodes = <const int64_t*>cnp.PyArray_DATA(made.nodes)
     return made

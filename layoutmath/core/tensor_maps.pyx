@@ -11,14 +11,7 @@ from cpython.tuple cimport PyTuple_New, PyTuple_SET_ITEM
 from libc.stdint cimport int64_t, uint64_t
 
 from layoutmath.core.checks cimport (
-    MAX_AXES,
-    MAX_DIMS,
-    MAX_TABLE,
-    checked_product,
-    int_tuple,
-    read_int,
-    read_ints,
-    snapshot,
+    MAX_AXES, MAX_DIMS, MAX_TABLE, checked_product, int_tuple, read_int, read_ints, snapshot,
 )
 
 from layoutmath.errors import LayoutError

@@ -26,8 +26,10 @@ cdef int compare_entries(const void* left, const void* right) noexcept nogil:
 
 
 cdef int compare_boxes(const void* left, const void* right) noexcept nogil:
-    """By dst_offset, which no two boxes of a transfer share."""
-    return compare((<const int64_t*>left)[1], (<const int64_t*>right)[1])
+    """By dst_offset and then by src_offset: no two boxes of a transfer share both."""
+    cdef const int64_t* a = <const int64_t*>left
+    cdef const int64_t* b = <const int64_t*>right
+    return compare(a[1], b[1]) or compare(a[0], b[0])
 
 
 cdef bint strictly_ordered(const Entry* entries, Py_ssize_t count) noexcept nogil:
@@ -157,7 +159,7 @@ cdef class Transfer:
 
     @property
     def term(self):
-        """Which term of a reduction this is, in a plan with `over=`; else 0."""
+        """Which term of a reduction this is. Terms are reduced in ascending order; it is 0 if nothing is reduced."""
         return self.entry.term
 
     @property

@@ -4,6 +4,8 @@
     group         the ranks that make a call together, and the consistency check that opens each call
     background    calls that were started with `async_op=True`
     waves         the order in which messages are opened under a cap on staging memory
+    gaps          what no transfer fills in a new shard, and what need not move in a halo exchange
+    partial_values  `reduce=` and `over=`, as a layout with partial values
     dtensors      a DTensor's placements as a layout, and its local tensor as a shard
     model_moves   the arguments and the results of a whole model's move
 

@@ -20,12 +20,13 @@ import numpy as np
 from layoutmath.core.cuts import Cut
 from layoutmath.core.layout import Layout
 from layoutmath.core.mesh import Mesh
+from layoutmath.distributed.partial_values import with_reduction
 from layoutmath.errors import LayoutError
 
 Strided: TypeAlias = Literal["fsdp", "literal"] | None
 Sharding: TypeAlias = tuple[int, int, int]  # a mesh dim, the tensor dim that it cuts, and its split factor
 
-_OPS = {"sum": "sum", "avg": "mean", "max": "max", "min": "min", "product": "prod"}
+OPS = {"sum": "sum", "avg": "mean", "max": "max", "min": "min", "product": "prod"}
 _DEPEND = "depend on who made it; pass strided='fsdp' for a tensor from fully_shard, else strided='literal'"
 
 # By id and not by value, because equal slices of one DeviceMesh have different ranks in different processes.
@@ -61,10 +62,14 @@ def local_shard(value: Any, layout: Layout, shape: Sequence[int], rank: int, nam
     torch_rank = value.device_mesh.get_rank()
     for strided in ("fsdp", "literal"):  # by passing `layout`, the caller has chosen
         own, reduction = read_dtensor(value, strided)
-        if reduction:
-            raise LayoutError(f"{name} is Partial; use redistribute(), or pass its to_local() with reduce=")
+        own = with_reduction(own, **reduction)
+        if own.partial != layout.partial:
+            raise LayoutError(
+                f"{name} is a DTensor in {value.placements}, but its layout has the partial values {layout.partial};"
+                " take the layout from to_layout(), since a Partial holds no copies"
+            )
         identical = own == layout and rank == torch_rank
-        comparable = layout.flat is None and torch_rank in own.mesh
+        comparable = layout.flat is None and not layout._halos and torch_rank in own.mesh
         if identical or (comparable and own.runs(shape, torch_rank) == layout.runs(shape, rank)):
             if fault := misfit(value, own):
                 raise LayoutError(f"{name}: {fault}")
@@ -155,8 +160,8 @@ def read_placements(mesh: Mesh, placements: Sequence[Any]) -> tuple[tuple[Shardi
             shardings.append((axis, placement.dim, 1))
         elif kind is types._StridedShard:
             shardings.append((axis, placement.dim, int(placement.split_factor)))
-        elif kind is types.Partial and placement.reduce_op in _OPS:
-            terms[name] = _OPS[placement.reduce_op]
+        elif kind is types.Partial and placement.reduce_op in OPS:
+            terms[name] = OPS[placement.reduce_op]
         elif not isinstance(placement, types.Placement):
             raise TypeError(f"placements must hold placements, not {kind.__name__} {placement!r:.80}")
         elif kind is not types.Replicate:

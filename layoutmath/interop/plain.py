@@ -21,6 +21,8 @@ def plain_cuts(
         raise LayoutError(f"{framework} has no table of boxes; reshard to a layout that is made of cuts")
     if layout.flat is not None:
         raise LayoutError(f"{framework} has no flat cut, such as {layout.flat}; reshard to a layout without one")
+    if layout._halos:
+        raise LayoutError(f"{framework} has no ghost cells; reshard to a layout without halo=")
     dims: list[list[Cut]] = [[] for _ in layout.dims]
     for dim, steps in enumerate(layout.dims):
         for step in steps:
@@ -29,6 +31,8 @@ def plain_cuts(
                     f"{framework} cannot say {step}, on dim {dim}. Pass shape= if it comes to a plain cut for your"
                     " tensor, or reshard to a layout without it"
                 )
+            if isinstance(step, Cut) and step.axes[0] in layout.partial:
+                raise LayoutError(f"{framework} cannot both cut and reduce along {step.axes}; reduce the values first")
             if isinstance(step, Cut) and step.ways != 1:
                 dims[dim] += [Cut(axis, parts=equal_parts(step)) for axis in step.axes]
     return dims

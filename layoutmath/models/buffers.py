@@ -88,7 +88,7 @@ class FlatBuffer:
         self._size = 0
         if rule == "zero3":
             for name, block in blocks.items():
-                self.layouts[name] = Layout(mesh, block.dims, flat=self._padded.flat)
+                self.layouts[name] = block.replace(flat=self._padded.flat)
             return
         lengths = {name: prod(block.local_shape(self.shapes[name], mesh.ranks[0])) for name, block in blocks.items()}
         limit = None if bucket_size is None else as_int(bucket_size, "bucket_size", 1)
@@ -123,7 +123,7 @@ class FlatBuffer:
 
     def _layout(self, name: str, block: Layout, start: int, length: int, share: int) -> Layout:
         first, skipped = divmod(start, share) if length else (0, 0)
-        layout = Layout(block.mesh, block.dims, flat=_ranges(self._axes, self._ranks, first, skipped, length, share))
+        layout = block.replace(flat=_ranges(self._axes, self._ranks, first, skipped, length, share))
         try:
             layout.local_shape(self.shapes[name], block.mesh.ranks[0])
         except LayoutError:

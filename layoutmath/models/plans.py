@@ -1,7 +1,6 @@
 """The plan for a whole model, whatever carries its bytes."""
 
 from collections.abc import Iterator, Mapping, Sequence
-from itertools import product
 from typing import Any, NamedTuple, final
 
 import numpy as np
@@ -9,7 +8,6 @@ from numpy.typing import NDArray
 
 from layoutmath.core.plan import Plan, plan
 from layoutmath.core.transfers import Transfers
-from layoutmath.core.values import Box
 from layoutmath.errors import LayoutError
 from layoutmath.models.batches import Batches, stack_boxes
 from layoutmath.models.replicas import rotations_of
@@ -128,15 +126,6 @@ class ModelPlan:
         return table.view(dtype).reshape(-1)
 
     # What follows is for the executors.
-
-    def _streams(self, rank: int, receiving: bool) -> dict[int, list[tuple[int, Box]]]:
-        """For each peer, the boxes with their tensors, in the order in which both ends list them."""
-        streams: dict[int, list[tuple[int, Box]]] = {}
-        for transfers, (_, tensors) in zip(self._transfers(rank, receiving), self._shared(), strict=True):
-            for transfer in transfers or ():
-                peer = transfer.src if receiving else transfer.dst
-                streams.setdefault(peer, []).extend(product(tensors, transfer.boxes))
-        return {peer: sorted(stream, key=lambda item: item[0]) for peer, stream in sorted(streams.items())}
 
     def _shards(self, rank: int, receiving: bool) -> list[Shard]:
         """The arrays that a rank has before the move, or after it."""

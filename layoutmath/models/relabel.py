@@ -50,9 +50,7 @@ class Relabelling(NamedTuple):
         if not isinstance(layout, Layout):
             raise TypeError(f"layout must be a Layout, not {type(layout).__name__} {layout!r:.80}")
         ranks = [self.ranks.get(rank, rank) for rank in layout.mesh.ranks]
-        if layout.shape is not None:
-            return Layout.from_boxes(layout.shape, dict(zip(ranks, layout.boxes(layout.shape).tolist(), strict=True)))
-        return Layout(Mesh(layout.mesh.axes, ranks=ranks), layout.dims, flat=layout.flat)
+        return layout.replace(mesh=Mesh(layout.mesh.axes, ranks=ranks))
 
 
 def relabel(shape: Sequence[int], src: Layout, dst: Layout, *, axes: Sequence[int] | None = None) -> Relabelling:
@@ -100,6 +98,8 @@ def _assign(moves: Sequence[tuple[Plan, Sequence[int] | None, int]]) -> Relabell
         from scipy.optimize import linear_sum_assignment  # type: ignore[import-untyped, unused-ignore]
     except ImportError as error:
         raise ImportError("relabelling needs SciPy; pip install 'layoutmath[relabel]'") from error
+    if any(move.src.partial or move.dst.partial or move.dst._halos for move, _, _ in moves):
+        raise LayoutError("relabelling counts neither partial values nor ghost cells; pass layouts without them")
     meshes = {move.dst.mesh for move, _, _ in moves}
     ranks = sorted({rank for mesh in meshes for rank in mesh.ranks[: MAX_RANKS + 1]})
     if len(ranks) > MAX_RANKS:

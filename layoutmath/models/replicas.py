@@ -182,6 +182,8 @@ def _golden_step(count: int) -> int:
 def _rotation_count(kind: Kind) -> int:
     """A multiple of the number of replicas of any piece; for explicit boxes, at least that number."""
     src: Layout = kind.layouts[0]
+    if src.partial:  # reductions share their streams only if they choose the same senders
+        return 1
     count, sizes = src.mesh.size, src.mesh.axes
     for step in [*(step for steps in src.dims for step in steps), src.flat]:
         if isinstance(step, Cut) and step.uneven != "repeat":

@@ -62,6 +62,4 @@ class ReshardLink:
 def renumbered(layout: Layout, first: int) -> Layout:
     """The same layout on consecutive ranks."""
     ranks = range(first, first + layout.mesh.size)
-    if layout.shape is not None:
-        return Layout.from_boxes(layout.shape, dict(zip(ranks, layout.boxes(layout.shape).tolist(), strict=True)))
-    return Layout(Mesh(layout.mesh.axes, ranks=ranks), layout.dims, flat=layout.flat)
+    return layout.replace(mesh=Mesh(layout.mesh.axes, ranks=ranks))

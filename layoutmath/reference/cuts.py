@@ -9,6 +9,7 @@ from layoutmath.reference.checks import integer, require
 
 Indices = list[int | None]
 RULES = ("error", "ceil", "balanced", "pad", "repeat")
+OPTIONS = ("uneven", "unit", "sizes", "parts", "cyclic", "ways")
 
 
 def as_names(axes: str | Sequence[str]) -> tuple[str, ...]:
@@ -96,11 +97,14 @@ class Cut:
     parts: int | Sequence[int] | None = None
     cyclic: int | None = None
     ways: int | None = None
+    zigzag: bool = False
+    halo: int | Sequence[int] | None = None
+    periodic: bool = False
 
     def __post_init__(self) -> None:
         require(self.axes, "a cut needs an axis")
         require(self.uneven is None or self.uneven in RULES, f"uneven must be one of {RULES}")
-        options = {name: value for name, value in vars(self).items() if name != "axis" and value is not None}
+        options = {name: value for name, value in vars(self).items() if name in OPTIONS and value is not None}
         for name, value in options.items():
             if name == "sizes" or (name == "parts" and not isinstance(value, int)):
                 require([integer(length, name, 0) for length in value], f"{name} is empty")
@@ -110,6 +114,17 @@ class Cut:
         require(self.parts is None or self.uneven != "pad", "parts does not go with pad")
         if isinstance(self.parts, int):
             require(self.uneven in (None, "error", "ceil"), "a number of parts goes only with error or ceil")
+        if self.zigzag:
+            require(not self.stands_alone and self.uneven != "repeat", "zigzag does not go with these options")
+            require(not isinstance(self.parts, int) or self.uneven != "ceil", "zigzag needs even parts, or a list")
+        require(self.halo is not None or not self.periodic, "periodic needs a halo")
+        if any(self.ghosts):
+            require(not (self.parts or self.cyclic or self.ways or self.zigzag), "a halo frames one range per rank")
+
+    @property
+    def ghosts(self) -> tuple[int, int]:
+        before, after = self.halo if isinstance(self.halo, Sequence) else (self.halo or 0, self.halo or 0)
+        return integer(before, "halo", 0), integer(after, "halo", 0)
 
     @property
     def axes(self) -> tuple[str, ...]:
@@ -132,7 +147,9 @@ class Cut:
             sections = _deal(items, self.parts, rule, unit)
         else:
             sections = _split(items, self.parts)
-        dealt = [_deal(section, ways, rule, unit) for section in sections]
+        dealt = [_deal(section, 2 * ways if self.zigzag else ways, rule, unit) for section in sections]
+        if self.zigzag:
+            dealt = [[pieces[c] + pieces[2 * ways - 1 - c] for c in range(ways)] for pieces in dealt]
         return [[item for pieces in dealt for item in pieces[c % ways]] for c in range(count)]
 
 
@@ -147,12 +164,18 @@ class Interleave:
 
     parts: Sequence[int]
     groups: int
+    _: KW_ONLY
+    blocks: int = 1
 
     def __post_init__(self) -> None:
         groups = integer(self.groups, "groups", 1)
+        integer(self.blocks, "blocks", 1)
         require(self.parts, "parts is empty")
         require(all(integer(part, "parts", 0) % groups == 0 for part in self.parts), "groups must divide every part")
 
     def reorder(self, items: Indices) -> Indices:
-        dealt = [_deal(section, self.groups, "error", 1) for section in _split(items, self.parts)]
-        return [item for group in range(self.groups) for pieces in dealt for item in pieces[group]]
+        result = []
+        for block in _split(items, [sum(self.parts)] * self.blocks):
+            dealt = [_deal(section, self.groups, "error", 1) for section in _split(block, self.parts)]
+            result += [item for group in range(self.groups) for pieces in dealt for item in pieces[group]]
+        return result

@@ -8,7 +8,7 @@ from numpy.typing import NDArray
 
 from layoutmath.reference.checks import integers, require
 from layoutmath.reference.cuts import as_names
-from layoutmath.reference.layouts import Layout
+from layoutmath.reference.layouts import Layout, reduce_values
 
 
 class Plan:
@@ -20,37 +20,59 @@ class Plan:
         self.shape, self.src, self.dst = tuple(integers(shape, "shape", 0)), src, dst
         self.axes = list(range(len(shape))) if axes is None else integers(axes, "axes", 0)
         require(sorted(self.axes) == list(range(len(shape))), f"axes {axes} is not an order of the dims of {shape}")
-        require(set(over) <= set(src.copy_axes), f"over={over} must name axes that hold copies in src")
+        src.check_terms(over)
         self.dst_shape = tuple(self.shape[dim] for dim in self.axes)
-        self.terms = src.mesh.count(over)
-        self._reduces = bool(over)
+        self._over = over
 
-        self.holders: dict[tuple[int, int], list[int]] = {}  # by (term, element)
-        for rank in sorted(src.mesh.ranks):
-            term = src.mesh.position(over, rank)
-            for element in src.elements(shape, rank):
-                if element is not None:
-                    self.holders.setdefault((term, element), []).append(rank)
+        cut_axes = {axis for layout in (src, dst) for cut in layout.cuts for axis in cut.axes}
+        have_cuts = type(src) is Layout and type(dst) is Layout
+        self.kept = tuple(
+            axis
+            for axis in src.mesh.axes
+            if have_cuts and axis in src.partial and axis not in (*cut_axes, *over)
+            if (dst.partial.get(axis), dst.mesh.axes.get(axis)) == (src.op, src.mesh.axes[axis])
+        )
+        reduced = (*(axis for axis in src.mesh.axes if axis in src.partial and axis not in (*self.kept, *over)), *over)
+        new = [axis for axis in dst.partial if axis not in self.kept]
+        require(not new or dst.op != "prod", "a plan cannot split values into factors")
+        self.reduce = src.op if reduced else None
+
+        # By element and by coordinate on the kept axes: for each term, the (rank, place) of its replicas.
+        self.sources: dict[tuple[int, int], list[list[tuple[int, int]]]] = {}
+        for element, terms in src.terms(shape, reduced).items():
+            for kept in range(src.mesh.count(self.kept)):
+                self.sources[element, kept] = [
+                    [(rank, place) for rank, place in replicas if src.mesh.position(self.kept, rank) == kept]
+                    for replicas in terms.values()
+                ]
 
         original = np.arange(np.prod(self.shape, dtype=int)).reshape(self.shape).transpose(self.axes).ravel().tolist()
-        self.needs: dict[int, dict[int, int]] = {}  # by rank, then by place in its flattened shard
+        self.needs: dict[int, dict[int, tuple[int, int]]] = {}  # by rank and place in its shard: a key of `sources`
         for rank in dst.mesh.ranks:
-            places = enumerate(dst.elements(self.dst_shape, rank))
-            self.needs[rank] = {place: original[element] for place, element in places if element is not None}
+            places = enumerate(dst.filled(self.dst_shape, rank, new if dst.op == "sum" else ()))
+            kept = dst.mesh.position(self.kept, rank)
+            self.needs[rank] = {place: (original[element], kept) for place, element in places if element is not None}
 
     @property
     def moved(self) -> int:
         return sum(
-            rank not in self.holders[term, element]
+            rank not in dict(replicas)
             for rank, needs in self.needs.items()
-            for element in needs.values()
-            for term in range(self.terms)
+            for key in needs.values()
+            for replicas in self.sources[key]
         )
 
     def apply(self, shards: Mapping[int, NDArray[Any]]) -> dict[int, NDArray[Any]]:
-        require(not self._reduces, "a plan with over= has terms to reduce")
-        whole = self.src.merge(shards, self.shape).transpose(self.axes)
-        return {rank: self.dst.shard(whole, rank) for rank in self.dst.mesh.ranks}
+        require(not self._over, "a plan with over= names no op")
+        self.src.check_shards(shards, self.shape)
+        results = {}
+        for rank, needs in self.needs.items():
+            results[rank] = np.zeros(self.dst.local_shape(self.dst_shape, rank), shards[self.src.mesh.ranks[0]].dtype)
+            for place, key in needs.items():
+                results[rank].flat[place] = reduce_values(
+                    [first for first, *_ in self.sources[key]], shards, self.reduce
+                )
+        return results
 
 
 def plan(
@@ -61,7 +83,7 @@ def plan(
     >>> from layoutmath import reference
     >>> mesh = reference.Mesh({"x": 2})
     >>> turn = reference.plan((2, 2), reference.Layout(mesh, ("x",)), reference.Layout(mesh, (None, "x")))
-    >>> turn.needs[1], turn.holders[0, 1], turn.moved
-    ({0: 1, 1: 3}, [0], 2)
+    >>> turn.needs[1], turn.sources[1, 0], turn.moved
+    ({0: (1, 0), 1: (3, 0)}, [[(0, 1)]], 2)
     """
     return Plan(shape, src, dst, axes, as_names(over))

@@ -9,7 +9,7 @@ import numpy as np
 
 import layoutmath as lm
 from layoutmath import reference
-from tests.strategies import marked, padded_shard
+from tests.strategies import Spec, marked, padded_shard, random_terms
 
 
 def plain(value):
@@ -70,8 +70,13 @@ def check_layout(shape, spec):
 
     shards = {rank: padded_shard(theirs, array, rank, np.nan) for rank in ranks}
     assert check_same(ours, theirs, "merge", shards, shape) == plain(array)
-    for rank, shard in shards.items():
-        check_pieces(ours.pieces(shape, rank), array, shard)
+    check_same(ours, theirs, "merge", random_terms(theirs, shape), shape)
+    unreduced = Spec(
+        spec.name, *spec.args, **{name: value for name, value in spec.options.items() if name != "partial"}
+    )
+    whole_values = unreduced.build(reference)
+    for rank in ranks:
+        check_pieces(ours.pieces(shape, rank), array, padded_shard(whole_values, array, rank, np.nan))
     return True
 
 
@@ -106,13 +111,16 @@ def check_plan(case, *, rotate=0, over=(), nodes=None):
         assert ours is theirs, f"the core gives {ours}, and the reference {theirs}"
         return None
 
-    for name in ("shape", "dst_shape", "terms", "moved"):
+    for name in ("shape", "dst_shape", "reduce", "moved"):
         assert getattr(ours, name) == getattr(theirs, name), name
     check_both_sides_agree(ours)
-    check_choice_of_senders(deliveries(ours, theirs), theirs.holders, nodes)
+    assert ours.terms is None or {len(terms) for terms in theirs.sources.values()} <= {ours.terms}
+    check_choice_of_senders(deliveries(ours, theirs), nodes, is_even=not ours.dst._halos)
     array = marked(case.shape)
     shards = {rank: padded_shard(src[1], array, rank, np.nan) for rank in src[1].mesh.ranks}
     check_same(ours, theirs, "apply", shards)
+    if ours.src.partial:
+        check_same(ours, theirs, "apply", random_terms(src[1], case.shape))
     return ours
 
 
@@ -121,7 +129,8 @@ def check_both_sides_agree(plan):
         return [(t.term, t.src, t.dst, t.size, t.boxes) for t in transfers]
 
     everything = sorted(row for rank in plan.dst.mesh.ranks for row in listed(plan.receives(rank)))
-    assert len({row[1:3] for row in everything}) == len(everything), "two transfers join one pair of ranks"
+    pairs = {row[1:3] for row in everything}
+    assert plan.terms is None or len(pairs) == len(everything), "two transfers join one pair of ranks"
     for rank in plan.dst.mesh.ranks:
         assert listed(plan.receives(rank)) == [row for row in everything if row[2] == rank]
     for rank in plan.src.mesh.ranks:
@@ -129,13 +138,13 @@ def check_both_sides_agree(plan):
 
 
 def deliveries(ours, theirs):
-    """`{(term, element): {receiver: sender}}`, after checking that each need is met once, by the right element."""
+    """`{replicas of a term: {receiver: sender}}`, after checking that each place gets each of its terms once."""
     result = defaultdict(dict)
+    cut_axes = {"rank", *(axis for cut in theirs.src.cuts for axis in cut.axes)}
     for rank, needs in theirs.needs.items():
         filled = []
         for transfer in ours.receives(rank):
             assert transfer.size == sum(prod(box.shape) for box in transfer.boxes) > 0
-            held = theirs.src.elements(theirs.shape, transfer.src)
             for box in transfer.boxes:
                 check_walks_axes(
                     box.shape, box.src_offset, box.src_strides, ours.src.local_shape(ours.shape, transfer.src)
@@ -143,10 +152,12 @@ def deliveries(ours, theirs):
                 check_walks_axes(box.shape, box.dst_offset, box.dst_strides, ours.dst.local_shape(ours.dst_shape, rank))
                 sources = places(box.shape, box.src_offset, box.src_strides)
                 for source, target in zip(sources, places(box.shape, box.dst_offset, box.dst_strides), strict=True):
-                    assert held[source] == needs[target], f"rank {rank} gets a wrong element from {transfer.src}"
-                    filled.append((transfer.term, target))
-                    result[transfer.term, needs[target]][rank] = transfer.src
-        assert sorted(filled) == [(term, place) for term in range(theirs.terms) for place in needs]
+                    terms = theirs.sources[needs[target]]
+                    (term,) = [i for i, replicas in enumerate(terms) if (transfer.src, source) in replicas]
+                    assert term == transfer.term or not set(ours._reduced_axes).isdisjoint(cut_axes)
+                    filled.append((target, term))
+                    result[tuple(terms[term])][rank] = transfer.src
+        assert sorted(filled) == [(place, term) for place in needs for term in range(len(theirs.sources[needs[place]]))]
     return result
 
 
@@ -160,13 +171,13 @@ def check_walks_axes(counts, offset, strides, shard_shape):
     assert (last < shard_shape).all()
 
 
-def check_choice_of_senders(delivered, holders_of, nodes):
+def check_choice_of_senders(delivered, nodes, is_even):
     for key, senders in delivered.items():
-        holders = holders_of[key]
+        holders = [rank for rank, _ in key]
         for receiver, sender in senders.items():
             near = [holder for holder in holders if nodes and nodes[holder] == nodes[receiver]]
             assert sender in ([receiver] if receiver in holders else near or holders), (key, receiver, sender)
-        if nodes is None:
+        if nodes is None and is_even:
             load = Counter(sender for receiver, sender in senders.items() if receiver not in holders)
             counts = [load[holder] for holder in holders]
-            assert max(counts) - min(counts) <= 1, f"the holders {holders} of (term, element) {key} send {counts}"
+            assert max(counts) - min(counts) <= 1, f"the holders {holders} send {counts}"

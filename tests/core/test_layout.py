@@ -26,7 +26,17 @@ def test_many_layouts_match_the_reference():
     assert 0.7 < np.mean(accepted) < 0.95
 
 
-@given(generated(random_placed))
+@given(generated(random_placed, valid=False, extras=True))
+def test_partial_values_halos_and_zigzags_match_the_reference(case):
+    check_layout(*case)
+
+
+def test_many_layouts_with_extras_match_the_reference():
+    accepted = [check_layout(*random_placed(random.Random(seed), valid=False, extras=True)) for seed in range(300)]
+    assert 0.7 < np.mean(accepted) < 0.98
+
+
+@given(generated(random_placed) | generated(random_placed, extras=True))
 def test_a_layout_is_a_value(case):
     layout = case.layout.build()
     check_value(layout, case.layout.build())

@@ -13,7 +13,8 @@ import pytest
 import layoutmath as lm
 from layoutmath import pipeline
 from layoutmath.core.checks import as_ints
-from layoutmath.core.indexing.geometry import Placement
+from layoutmath.core.indexing.geometry import CompiledLayout
+from tests.core.oracle import outcome
 
 MESH = lm.Mesh({"a": 2})
 ROWS = lm.Layout(MESH, ("a",))
@@ -86,8 +87,8 @@ def test_a_sequence_is_not_trusted_about_its_length(name):
 
     call, values = TAKES_INTEGERS[name]
     for items in ([], list(range(1000))):
-        with suppress(lm.LayoutError):
-            assert call(Boastful(items)) == call(items)
+        assert outcome(call, Boastful(items)) in (outcome(call, items), lm.LayoutError)
+    assert outcome(call, Boastful(values)) == outcome(call, values) != lm.LayoutError
 
 
 def test_masked_ranks_are_checked_like_the_others():
@@ -131,7 +132,7 @@ def test_a_value_cannot_be_made_without_its_checks_or_changed_afterwards(kind):
             setattr(value, name, None)
 
 
-@pytest.mark.parametrize("kind", [lm.Plan, lm.Transfer, lm.Transfers, Placement])
+@pytest.mark.parametrize("kind", [lm.Plan, lm.Transfer, lm.Transfers, CompiledLayout])
 def test_a_blank_object_answers_or_raises_a_type_error(kind):
     blank = kind.__new__(kind)
     uses = [repr, hash, list, pickle.dumps, copy.copy, lambda _: blank == kind.__new__(kind)]

@@ -32,12 +32,26 @@ SAMPLES = [
         '{"version": 1, "shape": [4], "ranks": [2, 7], "boxes": [[[0, 3]], [[2, 4]]]}',
         lm.Layout.from_boxes((4,), {7: [(2, 4)], 2: [(0, 3)]}),
     ),
+    (
+        """{"version": 2, "axes": [["dp", 2], ["cp", 2], ["x", 3]], "partial": {"dp": "max"},
+            "dims": [[{"parts": [2, 2], "groups": 2, "blocks": 4}, {"axis": ["cp"], "uneven": "error", "zigzag": true}],
+                     [{"axis": ["x"], "uneven": "ceil", "halo": [1, 2], "periodic": true}]]}""",
+        lm.Layout(
+            lm.Mesh({"dp": 2, "cp": 2, "x": 3}),
+            (
+                (lm.Interleave((2, 2), 2, blocks=4), lm.Cut("cp", zigzag=True)),
+                lm.Cut("x", uneven="ceil", halo=(1, 2), periodic=True),
+            ),
+            partial={"dp": "max"},
+        ),
+    ),
 ]
 
 
-@pytest.mark.parametrize(("text", "layout"), SAMPLES, ids=["cuts", "listed ranks", "boxes"])
+@pytest.mark.parametrize(("text", "layout"), SAMPLES, ids=["cuts", "listed ranks", "boxes", "version 2"])
 def test_every_version_is_read(text, layout):
     assert lm.Layout.from_dict(json.loads(text)) == layout
+    assert layout.to_dict() == json.loads(text)
 
 
 def damaged(value):
@@ -53,7 +67,7 @@ def damaged(value):
             yield from (value | {key: other} for other in damaged(item))
 
 
-@pytest.mark.parametrize("text", [text for text, _ in SAMPLES], ids=["cuts", "listed ranks", "boxes"])
+@pytest.mark.parametrize("text", [text for text, _ in SAMPLES], ids=["cuts", "listed ranks", "boxes", "version 2"])
 def test_damaged_data_is_another_layout_or_is_refused(text):
     refused = 0
     for data in damaged(json.loads(text)):
@@ -67,7 +81,7 @@ def test_damaged_data_is_another_layout_or_is_refused(text):
     assert refused > 100
 
 
-@pytest.mark.parametrize(("changes", "message"), [({"version": 2}, "upgrade"), ({"order": "F"}, "'order'")])
+@pytest.mark.parametrize(("changes", "message"), [({"version": 3}, "upgrade"), ({"order": "F"}, "'order'")])
 def test_what_a_later_release_adds_is_not_ignored(changes, message):
     with pytest.raises(lm.LayoutError, match=message):
         lm.Layout.from_dict(json.loads(SAMPLES[0][0]) | changes)

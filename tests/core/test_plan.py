@@ -39,6 +39,24 @@ def test_many_plans_obey_the_laws():
     assert plans.count(None) > 20
 
 
+def random_plan_with_extras(rng):
+    return random_reshard(rng, world=rng.choice((4, 8, 12)), valid=not chance(rng, 4), extras=True)
+
+
+@given(generated(random_plan_with_extras))
+def test_plans_with_partial_values_halos_and_zigzags_obey_the_laws(case):
+    check_plan(case)
+
+
+def test_many_plans_with_extras_obey_the_laws():
+    plans = [check_plan(random_plan_with_extras(random.Random(seed)), rotate=seed % 3) for seed in range(400)]
+    plans = [plan for plan in plans if plan is not None and plan.moved]
+    assert sum(plan.terms is None for plan in plans) > 5
+    assert sum(plan.terms not in (1, None) for plan in plans) > 15
+    assert sum(bool(plan.dst._halos) for plan in plans) > 25
+    assert sum(bool(plan.dst.partial) for plan in plans) > 15
+
+
 def random_scatter(rng):
     """From a few shards with many holders to many blocks, so that a holder skips most pieces of its shard."""
     shape = rng.choice(((7, 5), (12, 4), (3, 9), (30, 1)))

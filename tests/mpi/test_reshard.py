@@ -41,6 +41,8 @@ def test_reshard_matches_the_reference(ranks, cluster):
 def check_reducing(comm, case, seed):
     rng, src, dst = random.Random(seed), case.src.build(), case.dst.build()
     over = rng.choice((None, [axis for axis in src.copy_axes if rng.randrange(3)]))
+    if over is None and src._duplicating_axes != src.copy_axes:  # test_partial_values.py adds those too
+        over = src.copy_axes
     axes = [axis for axis in src.copy_axes if over is None or axis in over]
     op, dtype = rng.choice(("sum", "mean", "max")), rng.choice((np.float32, np.float16))
 
@@ -129,9 +131,7 @@ def many_tensors(comm, staging):
     rows, columns, copies = (lm.Layout(mesh, dims, uneven="ceil") for dims in [("x",), (None, "x"), ()])
     wholes = [random_bits(0, (37, 41), RECORD), marked((300, 200), np.int32), marked((5, 3), np.int8)]
     moves = [PlannedTensor(lm.plan(whole.shape, rows, columns), whole.dtype) for whole in wholes]
-    moves.append(
-        PlannedTensor(lm.plan((300, 200), copies, columns, over="x"), np.dtype(np.int32), op="sum", over=["x"])
-    )
+    moves.append(PlannedTensor(lm.plan((300, 200), copies.replace(partial="x"), columns), np.dtype(np.int32)))
     comm._engine.begin("test")
     exchange = build(comm._engine, Call("test"), moves, staging)
     results = exchange.run([*(rows.shard(whole, comm.rank) for whole in wholes), wholes[1]], [None] * 4)

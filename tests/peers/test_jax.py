@@ -1,7 +1,9 @@
 """Translation, held to the shards that JAX itself makes on eight CPU devices."""
 
+import socket
 import subprocess
 import sys
+from concurrent.futures import ThreadPoolExecutor
 from math import prod
 
 import jax
@@ -83,8 +85,41 @@ def test_unreduced_axes_are_never_taken_for_copies():
     mesh = Mesh(np.array(jax.devices()).reshape(2, 4), ("x", "y"), axis_types=(AxisType.Explicit,) * 2)
     sharding = NamedSharding(mesh, PartitionSpec("y", unreduced={"x"}))
     assert to_terms(sharding) == (lm.Layout(MESH, ("y",)), {"reduce": "sum", "over": ("x",)})
-    with pytest.raises(lm.LayoutError, match="use to_terms"):
-        to_layout(sharding)
+    assert to_layout(sharding) == lm.Layout(MESH, ("y",), partial="x")
+    assert to_layout(from_layout(to_layout(sharding))) == to_layout(sharding)
+    with pytest.raises(lm.LayoutError, match="are sums"):
+        from_layout(lm.Layout(MESH, partial={"x": "max"}))
+    with pytest.raises(lm.LayoutError, match="only along Explicit axes"):
+        from_layout(to_layout(sharding), mesh=from_layout(lm.Layout(MESH)).mesh)
+    with pytest.raises(lm.LayoutError, match="no ghost cells"):
+        from_layout(lm.Layout(MESH, (lm.Cut("x", halo=1),)), shape=(4,))
+
+
+def test_a_sharding_survives_the_round_trip_on_its_mesh():
+    mesh = jax.make_mesh((2, 4), ("x", "y"))
+    x = jax.device_put(np.ones(4), NamedSharding(mesh, PartitionSpec("x")))
+    assert (x + jax.device_put(np.ones(4), from_layout(to_layout(x), mesh=mesh))).tolist() == [2] * 4
+    with pytest.raises(lm.LayoutError, match="leave mesh= out"):
+        from_layout(lm.Layout(lm.Mesh({"x": 8})), mesh=mesh)
+
+
+TWO_PROCESSES = """
+import sys, jax, layoutmath as lm
+from layoutmath.interop.jax import from_layout, to_layout
+jax.config.update("jax_num_cpu_devices", 1)
+jax.distributed.initialize(sys.argv[1], 2, int(sys.argv[2]), coordinator_bind_address=sys.argv[1])
+sharding = jax.NamedSharding(jax.sharding.Mesh(jax.devices(), ("x",)), jax.P("x"))
+assert to_layout(sharding) == lm.Layout(lm.Mesh({"x": 2}), ("x",)), to_layout(sharding)
+assert from_layout(to_layout(sharding)) == sharding
+"""
+
+
+def test_ranks_have_no_gaps_with_several_processes():
+    with socket.create_server(("127.0.0.1", 0)) as free:
+        address = f"127.0.0.1:{free.getsockname()[1]}"
+    commands = [[sys.executable, "-c", TWO_PROCESSES, address, str(process)] for process in range(2)]
+    with ThreadPoolExecutor(2) as pool:
+        list(pool.map(lambda command: subprocess.run(command, check=True, timeout=120), commands))
 
 
 def test_refusals():

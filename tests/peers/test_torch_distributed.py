@@ -18,10 +18,10 @@ from torch.distributed.tensor.placement_types import _StridedShard
 
 import layoutmath as lm
 from layoutmath.distributed.group import TorchGroup
-from layoutmath.interop.torch import describe, prepare_model, redistribute, reshard, single, to_layout
+from layoutmath.interop.torch import describe, from_layout, prepare_model, redistribute, reshard, single, to_layout
 from layoutmath.interop.torch.executor import Executor
 from layoutmath.models import plan_model
-from tests.models.cases import assert_same, random_model
+from tests.models.cases import assert_same, random_model, random_model_with_extras
 from tests.strategies import expected_shard, generated, marked, random_reshard
 
 WORLD = 4
@@ -133,6 +133,52 @@ def on_rank_reductions(seeds):
 
 def test_generated_reductions(run):
     run(on_rank_reductions, range(150))
+
+
+def on_rank_extras(seeds):
+    rank = dist.get_rank()
+    for seed in seeds:
+        model = random_model_with_extras(random.Random(seed), WORLD)
+        move = prepare_model(model.shapes, "float64", model.src, model.dst, axes=model.axes, staging_bytes=4096)
+        before, after = model.before(rank), model.after(rank)
+        out = {name: scattered(np.full_like(shard, -3)) for name, shard in after.items()} if seed % 2 else None
+        assert_same(move({name: torch.from_numpy(shard) for name, shard in before.items()}, out=out), after)
+
+
+def test_generated_partial_values_and_halos(run):
+    run(on_rank_extras, range(100))
+
+
+def on_rank_halo_exchange():
+    mesh, whole = lm.Mesh({"x": 2, "y": 2}), torch.from_numpy(marked((6, 8)))
+    framed = lm.Layout(mesh, (lm.Cut("x", halo=1), lm.Cut("y", halo=2, periodic=True)))
+    expected = framed.shard(whole, dist.get_rank())
+    local = torch.full_like(expected, torch.nan)
+    local[1:-1, 2:-2] = expected[1:-1, 2:-2]
+    with pytest.MonkeyPatch.context() as patch:
+        patch.setattr(torch.Tensor, "clone", None)  # the block is not copied
+        assert reshard(local, whole.shape, framed, framed, out=local) is local
+    assert torch.equal(local, expected)
+
+
+def test_a_halo_exchange_runs_in_place(run):
+    run(on_rank_halo_exchange)
+
+
+def on_rank_partial_dtensors():
+    mesh, rank = init_device_mesh("cpu", (2, 2), mesh_dim_names=("dp", "tp")), dist.get_rank()
+    x = DTensor.from_local(torch.full((2, 3), rank + 1.0), mesh, [Partial(), Shard(0)])
+    layout = to_layout(x)
+    assert layout.partial == {"dp": "sum"} and from_layout(layout, mesh=mesh)[1] == x.placements
+    for placements in ([Partial(), Replicate()], [Shard(1), Partial()], [Partial("avg"), Shard(1)]):
+        moved = redistribute(x, mesh, placements)
+        assert list(moved.placements) == placements and torch.equal(moved.full_tensor(), x.full_tensor())
+    move = prepare_model(*describe({"w": x}), lm.Layout(layout.mesh))
+    assert torch.equal(move({"w": x})["w"], x.full_tensor())
+
+
+def test_partial_dtensors_translate_and_move(run):
+    run(on_rank_partial_dtensors)
 
 
 def on_rank_rounding():
@@ -376,12 +422,10 @@ def on_rank_misused():
     for call, arguments, error, message in [
         (redistribute, (x.to_local(), line, [Replicate()]), TypeError, "x must be a DTensor, not Tensor"),
         (redistribute, (x, line, Replicate()), TypeError, "a list of placements, not DeviceMesh and Replicate"),
-        (redistribute, (x, line, [Partial()]), lm.LayoutError, "a result cannot be Partial"),
         (describe, ([x],), TypeError, "must map names to tensors, not list"),
         (describe, ({"step": 7},), TypeError, "but has 'step': int"),
-        (describe, ({"w": terms},), lm.LayoutError, "'w': it is Partial"),
         (reshard, (x, (8, 4), ROWS, COPIES), lm.LayoutError, r"of shape \(4, 4\), but the shape is \(8, 4\)"),
-        (reshard, (terms, (1, 4), COPIES, COPIES), lm.LayoutError, "local is Partial; use redistribute"),
+        (reshard, (terms, (1, 4), COPIES, COPIES), lm.LayoutError, "a Partial holds no copies"),
         (partial(describe, group=line), ({},), TypeError, "group must be a ProcessGroup"),
     ]:
         with pytest.raises(error, match=message):

@@ -164,8 +164,8 @@ def test_translating_does_not_keep_a_mesh_alive(mesh):
 def test_partial_is_never_taken_for_copies(mesh):
     x = DTensor.from_local(torch.ones(2), mesh, [Partial("avg"), Shard(0)])
     assert to_terms(x) == (lm.Layout(MESH, ("tp",), uneven="ceil"), {"reduce": "mean", "over": ("dp",)})
-    with pytest.raises(lm.LayoutError, match="use to_terms"):
-        to_layout(x)
+    assert to_layout(x) == lm.Layout(MESH, ("tp",), uneven="ceil", partial={"dp": "mean"})
+    assert from_layout(to_layout(x), mesh=mesh)[1] == x.placements
 
 
 @pytest.mark.parametrize(

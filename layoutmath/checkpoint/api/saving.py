@@ -12,7 +12,7 @@ from layoutmath.checkpoint import chunks, dtypes, formats, opening, side_files
 from layoutmath.checkpoint import sharding as shardings
 from layoutmath.checkpoint.executor import MEMORY, Executor
 from layoutmath.checkpoint.formats.base import Output
-from layoutmath.checkpoint.metadata import Checkpoint, Contents, Shape, Tensor, TensorKind
+from layoutmath.checkpoint.metadata import Checkpoint, Contents, Shape, Tensor, TensorKind, check_storable
 from layoutmath.checkpoint.parsing import as_name, as_shape, blame, is_plain, listing
 from layoutmath.checkpoint.planner import CheckpointPlan, Placed
 from layoutmath.checkpoint.sharding import Spec, placing
@@ -114,6 +114,8 @@ def _offer(
 ) -> dict[str, Any]:
     """What a rank tells the others of its part."""
     numbers = {layout: number for number, layout in enumerate(dict.fromkeys(table.values()))}
+    for layout in numbers:
+        check_storable(layout)
     return {
         "arrays": {name: (dtypes.from_numpy(array.dtype).name, array.shape) for name, array in arrays.items()},
         "values": values,

@@ -169,7 +169,7 @@ class Rules(Sharding):
         axes = tuple(reversed(range(ndim))) if rule.transpose is True else rule.transpose or None
         if axes is not None and len(axes) != ndim:
             raise LayoutError(f"it has {ndim} dims, but its rule transposes by {list(axes)}")
-        layouts = [Layout(mesh, layout.dims, flat=layout.flat) for mesh in meshes]
+        layouts = [layout.replace(mesh=mesh) for mesh in meshes]
         return tuple(Placement(layout, axes, declared=rule.shape) for layout in layouts)
 
     def may_give(self, name: str, rank: int) -> bool:

@@ -1,8 +1,8 @@
 cimport cython
 from libc.stdint cimport int64_t
 
-from layoutmath.core.mesh cimport Mesh
 from layoutmath.core.indexing.vectors cimport Ints
+from layoutmath.core.mesh cimport Mesh
 
 
 # A branch splits its region at index `at` of `dim`; its lower child is the next node. A leaf has dim -1, and its

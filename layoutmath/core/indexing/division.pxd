@@ -1,8 +1,9 @@
 # How one cut divides n indices among its pieces: the arithmetic behind every option of Cut.
 #
-# A cut sees its dim as a few sections. Each section recurs `count` times, back to back, and every occurrence is dealt
-# out in consecutive stretches, one to a piece. A plain cut has one section; `parts=(...)` has one for each part;
-# `cyclic=` and `parts=f` have a recurring section and a short one after it.
+# A cut compiles to a few index ranges, called sections. Each section recurs `count` times, back to back, and every
+# occurrence is divided into consecutive stretches, one for each piece. A plain cut has one section, and `parts=(...)`
+# has one for each part. `cyclic=2` on 3 ranks repeats a section of 6, and has a shorter one for what is left; so does
+# `parts=f`. `zigzag=True` halves every section, and the second half gives its stretches to the pieces in reverse.
 
 from libc.stdint cimport int64_t
 
@@ -25,6 +26,9 @@ cdef struct Rule:
     int64_t unit  # CYCLIC: the block
     int64_t equal_parts
     int sections
+    bint zigzag
+    int64_t before, after  # ghost cells
+    bint periodic
     const int64_t* bounds  # SIZES: where each piece starts. PARTS: where each section starts. Then the total.
     const int64_t* distinct  # SIZES: each size once
     Py_ssize_t distinct_count
@@ -35,6 +39,7 @@ cdef struct Section:
     int64_t share  # a full stretch's length
     int64_t longer  # the first this many stretches are a unit longer
     int64_t repeat  # this many neighbouring pieces hold each stretch
+    bint backwards  # the last piece holds the first stretch
 
 
 # A rule applied to a length. It keeps the section that was last asked for, since most rules have only one.
@@ -46,11 +51,35 @@ cdef struct Division:
 
 
 cdef inline Division divide(const Rule* rule, int64_t n) noexcept nogil:
-    return Division(rule, n, -1, Section(0, 0, 0, 0, 0, 1))
+    return Division(rule, n, -1, Section(0, 0, 0, 0, 0, 1, False))
 
 
 cdef inline int64_t in_units(const Rule* rule, int64_t length) noexcept nogil:
     return length if rule.unit == 1 else ceil_div(length, rule.unit)
+
+
+cdef inline void load_zigzag_half(Division* division, int index) noexcept nogil:
+    """Section 2k is the first half of the stretches of part k, and section 2k + 1 is the second."""
+    cdef const Rule* rule = division.rule
+    cdef Section* section = &division.section
+    cdef int part = index // 2
+    cdef int64_t start = 0, length = division.n, longer = 0, first_half
+    if rule.kind == PARTS:
+        start, length = rule.bounds[part], rule.bounds[part + 1] - rule.bounds[part]
+    elif rule.kind == EQUAL_PARTS:
+        length = division.n // rule.equal_parts
+        start = part * length
+    cdef int64_t units = in_units(rule, length), share = ceil_div(ceil_div(units, 2), rule.pieces)
+    if rule.uneven == BALANCED:
+        share = units // 2 // rule.pieces
+        longer = units - 2 * (share * rule.pieces)
+    if mul_overflows(share * rule.pieces + min(longer, rule.pieces), rule.unit, &first_half) or first_half > length:
+        first_half = length
+    section[0] = Section(start, first_half, 1, share * rule.unit, min(longer, rule.pieces), 1, False)
+    if index % 2:
+        section.start, section.length = start + first_half, length - first_half
+        section.longer, section.backwards = max(longer - rule.pieces, 0), True
+    section.count = section.length > 0
 
 
 cdef inline const Section* section_of(Division* division, int index) noexcept nogil:
@@ -60,7 +89,10 @@ cdef inline const Section* section_of(Division* division, int index) noexcept no
     if division.loaded == index:
         return section
     division.loaded = index
-    section[0] = Section(0, n, 1, 0, 0, 1)
+    if rule.zigzag:
+        load_zigzag_half(division, index)
+        return section
+    section[0] = Section(0, n, 1, 0, 0, 1, False)
     if rule.kind == PARTS:
         section.start, section.length = rule.bounds[index], rule.bounds[index + 1] - rule.bounds[index]
     elif rule.kind == CYCLIC or rule.kind == EQUAL_PARTS:
@@ -110,9 +142,18 @@ cdef inline int64_t stretch_at(const Division* division, int64_t offset) noexcep
     return offset // section.share
 
 
+cdef inline int64_t first_piece_of(const Division* division, int64_t stretch) noexcept nogil:
+    """The first of the pieces that hold a stretch of the loaded section."""
+    if division.section.backwards:
+        return division.rule.pieces - 1 - stretch
+    return stretch * division.section.repeat
+
+
 cdef inline int64_t share_of(const Division* division, int64_t piece, int64_t* start) noexcept nogil:
     """The length of a piece's stretch in the loaded section, and in `start` its offset there."""
     cdef int64_t stretch = piece if division.section.repeat == 1 else piece // division.section.repeat
+    if division.section.backwards:
+        stretch = division.rule.pieces - 1 - piece
     start[0] = stretch_start(division, stretch)
     return stretch_start(division, stretch + 1) - start[0]
 
@@ -129,13 +170,13 @@ cdef inline int64_t held_before(Division* division, int64_t piece, int sections)
 
 
 cdef inline int64_t piece_length(Division* division, int64_t piece) noexcept nogil:
-    """Padding included."""
+    """With its padding, and without ghost cells."""
     if division.rule.uneven == PAD:
-        return section_of(division, 0).share
+        return section_of(division, 0).share * division.rule.sections
     return held_before(division, piece, division.rule.sections)
 
 
-cdef inline bint deals_evenly(const Rule* rule, int64_t length, int64_t pieces) noexcept nogil:
+cdef inline bint divides_evenly(const Rule* rule, int64_t length, int64_t pieces) noexcept nogil:
     cdef int64_t units = in_units(rule, length)
     if units * rule.unit != length:
         return False
@@ -144,20 +185,24 @@ cdef inline bint deals_evenly(const Rule* rule, int64_t length, int64_t pieces) 
 
 cdef inline bint fits(const Rule* rule, int64_t n) noexcept nogil:
     """Whether the rule accepts this length. Nothing else here may be called with a length that it does not."""
-    cdef int index
+    cdef int halves = 2 if rule.zigzag else 1
+    cdef int part, parts = rule.sections // halves
+    cdef int64_t padded = 0, stretches = halves * rule.pieces
     if rule.kind == SIZES:
         return rule.bounds[rule.pieces] == n
-    if rule.kind == PARTS and rule.bounds[rule.sections] != n:
+    if rule.kind == PARTS and rule.bounds[parts] != n:
         return False
     if rule.uneven == PAD:
-        return ceil_div(in_units(rule, n), rule.pieces) * rule.unit <= MAX_SIZE
+        if mul_overflows(ceil_div(in_units(rule, n), stretches) * halves, rule.unit, &padded):
+            return False
+        return padded <= MAX_SIZE
     if rule.uneven != ERROR and rule.uneven != REPEAT:
         return True
     if rule.kind == PLAIN:
-        return deals_evenly(rule, n, rule.pieces)
+        return divides_evenly(rule, n, stretches)
     if rule.kind == EQUAL_PARTS:
-        return deals_evenly(rule, n, rule.equal_parts) and deals_evenly(rule, n // rule.equal_parts, rule.pieces)
-    for index in range(rule.sections):
-        if not deals_evenly(rule, rule.bounds[index + 1] - rule.bounds[index], rule.pieces):
+        return divides_evenly(rule, n, rule.equal_parts) and divides_evenly(rule, n // rule.equal_parts, stretches)
+    for part in range(parts):
+        if not divides_evenly(rule, rule.bounds[part + 1] - rule.bounds[part], stretches):
             return False
     return True

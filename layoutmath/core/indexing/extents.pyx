@@ -4,14 +4,14 @@ from libc.stdint cimport int64_t
 from libc.stdlib cimport free, malloc
 from libc.string cimport memcpy
 
-from layoutmath.core.indexing.box_index cimport box_at
 from layoutmath.core.checks cimport MAX_AXES
+from layoutmath.core.indexing.box_index cimport box_at
 from layoutmath.core.indexing.division cimport PAD, Division, Rule, divide, section_of, share_of
-from layoutmath.core.indexing.geometry cimport Dim, Slot, dim_of, piece_at, position_for
-from layoutmath.core.mesh cimport rank_at
-from layoutmath.core.indexing.runs cimport Run
-from layoutmath.core.indexing.segments cimport Scratch, free_scratch, new_scratch, own_strands
+from layoutmath.core.indexing.geometry cimport AxisGroup, Dim, dim_of, piece_at, position_for
+from layoutmath.core.indexing.runs cimport Run, RunList
+from layoutmath.core.indexing.segments cimport Scratch, free_scratch, new_scratch, push_segments
 from layoutmath.core.indexing.vectors cimport MAX_ITEMS, refuse_size
+from layoutmath.core.mesh cimport rank_at
 
 from layoutmath.errors import LayoutError
 
@@ -45,9 +45,9 @@ cdef int join_runs(const Geometry* geometry, int dim, int64_t n, int64_t positio
     cdef Py_ssize_t i, k
     cdef Run run
     try:
-        own_strands(&scratch, geometry, dim, n, position)
-        for i in range(scratch.strand_count):
-            for k in range(scratch.strands[i].runs.start, scratch.strands[i].runs.stop):
+        push_segments(&scratch, geometry, dim, n, position, RunList(0, 0), False)
+        for i in range(scratch.segment_count):
+            for k in range(scratch.segments[i].runs.start, scratch.segments[i].runs.stop):
                 run = scratch.runs.at[k]
                 if run.x_stride != run.y_stride or (extent.length and run.y - run.x != extent.start):
                     with gil:
@@ -88,9 +88,9 @@ cdef int rank_box(
         if not cuts.plain:
             join_runs(geometry, dim, shape[dim], position, box + 2 * dim)
             continue
-        for level in range(cuts.first_slot, cuts.stop_slot):
-            division = divide(&geometry.slots[level].rule, extent.length)
-            extent = narrow(extent, &division, piece_at(&geometry.slots[level], position))
+        for level in range(cuts.first_group, cuts.stop_group):
+            division = divide(&geometry.groups[level].rule, extent.length)
+            extent = narrow(extent, &division, piece_at(&geometry.groups[level], position))
         store(box + 2 * dim, extent, shape[dim])
     return 0
 
@@ -105,29 +105,29 @@ cdef struct Column:
 
 cdef int list_pairs(Column* column, int level, Extent whole, int64_t position) except -1 nogil:
     cdef const Dim* cuts = dim_of(column.geometry, column.dim)
-    cdef const Slot* slot = &column.geometry.slots[level]
-    cdef Division division = divide(&slot.rule, whole.length)
-    cdef Rule rule = slot.rule  # a copy, which the stores below are known not to change
+    cdef const AxisGroup* group = &column.geometry.groups[level]
+    cdef Division division = divide(&group.rule, whole.length)
+    cdef Rule rule = group.rule  # a copy, which the stores below are known not to change
     cdef int64_t* pairs = column.pairs
     cdef int64_t turn, piece, n = column.n
-    if level == cuts.stop_slot:
+    if level == cuts.stop_group:
         column.pairs += 2
         if not cuts.plain:
             return join_runs(column.geometry, column.dim, n, position, pairs)
         store(pairs, whole, n)
     elif not cuts.plain:
-        for piece in range(slot.size):
-            list_pairs(column, level + 1, whole, position + position_for(slot, piece))
-    elif level + 1 < cuts.stop_slot:
-        for piece in range(slot.size):
+        for piece in range(group.size):
+            list_pairs(column, level + 1, whole, position + position_for(group, piece))
+    elif level + 1 < cuts.stop_group:
+        for piece in range(group.size):
             list_pairs(column, level + 1, narrow(whole, &division, piece % rule.pieces), 0)
     else:
         division.rule = &rule
         for piece in range(rule.pieces):
             store(pairs + 2 * piece, narrow(whole, &division, piece), n)
-        for turn in range(1, slot.size // rule.pieces):
+        for turn in range(1, group.size // rule.pieces):
             memcpy(pairs + 2 * turn * rule.pieces, pairs, 2 * rule.pieces * sizeof(int64_t))
-        column.pairs += 2 * slot.size
+        column.pairs += 2 * group.size
     return 0
 
 
@@ -150,23 +150,23 @@ cdef void spread(int64_t* target, const int64_t* source, const Sweep* sweeps, in
 cdef int fill_column(Column column, int ndim, int64_t* boxes) except -1 nogil:
     """Work out each distinct range once, then copy it to every rank that has it."""
     cdef const Dim* cuts = dim_of(column.geometry, column.dim)
-    cdef const Slot* slot
+    cdef const AxisGroup* group
     cdef const int64_t* pairs = column.pairs
     cdef Sweep sweeps[MAX_AXES + 1]
     cdef int64_t step = 2
     cdef int level, i, k, count = 1
     cdef bint ours
-    list_pairs(&column, cuts.first_slot, Extent(0, column.n, column.n), 0)
+    list_pairs(&column, cuts.first_group, Extent(0, column.n, column.n), 0)
     sweeps[0] = Sweep(1, 0, 2 * ndim * column.geometry.ranks.size)
-    for level in range(column.geometry.slot_count - 1, -1, -1):
-        slot, ours = &column.geometry.slots[level], cuts.first_slot <= level < cuts.stop_slot
-        for i in range(slot.axis_count - 1, -1, -1):
+    for level in range(column.geometry.group_count - 1, -1, -1):
+        group, ours = &column.geometry.groups[level], cuts.first_group <= level < cuts.stop_group
+        for i in range(group.axis_count - 1, -1, -1):
             k = count
-            while sweeps[k - 1].target_step < 2 * ndim * slot.axes[i].stride:
+            while sweeps[k - 1].target_step < 2 * ndim * group.axes[i].stride:
                 sweeps[k] = sweeps[k - 1]
                 k -= 1
-            sweeps[k] = Sweep(slot.axes[i].size, step if ours else 0, 2 * ndim * slot.axes[i].stride)
-            step *= slot.axes[i].size if ours else 1
+            sweeps[k] = Sweep(group.axes[i].size, step if ours else 0, 2 * ndim * group.axes[i].stride)
+            step *= group.axes[i].size if ours else 1
             count += 1
     spread(boxes + 2 * column.dim, pairs, sweeps, count)
     return 0
@@ -205,9 +205,9 @@ cdef list rank_runs(const Geometry* geometry, int dim, int64_t n, int64_t positi
         pair = box_at(geometry.tree, position) + 2 * dim
         return [(pair[0], pair[1])] if pair[0] < pair[1] else []
     try:
-        own_strands(&scratch, geometry, dim, n, position)
-        for i in range(scratch.strand_count):
-            for k in range(scratch.strands[i].runs.start, scratch.strands[i].runs.stop):
+        push_segments(&scratch, geometry, dim, n, position, RunList(0, 0), False)
+        for i in range(scratch.segment_count):
+            for k in range(scratch.segments[i].runs.start, scratch.segments[i].runs.stop):
                 run = scratch.runs.at[k]
                 if len(blocks) + run.count > MAX_ITEMS:
                     refuse_size()
@@ -216,7 +216,11 @@ cdef list rank_runs(const Geometry* geometry, int dim, int64_t n, int64_t positi
     finally:
         free_scratch(&scratch)
     blocks.sort()
+    previous_stop = None
     for _, start, length in blocks:
-        joined = runs.pop()[0] if runs and runs[len(runs) - 1][1] == start else start
-        runs.append((joined, start + length))
+        stop = start + length
+        if start == previous_stop:
+            start, _ = runs.pop()
+        runs.append((start, stop))
+        previous_stop = stop
     return runs

@@ -4,7 +4,7 @@ from layoutmath.core.cuts import Cut, Interleave
 from layoutmath.core.mesh import Mesh
 
 @disjoint_base
-class Placement:
+class CompiledLayout:
     @property
     def mesh(self) -> Mesh: ...
     @property

@@ -8,84 +8,130 @@ from layoutmath.core.indexing.division cimport CYCLIC, EQUAL_PARTS, PAD, PLAIN, 
 from layoutmath.errors import LayoutError
 
 
-cdef class Placement:
+cdef bint holds_terms(Cut cut, tuple partial) except -1:
+    """Whether a cut's axes are among the partial ones. That needs a cut which can store an element more than once."""
+    named = [axis for axis in cut.axes if axis in partial]
+    if not named:
+        return False
+    if cut.uneven != "repeat" and cut.ways is None and cut.halo is None:
+        raise LayoutError(
+            f"axis {named[0]!r} is to hold partial values, but {cut} gives each element to just one of its ranks;"
+            " name an axis that holds copies"
+        )
+    if len(named) < len(cut.axes):
+        raise LayoutError(f"axis {named[0]!r} is to hold partial values, but it is part of {cut}; name all its axes")
+    return True
+
+
+cdef class CompiledLayout:
     """Owns a Geometry and the values that it borrows from. `Layout` adds the public methods."""
 
     def __dealloc__(self):
         free(self.geometry.dims)
-        free(self.geometry.slots)
+        free(self.geometry.groups)
         free(self.axes)
 
-    cdef int compile(self, Mesh mesh, tuple dims, Cut flat, BoxIndex index, tuple over) except -1:
-        """Called once. Every cut has its `uneven` by now; the copies along `over` become terms."""
+    cdef int compile(self, Mesh mesh, tuple dims, Cut flat, BoxIndex index, tuple partial, tuple kept) except -1:
+        """Called once. Every cut has its `uneven` by now. `partial` and `kept` are axis names."""
         cdef Geometry* geometry = &self.geometry
         cdef dict unused = mesh.strides.copy()
-        cdef Interleave interleave
-        cdef Slot* slot
-        cdef Dim* dim
-        cdef int i
-        self.mesh, self.dims, self.flat, self.index = mesh, dims, flat, index
+        cdef AxisGroup* group
+        cdef Py_ssize_t i
+        self.mesh, self.dims, self.flat, self.index, self.partial_axes = mesh, dims, flat, index, partial
         geometry.dims = <Dim*>calloc(len(dims) + 1, sizeof(Dim))
-        geometry.slots = <Slot*>calloc(len(unused) + 2, sizeof(Slot))
+        geometry.groups = <AxisGroup*>calloc(len(unused) + 1, sizeof(AxisGroup))
         self.axes = <Axis*>calloc(len(unused) + 1, sizeof(Axis))
-        if geometry.dims == NULL or geometry.slots == NULL or self.axes == NULL:
+        if geometry.dims == NULL or geometry.groups == NULL or self.axes == NULL:
             raise MemoryError
         geometry.ranks, geometry.ndim = mesh.order, len(dims)
-        geometry.flat, geometry.terms, geometry.copies = -1, -1, 1
+        geometry.flat, geometry.kept, geometry.replica_count = -1, -1, 1
+        geometry.partial = len(partial) > 0
         if index is not None:
             geometry.tree = &index.tree
 
-        for i, steps in enumerate(dims + ((),)):
-            dim = &geometry.dims[i]
-            dim.first_slot, dim.pieces, dim.plain = geometry.slot_count, 1, True
-            for step in steps:
-                if type(step) is Interleave:
-                    interleave = step
-                    dim.groups, dim.parts = interleave.groups, len(interleave.parts)
-                    dim.bounds = interleave.section_bounds()
-                    dim.plain, dim.strided = False, True
-                else:
-                    slot = self.add_cut(step, unused)
-                    dim.pieces *= slot.rule.pieces
-                    dim.plain &= slot.rule.kind in (PLAIN, SIZES)
-                    dim.strided |= slot.rule.kind in (CYCLIC, EQUAL_PARTS)
-            dim.stop_slot = geometry.slot_count
+        for i in range(len(dims) + 1):
+            self.compile_dim(&geometry.dims[i], dims[i] if i < len(dims) else (), unused)
         if flat is not None:
-            geometry.flat = geometry.slot_count
+            if geometry.halos or flat.halo is not None:
+                raise LayoutError("flat= does not combine with halo=, since a flattened shard has no frame; drop one")
+            geometry.flat = geometry.group_count
             self.add_cut(flat, unused)
+        if partial and (uncut := tuple([name for name in partial if name in unused])):
+            group = self.add_group(uncut, unused)
+            group.rule.pieces, group.partial = 1, True
+        if kept:
+            geometry.kept = geometry.group_count
+            self.add_group(kept, unused)
         self.copy_axes = tuple(unused) if index is None else ()
-        if over:
-            geometry.terms = geometry.slot_count
-            self.add_slot(over, unused)
-        slot = self.add_slot(tuple(unused), unused)
-        slot.rule.pieces = 1
-        geometry.copies *= slot.size
+        group = self.add_group(tuple(unused), unused)
+        group.rule.pieces = 1
+        geometry.replica_count *= group.size
         return 0
 
-    cdef Slot* add_slot(self, tuple names, dict unused) except NULL:
-        cdef Slot* slot = &self.geometry.slots[self.geometry.slot_count]
+    cdef int compile_dim(self, Dim* dim, tuple steps, dict unused) except -1:
+        cdef Interleave interleave
+        cdef AxisGroup* group
+        cdef bint pads_or_repeats = False
+        dim.first_group, dim.pieces, dim.plain = self.geometry.group_count, 1, True
+        for step in steps:
+            if dim.halo != NULL:
+                raise LayoutError(f"{step} follows a cut with halo=, which must be the last of its dim; move the halo")
+            if type(step) is Interleave:
+                interleave = step
+                dim.order.groups, dim.order.blocks = interleave.groups, interleave.blocks
+                dim.order.parts, dim.order.bounds = len(interleave.parts), interleave.section_bounds()
+                dim.plain, dim.strided = False, True
+                continue
+            group = self.add_cut(step, unused)
+            dim.pieces *= group.rule.pieces
+            dim.plain &= group.rule.kind in (PLAIN, SIZES) and not group.rule.zigzag
+            dim.strided |= group.rule.kind in (CYCLIC, EQUAL_PARTS)
+            pads_or_repeats |= group.rule.uneven in (PAD, REPEAT)
+            if (<Cut>step).halo is not None:
+                dim.halo, self.geometry.halos = group, True
+        dim.stop_group = self.geometry.group_count
+        if dim.halo != NULL and (pads_or_repeats or not dim.plain):
+            raise LayoutError(
+                f"a dim has the cuts {steps}, but halo= needs cuts that give each rank one range of its own;"
+                " use plain cuts or sizes=, with uneven='error', 'ceil' or 'balanced'"
+            )
+        return 0
+
+    cdef AxisGroup* add_group(self, tuple names, dict unused) except NULL:
+        cdef AxisGroup* group = &self.geometry.groups[self.geometry.group_count]
         cdef Axis* axes = &self.axes[len(self.mesh.names) - len(unused)]
         cdef Axis axis
-        slot.axes, slot.size = axes, 1
+        group.axes, group.size = axes, 1
         for name in names:
             axis.size, axis.stride = self.mesh.axis(name)
             if unused.pop(name, None) is None:
                 raise LayoutError(f"axis {name!r} is named twice, but an axis can cut only once; split it in the mesh")
-            slot.size *= axis.size
-            if slot.axis_count and axes[slot.axis_count - 1].stride == axis.size * axis.stride:
-                axes[slot.axis_count - 1] = Axis(axes[slot.axis_count - 1].size * axis.size, axis.stride)
+            group.size *= axis.size
+            if group.axis_count and axes[group.axis_count - 1].stride == axis.size * axis.stride:
+                axes[group.axis_count - 1] = Axis(axes[group.axis_count - 1].size * axis.size, axis.stride)
             elif axis.size > 1:
-                axes[slot.axis_count] = axis
-                slot.axis_count += 1
-        slot.rule.pieces = slot.size
-        self.geometry.slot_count += 1
-        return slot
+                axes[group.axis_count] = axis
+                group.axis_count += 1
+        group.rule.pieces = group.size
+        self.geometry.group_count += 1
+        return group
 
-    cdef Slot* add_cut(self, Cut cut, dict unused) except NULL:
-        cdef Slot* slot = self.add_slot(cut.axes, unused)
-        cut.compile(slot.size, &slot.rule)
-        slot.cut = <PyObject*>cut
-        self.geometry.copies *= slot.size // slot.rule.pieces
-        self.geometry.repeats |= slot.rule.uneven == REPEAT
-        self.geometry.pads |= slot.rule.uneven == PAD
-        return slot
+    cdef AxisGroup* add_cut(self, Cut cut, dict unused) except NULL:
+        cdef AxisGroup* group = self.add_group(cut.axes, unused)
+        cut.compile(group.size, &group.rule)
+        group.cut = <PyObject*>cut
+        if self.partial_axes:
+            group.partial = holds_terms(cut, self.partial_axes)
+        if not group.partial:
+            self.geometry.replica_count *= group.size // group.rule.pieces
+        self.geometry.repeats |= group.rule.uneven == REPEAT
+        self.geometry.pads |= group.rule.uneven == PAD
+        return group
+
+    cdef CompiledLayout with_terms(self, tuple partial, tuple kept):
+        """The same cuts, with other axes for the partial values."""
+        if not kept and partial == self.partial_axes:
+            return self
+        cdef CompiledLayout other = CompiledLayout.__new__(CompiledLayout)
+        other.compile(self.mesh, self.dims, self.flat, self.index, partial, kept)
+        return other

@@ -1,1 +1,1 @@
-# Compiled code alone uses this module; see groups.pxd.
+# Compiled code alone uses this module; see sets.pxd.

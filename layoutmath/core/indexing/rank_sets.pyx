@@ -1,67 +1,81 @@
-"""Regular sets of mesh positions, such as the holders of a cell: numbered, searched and intersected by arithmetic."""
+"""Regular sets of mesh positions, such as the replicas of a tile: numbered, searched and intersected by arithmetic."""
 
 from libc.stdint cimport INT64_MAX, int64_t
 
 from layoutmath.core.checks cimport gcd, mul_overflows
-from layoutmath.core.indexing.geometry cimport Slot, coordinate_at, position_for
+from layoutmath.core.indexing.geometry cimport AxisGroup, coordinate_at, position_for
 from layoutmath.core.indexing.vectors cimport count_below
 
 
-cdef inline int64_t moved(const Group* group, const Digit* digit, int64_t position, int64_t value) noexcept nogil:
-    cdef const Slot* slot = &group.geometry.slots[digit.slot]
+cdef inline int64_t moved(const RankSet* ranks, const Digit* digit, int64_t position, int64_t value) noexcept nogil:
+    cdef const AxisGroup* group = &ranks.geometry.groups[digit.group]
     cdef int64_t coordinate
-    if slot.axis_count == 1:
-        return position + value * digit.step * slot.axes[0].stride
-    coordinate = coordinate_at(slot, position)
-    return position - position_for(slot, coordinate) + position_for(slot, coordinate + value * digit.step)
+    if group.axis_count == 1:
+        return position + value * digit.step * group.axes[0].stride
+    coordinate = coordinate_at(group, position)
+    return position - position_for(group, coordinate) + position_for(group, coordinate + value * digit.step)
 
 
-cdef int64_t member(const Group* group, int64_t number) noexcept nogil:
+cdef int64_t member(const RankSet* ranks, int64_t number) noexcept nogil:
     """The position that has this number."""
-    cdef int64_t position = group.origin
+    cdef int64_t position = ranks.origin
     cdef int i
-    if group.listed != NULL:
-        return group.listed[number]
-    for i in range(group.digit_count - 1, -1, -1):
-        position = moved(group, &group.digits[i], position, number % group.digits[i].count)
-        number //= group.digits[i].count
+    if ranks.listed != NULL:
+        return ranks.listed[number]
+    for i in range(ranks.digit_count - 1, -1, -1):
+        position = moved(ranks, &ranks.digits[i], position, number % ranks.digits[i].count)
+        number //= ranks.digits[i].count
     return position
 
 
-cdef int64_t number_of(const Group* group, int64_t position) noexcept nogil:
+cdef int64_t number_of(const RankSet* ranks, int64_t position) noexcept nogil:
     """The inverse of `member`, or -1 for a position outside the group, such as -1."""
     cdef const Digit* digit
     cdef int64_t number = 0, value
     cdef int i
     if position < 0:
         return -1
-    if group.listed != NULL:
-        number = count_below(group.listed, group.size, position)
-        return number if number < group.size and group.listed[number] == position else -1
-    for i in range(group.digit_count):
-        digit = &group.digits[i]
-        value = coordinate_at(&group.geometry.slots[digit.slot], position) // digit.step % digit.count
+    if ranks.listed != NULL:
+        number = count_below(ranks.listed, ranks.size, position)
+        return number if number < ranks.size and ranks.listed[number] == position else -1
+    for i in range(ranks.digit_count):
+        digit = &ranks.digits[i]
+        value = coordinate_at(&ranks.geometry.groups[digit.group], position) // digit.step % digit.count
         number = number * digit.count + value
-        position = moved(group, digit, position, -value)
-    return number if position == group.origin else -1
+        position = moved(ranks, digit, position, -value)
+    return number if position == ranks.origin else -1
 
 
-cdef bint follows_axes(const Group* group) noexcept nogil:
-    """Whether the group is a lattice of positions. It is not if a digit cuts across a slot's scattered axes."""
+cdef int64_t digits_at(const RankSet* ranks, int64_t position) noexcept nogil:
+    """The number of the member that agrees with `position` in all the set's digits."""
     cdef const Digit* digit
-    cdef const Slot* slot
+    cdef int64_t number = 0
+    cdef int i
+    if ranks.listed != NULL:
+        return number_of(ranks, position)
+    for i in range(ranks.digit_count):
+        digit = &ranks.digits[i]
+        number *= digit.count
+        number += coordinate_at(&ranks.geometry.groups[digit.group], position) // digit.step % digit.count
+    return number
+
+
+cdef bint follows_axes(const RankSet* ranks) noexcept nogil:
+    """Whether the group is a lattice of positions. It is not if a digit cuts across a group's scattered axes."""
+    cdef const Digit* digit
+    cdef const AxisGroup* group
     cdef int64_t weight, edge
     cdef int i, axis, end
-    for i in range(group.digit_count):
-        digit = &group.digits[i]
-        slot, weight = &group.geometry.slots[digit.slot], 1
-        for axis in range(slot.axis_count - 1, 0, -1):
-            weight *= slot.axes[axis].size
+    for i in range(ranks.digit_count):
+        digit = &ranks.digits[i]
+        group, weight = &ranks.geometry.groups[digit.group], 1
+        for axis in range(group.axis_count - 1, 0, -1):
+            weight *= group.axes[axis].size
             for end in range(2):
                 edge = digit.step * digit.count if end else digit.step
                 if max(edge, weight) % min(edge, weight):
                     return False
-    return group.listed == NULL
+    return ranks.listed == NULL
 
 
 cdef void add_level(Lattice* lattice, int64_t stride, int64_t count) noexcept nogil:
@@ -88,33 +102,33 @@ cdef void close_lattice(Lattice* lattice) noexcept nogil:
         lattice.extents[i] = (lattice.counts[i] - 1) * lattice.strides[i] + lattice.extents[i + 1]
 
 
-cdef void list_levels(const Group* group, int64_t step, Lattice* levels) noexcept nogil:
+cdef void list_levels(const RankSet* ranks, int64_t step, Lattice* levels) noexcept nogil:
     """The group's digits as strides, still in the group's order: one for each axis that a digit spans."""
     cdef const Digit* digit
-    cdef const Slot* slot
+    cdef const AxisGroup* group
     cdef int64_t weight, low, high
     cdef int i, axis
     levels.levels = 0
-    for i in range(group.digit_count):
-        digit = &group.digits[i]
-        slot = &group.geometry.slots[digit.slot]
-        weight = slot.size
-        for axis in range(slot.axis_count):
+    for i in range(ranks.digit_count):
+        digit = &ranks.digits[i]
+        group = &ranks.geometry.groups[digit.group]
+        weight = group.size
+        for axis in range(group.axis_count):
             high = min(digit.step * digit.count, weight)
-            weight //= slot.axes[axis].size
+            weight //= group.axes[axis].size
             low = max(digit.step, weight)
             if low < high:
-                levels.strides[levels.levels] = low // weight * slot.axes[axis].stride * step
+                levels.strides[levels.levels] = low // weight * group.axes[axis].stride * step
                 levels.counts[levels.levels] = high // low
                 levels.levels += 1
 
 
-cdef void to_lattice(const Group* group, int64_t first, int64_t step, Lattice* lattice) noexcept nogil:
+cdef void to_lattice(const RankSet* ranks, int64_t first, int64_t step, Lattice* lattice) noexcept nogil:
     """The integers first + step * position, for a group that follows its axes and a positive step."""
     cdef Lattice levels
     cdef int i
-    list_levels(group, step, &levels)
-    lattice.origin, lattice.levels = first + step * group.origin, 0
+    list_levels(ranks, step, &levels)
+    lattice.origin, lattice.levels = first + step * ranks.origin, 0
     for i in range(levels.levels):
         add_level(lattice, levels.strides[i], levels.counts[i])
     close_lattice(lattice)
@@ -152,16 +166,16 @@ cdef int64_t count_common(Block a, Block b, int64_t start, int64_t stop) noexcep
 
 
 cdef int64_t common_before(
-    const Group* group, int64_t first, int64_t step, int64_t number, const Lattice* other
+    const RankSet* ranks, int64_t first, int64_t step, int64_t number, const Lattice* other
 ) noexcept nogil:
     """How many of the members numbered below `number`, taken as in `to_lattice`, are in `other`.
 
     Those members are one lattice for each digit: the digits before it as in `number`, itself less, the rest free.
     """
     cdef Lattice levels, below
-    cdef int64_t origin = first + step * group.origin, weight = group.size, total = 0, value
+    cdef int64_t origin = first + step * ranks.origin, weight = ranks.size, total = 0, value
     cdef int i, k
-    list_levels(group, step, &levels)
+    list_levels(ranks, step, &levels)
     if levels.levels == 0:
         levels.levels, levels.strides[0], levels.counts[0] = 1, 1, 1
     for i in range(levels.levels):

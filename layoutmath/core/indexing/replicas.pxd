@@ -3,4 +3,4 @@ from libc.stdint cimport int64_t
 from layoutmath.core.indexing.geometry cimport Geometry
 
 
-cdef list copy_positions(const Geometry* geometry, const int64_t* shape, int ndim, int64_t position)
+cdef list replica_positions(const Geometry* geometry, const int64_t* shape, int ndim, int64_t position)

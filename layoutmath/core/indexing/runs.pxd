@@ -9,32 +9,32 @@ cdef struct Run:
     int64_t x, y, length, count, x_stride, y_stride
 
 
-# A stack of runs. It moves when it grows, so a list of runs on it is a Span, not a pointer.
+# A stack of runs. It moves when it grows, so a list of runs on it is a RunList, not a pointer.
 cdef struct Runs:
     Run* at
     Py_ssize_t size, capacity
 
 
-cdef struct Span:
+cdef struct RunList:
     Py_ssize_t start, stop
 
 
-cdef enum Side:
+cdef enum Space:
     X, Y
 
 
 cdef int match_strided(Runs* out, Run a, Run b) except -1 nogil
-cdef int match_all(Runs* out, const Runs* first, Span a, Span b, Side side) except -1 nogil
-cdef int clip(Runs* runs, Span* span, Side side, int64_t start, int64_t stop) except -1 nogil
+cdef int match_all(Runs* out, const Runs* first, RunList a, RunList b, Space space) except -1 nogil
+cdef int clip(Runs* runs, RunList* span, Space space, int64_t start, int64_t stop) except -1 nogil
 
 
 cdef inline Run interval(int64_t x, int64_t y, int64_t length) noexcept nogil:
     return Run(x, y, length, 1, length, length)
 
 
-cdef inline Run facing(Run run, Side side) noexcept nogil:
+cdef inline Run facing(Run run, Space space) noexcept nogil:
     """The run with that side as its x."""
-    if side == X:
+    if space == X:
         return run
     return Run(run.y, run.x, run.length, run.count, run.y_stride, run.x_stride)
 
@@ -55,25 +55,25 @@ cdef inline int push_run(Runs* runs, Run run) except -1 nogil:
     return 0
 
 
-cdef inline int match_pair(Runs* out, const Run* a, const Run* b, Side side) except -1 nogil:
+cdef inline int match_pair(Runs* out, const Run* a, const Run* b, Space space) except -1 nogil:
     """Where `a` and `b` share an index on `side`, pair their other two: `a`'s becomes x and `b`'s becomes y."""
     if a.count > 1 or b.count > 1:
-        return match_strided(out, facing(a[0], side), facing(b[0], side))
-    cdef int64_t lead = b.x - a.x if side == X else b.y - a.y
+        return match_strided(out, facing(a[0], space), facing(b[0], space))
+    cdef int64_t lead = b.x - a.x if space == X else b.y - a.y
     cdef int64_t into_a = max(lead, 0), into_b = max(-lead, 0)
     cdef int64_t length = min(a.length - into_a, b.length - into_b)
     if length > 0:
-        push_run(out, interval((a.y if side == X else a.x) + into_a, (b.y if side == X else b.x) + into_b, length))
+        push_run(out, interval((a.y if space == X else a.x) + into_a, (b.y if space == X else b.x) + into_b, length))
     return 0
 
 
-cdef inline int match(Runs* out, Span* result, const Runs* first, Span a, Span b, Side side) except -1 nogil:
+cdef inline int match(Runs* out, RunList* result, const Runs* first, RunList a, RunList b, Space space) except -1 nogil:
     """Match the list `a` of `first` with the list `b` of `out` on `side`. This both composes and intersects."""
     result.start = out.size
     if a.stop - a.start == 1 and b.stop - b.start == 1:
-        match_pair(out, &first.at[a.start], &out.at[b.start], side)
+        match_pair(out, &first.at[a.start], &out.at[b.start], space)
     else:
-        match_all(out, first, a, b, side)
+        match_all(out, first, a, b, space)
     result.stop = out.size
     return 0
 
@@ -90,11 +90,11 @@ cdef inline int64_t next_in_run(const Run* run, int64_t x) noexcept nogil:
     return run.x + (block + 1) * run.x_stride if block + 1 < run.count else INT64_MAX
 
 
-cdef inline int64_t next_in_span(const Runs* runs, Span span, Side side, int64_t index) noexcept nogil:
+cdef inline int64_t next_in_list(const Runs* runs, RunList span, Space space, int64_t index) noexcept nogil:
     cdef int64_t least = INT64_MAX
     cdef Run run
     cdef Py_ssize_t i
     for i in range(span.start, span.stop):
-        run = facing(runs.at[i], side)
+        run = facing(runs.at[i], space)
         least = min(least, next_in_run(&run, index))
     return least

@@ -6,12 +6,8 @@ the sender's with the receiver's. `match` makes each of these from the one befor
 
 from libc.stdint cimport int64_t
 
-from layoutmath.core.checks cimport ceil_div, gcd, mul_overflows
+from layoutmath.core.checks cimport ceil_div, floor_div, gcd, mul_overflows
 from layoutmath.core.indexing.vectors cimport MAX_ITEMS, refuse_size
-
-
-cdef inline int64_t floor_div(int64_t a, int64_t b) noexcept nogil:
-    return a // b if a >= 0 else -ceil_div(-a, b)
 
 
 cdef inline int64_t end_of(const Run* run) noexcept nogil:
@@ -52,30 +48,30 @@ cdef int clip_run(Run run, int64_t start, int64_t stop, Run* out) noexcept nogil
     return count
 
 
-cdef int clip(Runs* runs, Span* span, Side side, int64_t start, int64_t stop) except -1 nogil:
+cdef int clip(Runs* runs, RunList* span, Space space, int64_t start, int64_t stop) except -1 nogil:
     """Point `span` at a copy of its runs that keeps only the indices [start, stop) of that side."""
     cdef Run kept[3]
     cdef Py_ssize_t i, top = runs.size
     cdef int k
     for i in range(span.start, span.stop):
-        for k in range(clip_run(facing(runs.at[i], side), start, stop, kept)):
-            push_run(runs, facing(kept[k], side))
-    span[0] = Span(top, runs.size)
+        for k in range(clip_run(facing(runs.at[i], space), start, stop, kept)):
+            push_run(runs, facing(kept[k], space))
+    span[0] = RunList(top, runs.size)
     return 0
 
 
-cdef int match_all(Runs* out, const Runs* first, Span a, Span b, Side side) except -1 nogil:
+cdef int match_all(Runs* out, const Runs* first, RunList a, RunList b, Space space) except -1 nogil:
     cdef Py_ssize_t i, k
     if (a.stop - a.start) * (b.stop - b.start) > 32 * MAX_ITEMS:
         refuse_size()
     for i in range(a.start, a.stop):
         for k in range(b.start, b.stop):
-            match_pair(out, &first.at[i], &out.at[k], side)
+            match_pair(out, &first.at[i], &out.at[k], space)
     return 0
 
 
 cdef int match_blocks(
-    Runs* out, const Run* coarse, const Run* fine, int64_t first, int64_t stop, Side side
+    Runs* out, const Run* coarse, const Run* fine, int64_t first, int64_t stop, Space space
 ) except -1 nogil:
     """Clip `fine` to each of the blocks [first, stop) of `coarse`, whose ys go to `side` of the result."""
     cdef Run kept[3]
@@ -85,12 +81,12 @@ cdef int match_blocks(
         x, y = coarse.x + block * coarse.x_stride, coarse.y + block * coarse.y_stride
         for k in range(clip_run(fine[0], x, x + coarse.length, kept)):
             kept[k].x = y + (kept[k].x - x)
-            push_run(out, facing(kept[k], side))
+            push_run(out, facing(kept[k], space))
     return 0
 
 
 cdef int match_periods(
-    Runs* out, const Run* coarse, const Run* fine, int64_t first, int64_t period, Side side
+    Runs* out, const Run* coarse, const Run* fine, int64_t first, int64_t period, Space space
 ) except -1 nogil:
     """The two runs meet alike every `period` indices, so each meeting in one period starts one strided run."""
     cdef int64_t coarse_step = period // coarse.x_stride, fine_step = period // fine.x_stride
@@ -112,7 +108,7 @@ cdef int match_periods(
                 count,
                 coarse_step * coarse.y_stride if count > 1 else 0,
                 fine_step * fine.y_stride if count > 1 else 0,
-            ), side))
+            ), space))
     return 0
 
 
@@ -121,7 +117,7 @@ cdef int match_strided(Runs* out, Run a, Run b) except -1 nogil:
     cdef bint a_is_coarse = a.count == 1 or (b.count > 1 and a.x_stride >= b.x_stride)
     cdef Run* coarse = &a if a_is_coarse else &b
     cdef Run* fine = &b if a_is_coarse else &a
-    cdef Side side = X if a_is_coarse else Y
+    cdef Space space = X if a_is_coarse else Y
     cdef int64_t start = max(a.x, b.x), stop = min(end_of(&a), end_of(&b))
     if start >= stop:
         return 0
@@ -133,5 +129,5 @@ cdef int match_strided(Runs* out, Run a, Run b) except -1 nogil:
     if (meetings if periodic else last - first) > MAX_ITEMS:
         refuse_size()
     if periodic:
-        return match_periods(out, coarse, fine, first, blocks_per_period * coarse.x_stride, side)
-    return match_blocks(out, coarse, fine, first, last + 1, side)
+        return match_periods(out, coarse, fine, first, blocks_per_period * coarse.x_stride, space)
+    return match_blocks(out, coarse, fine, first, last + 1, space)

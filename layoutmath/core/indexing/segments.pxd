@@ -1,16 +1,16 @@
 from libc.stdint cimport int64_t
 
 from layoutmath.core.indexing.geometry cimport Geometry
-from layoutmath.core.indexing.runs cimport Runs, Span
+from layoutmath.core.indexing.runs cimport RunList, Runs
 from layoutmath.core.indexing.vectors cimport Ints
 
 
-# Some indices of one dim that have the same holders, as far as that dim's cuts decide.
-cdef struct Strand:
-    Span runs  # x in the holders' block, y in the tensor
-    Span wanted  # x in the holders' block: the part that was asked for. Only filled for a flat layout.
-    int64_t length  # of the holders' block in this dim, with its padding
-    int64_t position  # what the first holder's coordinates add to its position
+# Some indices of one dim that have the same replicas, as far as that dim's cuts decide.
+cdef struct Segment:
+    RunList runs  # x in the replicas' block, y in the tensor
+    RunList wanted  # x in the replicas' block: the part that was asked for. Only filled for a flat layout.
+    int64_t length  # of the replicas' block in this dim, with its padding
+    int64_t position  # what the first replica's coordinates add to its position
     Py_ssize_t repeats  # where Scratch.repeats has a Section.repeat for each cut, if Geometry.repeats
 
 
@@ -23,13 +23,14 @@ cdef struct Scratch:
     Runs runs
     Runs piece
     Ints repeats
-    Strand* strands
-    Py_ssize_t strand_count, strand_capacity
+    Segment* segments
+    Py_ssize_t segment_count, segment_capacity
     Key* keys
     Py_ssize_t key_count, key_capacity
 
 
 cdef Scratch new_scratch() noexcept nogil
 cdef void free_scratch(Scratch* scratch) noexcept nogil
-cdef int own_strands(Scratch* scratch, const Geometry* geometry, int dim, int64_t n, int64_t position) except -1 nogil
-cdef int touched_strands(Scratch* scratch, const Geometry* geometry, int dim, int64_t n, Span wanted) except -1 nogil
+cdef int push_segments(
+    Scratch* scratch, const Geometry* geometry, int dim, int64_t n, int64_t own, RunList wanted, bint ghosts
+) except -1 nogil

@@ -1,1 +1,1 @@
-# Compiled code alone uses this module; see strands.pxd.
+# Compiled code alone uses this module; see segments.pxd.

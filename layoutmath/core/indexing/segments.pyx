@@ -9,9 +9,10 @@ from libc.string cimport memset
 
 from layoutmath.core.checks cimport gcd, mul_overflows
 from layoutmath.core.indexing.division cimport (
-    PAD, Division, Section, divide, section_of, share_of, stretch_at, stretch_start,
+    PAD, Division, Section, divide, first_piece_of, piece_length, section_of, share_of, stretch_at, stretch_start,
 )
-from layoutmath.core.indexing.geometry cimport MAX_SLOTS, Dim, Slot, dim_of, piece_at, position_for
+from layoutmath.core.indexing.geometry cimport MAX_AXIS_GROUPS, AxisGroup, Dim, Order, dim_of, piece_at, position_for
+from layoutmath.core.indexing.halos cimport Frame, visit_frames
 from layoutmath.core.indexing.runs cimport X, Y, Run, interval, match, next_in_run, push_run
 from layoutmath.core.indexing.vectors cimport grow, push_int
 
@@ -21,7 +22,7 @@ cdef struct Search:
     const Geometry* geometry
     const Dim* dim
     int64_t own  # the position whose pieces to follow, or -1 to follow the wanted indices
-    int64_t repeat[MAX_SLOTS]
+    int64_t repeat[MAX_AXIS_GROUPS]
 
 
 cdef Scratch new_scratch() noexcept nogil:
@@ -34,7 +35,7 @@ cdef void free_scratch(Scratch* scratch) noexcept nogil:
     free(scratch.runs.at)
     free(scratch.piece.at)
     free(scratch.repeats.at)
-    free(scratch.strands)
+    free(scratch.segments)
     free(scratch.keys)
 
 
@@ -82,7 +83,7 @@ cdef int push_touched(Scratch* scratch, const Division* division, Run run) excep
     while x < stop and x - unbroken_since < section.length:
         offset = x - section.start if section.count == 1 else (x - section.start) % section.length
         stretch = stretch_at(division, offset)
-        push_key(scratch, stretch * section.repeat, section.repeat)
+        push_key(scratch, first_piece_of(division, stretch), section.repeat)
         after = x - offset + stretch_start(division, stretch + 1)
         x = next_in_run(&run, after)
         if x != after:
@@ -103,47 +104,47 @@ cdef inline int64_t load_piece(Runs* runs, Division* division, Key key) except -
             if share and section.repeat == key.repeat:
                 push_run(runs, Run(section.start + start, length, share, section.count, section.length, share))
             length += section.count * share
-    return division.section.share if division.rule.uneven == PAD else length
+    return piece_length(division, key.piece) if division.rule.uneven == PAD else length
 
 
-cdef inline int push_strand(Search* search, const Strand* found) except -1 nogil:
+cdef inline int push_segment(Search* search, const Segment* found) except -1 nogil:
     cdef Scratch* scratch = search.scratch
     cdef int level
-    if scratch.strand_count == scratch.strand_capacity:
-        grow(&scratch.strands, &scratch.strand_capacity, scratch.strand_count + 1, sizeof(Strand))
-    cdef Strand* strand = &scratch.strands[scratch.strand_count]
-    scratch.strand_count += 1
-    strand[0] = found[0]
-    strand.repeats = scratch.repeats.size
+    if scratch.segment_count == scratch.segment_capacity:
+        grow(&scratch.segments, &scratch.segment_capacity, scratch.segment_count + 1, sizeof(Segment))
+    cdef Segment* segment = &scratch.segments[scratch.segment_count]
+    scratch.segment_count += 1
+    segment[0] = found[0]
+    segment.repeats = scratch.repeats.size
     if search.geometry.repeats:
-        for level in range(search.dim.first_slot, search.dim.stop_slot):
+        for level in range(search.dim.first_group, search.dim.stop_group):
             push_int(&scratch.repeats, search.repeat[level])
     return 0
 
 
-cdef inline int reserve(Scratch* scratch, Py_ssize_t strands) except -1 nogil:
-    """Grow once for this many more strands, rather than step by step."""
-    if scratch.strand_count + strands > scratch.strand_capacity:
-        grow(&scratch.strands, &scratch.strand_capacity, scratch.strand_count + strands + 16, sizeof(Strand))
-    if scratch.runs.size + strands > scratch.runs.capacity:
-        grow(&scratch.runs.at, &scratch.runs.capacity, scratch.runs.size + strands + 16, sizeof(Run))
+cdef inline int reserve(Scratch* scratch, Py_ssize_t segments) except -1 nogil:
+    """Grow once for this many more segments, rather than step by step."""
+    if scratch.segment_count + segments > scratch.segment_capacity:
+        grow(&scratch.segments, &scratch.segment_capacity, scratch.segment_count + segments + 16, sizeof(Segment))
+    if scratch.runs.size + segments > scratch.runs.capacity:
+        grow(&scratch.runs.at, &scratch.runs.capacity, scratch.runs.size + segments + 16, sizeof(Run))
     return 0
 
 
-cdef int descend(Search* search, int level, const Strand* whole) except -1 nogil:
-    """Apply the cut in slot `level` to what the earlier cuts left, and go on into each piece that matters."""
+cdef int descend(Search* search, int level, const Segment* whole) except -1 nogil:
+    """Apply the cut in group `level` to what the earlier cuts left, and go on into each piece that matters."""
     cdef Scratch* scratch = search.scratch
-    cdef const Slot* slot = &search.geometry.slots[level]
-    cdef Division division = divide(&slot.rule, whole.length)
-    cdef bint last = level + 1 == search.dim.stop_slot
+    cdef const AxisGroup* group = &search.geometry.groups[level]
+    cdef Division division = divide(&group.rule, whole.length)
+    cdef bint last = level + 1 == search.dim.stop_group
     cdef bint keep_wanted = search.own < 0 and (not last or search.geometry.flat >= 0)
     cdef Py_ssize_t i, top = scratch.key_count
     cdef const Section* section
-    cdef Strand part = whole[0]
-    cdef int64_t piece = piece_at(slot, search.own) if search.own >= 0 else 0
+    cdef Segment part = whole[0]
+    cdef int64_t piece = piece_at(group, search.own) if search.own >= 0 else 0
     cdef Key key
     cdef int index
-    for index in range(slot.rule.sections):
+    for index in range(group.rule.sections):
         section = section_of(&division, index)
         if section.count and search.own >= 0:
             push_key(scratch, piece - piece % section.repeat, section.repeat)
@@ -156,51 +157,72 @@ cdef int descend(Search* search, int level, const Strand* whole) except -1 nogil
     for i in range(top, scratch.key_count):
         key = scratch.keys[i]
         part.length = load_piece(&scratch.piece, &division, key)
-        match(&scratch.runs, &part.runs, &scratch.piece, Span(0, scratch.piece.size), whole.runs, X)
+        match(&scratch.runs, &part.runs, &scratch.piece, RunList(0, scratch.piece.size), whole.runs, X)
         if part.runs.start == part.runs.stop:
             continue
         if keep_wanted:
-            match(&scratch.runs, &part.wanted, &scratch.piece, Span(0, scratch.piece.size), whole.wanted, X)
-        part.position = whole.position + position_for(slot, key.piece)
+            match(&scratch.runs, &part.wanted, &scratch.piece, RunList(0, scratch.piece.size), whole.wanted, X)
+        part.position = whole.position + position_for(group, key.piece)
         search.repeat[level] = key.repeat
         if last:
-            push_strand(search, &part)
+            push_segment(search, &part)
         else:
             descend(search, level + 1, &part)
     scratch.key_count = top
     return 0
 
 
-cdef int search_dim(
-    Scratch* scratch, const Geometry* geometry, int dim, int64_t n, int64_t own, Span wanted
+cdef int push_order(Runs* runs, const Order* order, int64_t n) except -1 nogil:
+    """Pair each place of a reordered dim with its index in the tensor. The runs stride over groups, or over blocks."""
+    cdef int64_t block = n // order.blocks, group = block // order.groups
+    cdef int64_t x, y, length, i
+    cdef int part
+    for part in range(order.parts):
+        x, y = order.bounds[part] // order.groups, order.bounds[part]
+        length = (order.bounds[part + 1] - y) // order.groups
+        if length == 0:
+            continue
+        if order.blocks <= order.groups:
+            for i in range(order.blocks):
+                push_run(runs, Run(x + i * block, y + i * block, length, order.groups, group, length))
+        else:
+            for i in range(order.groups):
+                push_run(runs, Run(x + i * group, y + i * length, length, order.blocks, block, block))
+    return 0
+
+
+cdef int push_framed(void* context, const Frame* frame) except -1 nogil:
+    cdef Search* search = <Search*>context
+    cdef Segment segment = Segment(frame.runs, RunList(0, 0), frame.length, frame.position, 0)
+    cdef int level
+    for level in range(search.dim.first_group, search.dim.stop_group):
+        search.repeat[level] = 1
+    return push_segment(search, &segment)
+
+
+cdef int push_segments(
+    Scratch* scratch, const Geometry* geometry, int dim, int64_t n, int64_t own, RunList wanted, bint ghosts
 ) except -1 nogil:
+    """Push the segments that the rank at position `own` holds; there are several only under "repeat".
+
+    If `own` is -1, push those that hold any y of `wanted`, at a cost that does not depend on the others.
+    With `ghosts`, a rank also counts as holding the elements that its ghost cells mirror.
+    """
     cdef Search search
     cdef const Dim* cuts = dim_of(geometry, dim)
-    cdef Strand whole = Strand(Span(scratch.runs.size, 0), Span(0, 0), n, 0, 0)
-    cdef int64_t start, length
-    cdef int part
+    cdef Segment whole = Segment(RunList(scratch.runs.size, 0), RunList(0, 0), n, 0, 0)
     search.scratch, search.geometry, search.dim, search.own = scratch, geometry, cuts, own
     if n == 0:
         return 0
-    if not cuts.groups:
+    if cuts.halo != NULL:
+        return visit_frames(&scratch.runs, geometry, cuts, n, own, wanted, ghosts, push_framed, &search)
+    if cuts.order.groups:
+        push_order(&scratch.runs, &cuts.order, n)
+    else:
         push_run(&scratch.runs, interval(0, 0, n))
-    for part in range(cuts.parts):
-        start, length = cuts.bounds[part], (cuts.bounds[part + 1] - cuts.bounds[part]) // cuts.groups
-        if length:
-            push_run(&scratch.runs, Run(start // cuts.groups, start, length, cuts.groups, n // cuts.groups, length))
     whole.runs.stop = scratch.runs.size
     if own < 0:
         match(&scratch.runs, &whole.wanted, &scratch.runs, whole.runs, wanted, Y)
-    if cuts.first_slot == cuts.stop_slot:
-        return push_strand(&search, &whole)
-    return descend(&search, cuts.first_slot, &whole)
-
-
-cdef int own_strands(Scratch* scratch, const Geometry* geometry, int dim, int64_t n, int64_t position) except -1 nogil:
-    """Push the strands that the rank at this position holds. There are several only under "repeat"."""
-    return search_dim(scratch, geometry, dim, n, position, Span(0, 0))
-
-
-cdef int touched_strands(Scratch* scratch, const Geometry* geometry, int dim, int64_t n, Span wanted) except -1 nogil:
-    """Push the strands that hold any y of `wanted`, at a cost that does not depend on the others."""
-    return search_dim(scratch, geometry, dim, n, -1, wanted)
+    if cuts.first_group == cuts.stop_group:
+        return push_segment(&search, &whole)
+    return descend(&search, cuts.first_group, &whole)

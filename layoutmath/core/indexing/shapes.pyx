@@ -7,13 +7,13 @@ so every call can afford to check the next cut against each of them.
 from libc.stdint cimport int64_t
 from libc.stdlib cimport free
 
-from layoutmath.core.indexing.box_index cimport box_at
 from layoutmath.core.checks cimport MAX_DIMS, MAX_SIZE, checked_product, int_tuple, mul_overflows
 from layoutmath.core.cuts cimport Cut
+from layoutmath.core.indexing.box_index cimport box_at
 from layoutmath.core.indexing.division cimport (
-    ERROR, PARTS, REPEAT, SIZES, Division, Rule, Section, divide, fits, piece_length, section_of, stretch_at,
+    ERROR, PAD, PARTS, REPEAT, SIZES, Division, Rule, Section, divide, fits, piece_length, section_of, stretch_at,
 )
-from layoutmath.core.indexing.geometry cimport Dim, Slot, dim_of, piece_at
+from layoutmath.core.indexing.geometry cimport AxisGroup, Dim, dim_of, ghost_count, piece_at
 from layoutmath.core.indexing.vectors cimport MAX_ITEMS, Ints, push_int, refuse_size, sort_unique
 
 from layoutmath.errors import LayoutError
@@ -25,13 +25,13 @@ cdef struct Tensor:
     int ndim
 
 
-cdef int check_fit(const Tensor* tensor, int dim, const Slot* slot, int64_t n) except -1 nogil:
+cdef int check_fit(const Tensor* tensor, int dim, const AxisGroup* group, int64_t n) except -1 nogil:
     """`dim` is -1 for the flat cut."""
-    if fits(&slot.rule, n):
+    if fits(&group.rule, n):
         return 0
     with gil:
         what = "the flattened block" if dim < 0 else f"dim {dim}" if n == tensor.shape[dim] else f"a piece of dim {dim}"
-        reason = (<Cut>slot.cut).refusal(n, slot.rule.pieces)
+        reason = (<Cut>group.cut).refusal(n, group.rule.pieces)
         raise LayoutError(f"cannot cut {what} of shape {int_tuple(tensor.shape, tensor.ndim)}: {reason}")
 
 
@@ -49,7 +49,8 @@ cdef int push_piece_lengths(Ints* lengths, const Rule* rule, int64_t n) except -
     cdef Division division = divide(rule, n)
     cdef const Section* section
     cdef Py_ssize_t i, top = lengths.size
-    cdef int64_t last
+    cdef int64_t last, stretch
+    cdef int64_t changes[3]
     if rule.kind == SIZES:
         for i in range(rule.distinct_count):
             push_int(lengths, rule.distinct[i])
@@ -59,27 +60,43 @@ cdef int push_piece_lengths(Ints* lengths, const Rule* rule, int64_t n) except -
         section = section_of(&division, <int>i)
         if section.count:
             last = stretch_at(&division, section.length - 1)
-            push_int(lengths, section.longer)
-            push_int(lengths, last)
-            push_int(lengths, min(last + 1, rule.pieces - 1))
+            changes = [section.longer, last, last + 1]
+            for stretch in changes:
+                push_int(lengths, min(rule.pieces - stretch if section.backwards else stretch, rule.pieces - 1))
     sort_unique(lengths, top)
     for i in range(top, lengths.size):
         lengths.at[i] = piece_length(&division, lengths.at[i])
     return 0
 
 
+cdef int64_t common_length(const Rule* rule, int64_t n) except -2 nogil:
+    """The length that all pieces of `n` have, or VARIES. It is VARIES too if `n` is."""
+    cdef Ints lengths = Ints(NULL, 0, 0)
+    cdef Division division = divide(rule, n)
+    if n == VARIES:
+        return VARIES
+    if rule.uneven in (ERROR, REPEAT, PAD):
+        return piece_length(&division, 0)
+    try:
+        push_piece_lengths(&lengths, rule, n)
+        sort_unique(&lengths, 0)
+        return lengths.at[0] if lengths.size == 1 else VARIES
+    finally:
+        free(lengths.at)
+
+
 cdef int push_block_lengths(Ints* lengths, const Tensor* tensor, int dim) except -1 nogil:
     """Check a dim's cuts, and push the distinct lengths that they leave, ascending."""
     cdef const Dim* cuts = dim_of(tensor.geometry, dim)
-    cdef const Slot* slot
+    cdef const AxisGroup* group
     cdef Py_ssize_t i, top, start = lengths.size
     cdef int level
     push_int(lengths, tensor.shape[dim])
-    for level in range(cuts.first_slot, cuts.stop_slot):
-        slot, top = &tensor.geometry.slots[level], lengths.size
+    for level in range(cuts.first_group, cuts.stop_group):
+        group, top = &tensor.geometry.groups[level], lengths.size
         for i in range(start, top):
-            check_fit(tensor, dim, slot, lengths.at[i])
-            push_piece_lengths(lengths, &slot.rule, lengths.at[i])
+            check_fit(tensor, dim, group, lengths.at[i])
+            push_piece_lengths(lengths, &group.rule, lengths.at[i])
         keep_from(lengths, start, top)
     return 0
 
@@ -97,7 +114,7 @@ cdef int check_product(const int64_t* lengths, int ndim, bint padded) except -1 
 cdef int check_blocks(Ints* sizes, const Tensor* tensor, bint as_whole) except -1 nogil:
     """Check every cut against every distinct length. With `as_whole`, also each block's size, and the flat cut."""
     cdef const Geometry* geometry = tensor.geometry
-    cdef const Slot* flat = &geometry.slots[geometry.flat] if geometry.flat >= 0 else NULL
+    cdef const AxisGroup* flat = &geometry.groups[geometry.flat] if geometry.flat >= 0 else NULL
     cdef bint every_size = flat != NULL and (flat.rule.uneven in (ERROR, REPEAT) or flat.rule.kind in (SIZES, PARTS))
     cdef int64_t longest[MAX_DIMS]
     cdef Py_ssize_t i, k, known, top
@@ -107,7 +124,7 @@ cdef int check_blocks(Ints* sizes, const Tensor* tensor, bint as_whole) except -
         known = sizes.size
         push_block_lengths(sizes, tensor, dim)
         top = sizes.size
-        longest[dim] = sizes.at[top - 1]
+        longest[dim] = sizes.at[top - 1] + ghost_count(dim_of(geometry, dim))
         if not as_whole:
             sizes.size = known
             continue
@@ -152,7 +169,7 @@ cdef int check_shape(const Geometry* geometry, const int64_t* shape, int ndim) e
     cdef Tensor tensor = Tensor(geometry, shape, ndim)
     cdef bint uneven_inside = False
     cdef const Dim* cuts
-    cdef const Slot* slot
+    cdef const AxisGroup* group
     cdef Division division
     cdef int64_t n
     cdef int dim, level
@@ -165,22 +182,26 @@ cdef int check_shape(const Geometry* geometry, const int64_t* shape, int ndim) e
             )
     for dim in range(geometry.ndim):
         cuts, n = &geometry.dims[dim], shape[dim]
-        if cuts.groups and cuts.bounds[cuts.parts] != n:
+        if cuts.order.groups and cuts.order.blocks * cuts.order.bounds[cuts.order.parts] != n:
             with gil:
+                blocks = f" in each of {cuts.order.blocks} blocks" if cuts.order.blocks > 1 else ""
                 raise LayoutError(
-                    f"cannot interleave dim {dim} of shape {int_tuple(shape, ndim)}:"
-                    f" the parts sum to {cuts.bounds[cuts.parts]}, not to the length {n}; make them agree"
+                    f"cannot interleave dim {dim} of shape {int_tuple(shape, ndim)}: the parts sum to"
+                    f" {cuts.order.bounds[cuts.order.parts]}{blocks}, not to the length {n}; make them agree"
                 )
+        if cuts.halo != NULL and n > MAX_SIZE // 4:
+            with gil:
+                raise LayoutError(f"dim {dim} has length {n}, but with halo= the limit is 2**60")
         # While the cuts are even there is one length to follow, which needs no memory.
-        for level in range(cuts.first_slot, cuts.stop_slot):
-            slot = &geometry.slots[level]
-            check_fit(&tensor, dim, slot, n)
-            if level + 1 == cuts.stop_slot:
+        for level in range(cuts.first_group, cuts.stop_group):
+            group = &geometry.groups[level]
+            check_fit(&tensor, dim, group, n)
+            if level + 1 == cuts.stop_group:
                 break
-            if slot.rule.uneven not in (ERROR, REPEAT):
+            if group.rule.uneven not in (ERROR, REPEAT):
                 uneven_inside = True
                 break
-            division = divide(&slot.rule, n)
+            division = divide(&group.rule, n)
             n = piece_length(&division, 0)
     if uneven_inside or geometry.flat >= 0:
         check_thoroughly(&tensor, geometry.flat >= 0)
@@ -192,13 +213,13 @@ cdef int check_addressable(const Geometry* geometry, const int64_t* shape, int n
     cdef Tensor tensor = Tensor(geometry, shape, ndim)
     check_product(shape, ndim, False)
     check_shape(geometry, shape, ndim)
-    if geometry.pads and geometry.flat < 0:
+    if (geometry.pads or geometry.halos) and geometry.flat < 0:
         check_thoroughly(&tensor, True)
     return 0
 
 
 cdef int64_t block_length(const Geometry* geometry, int dim, int64_t n, int64_t position) noexcept nogil:
-    """The length of a dim at a position of the mesh, with its padding, before any flat cut."""
+    """The length of a dim at a position of the mesh, with its padding and ghost cells, before any flat cut."""
     cdef const Dim* cuts = dim_of(geometry, dim)
     cdef const int64_t* box
     cdef Division division
@@ -206,10 +227,10 @@ cdef int64_t block_length(const Geometry* geometry, int dim, int64_t n, int64_t 
     if geometry.tree != NULL:
         box = box_at(geometry.tree, position)
         return box[2 * dim + 1] - box[2 * dim]
-    for level in range(cuts.first_slot, cuts.stop_slot):
-        division = divide(&geometry.slots[level].rule, n)
-        n = piece_length(&division, piece_at(&geometry.slots[level], position))
-    return n
+    for level in range(cuts.first_group, cuts.stop_group):
+        division = divide(&geometry.groups[level].rule, n)
+        n = piece_length(&division, piece_at(&geometry.groups[level], position))
+    return n + ghost_count(cuts)
 
 
 cdef int shard_shape(
@@ -225,6 +246,6 @@ cdef int shard_shape(
         return ndim
     for dim in range(ndim):
         size *= out[dim]
-    division = divide(&geometry.slots[geometry.flat].rule, size)
-    out[0] = piece_length(&division, piece_at(&geometry.slots[geometry.flat], position))
+    division = divide(&geometry.groups[geometry.flat].rule, size)
+    out[0] = piece_length(&division, piece_at(&geometry.groups[geometry.flat], position))
     return 1

@@ -1,1 +1,1 @@
-# Compiled code alone uses this module; see reach.pxd.
+# Compiled code alone uses this module; see bounds.pxd.

@@ -1,1 +1,1 @@
-# Compiled code alone uses this module; see cells.pxd.
+# Compiled code alone uses this module; see tiles.pxd.

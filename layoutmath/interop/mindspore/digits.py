@@ -89,10 +89,12 @@ def _even_cuts(layout: Layout, shape: tuple[int, ...], name: str) -> Iterator[Ev
     layout.local_shape(shape, layout.mesh.ranks[0])  # refuses a shape that does not fit
     if layout.shape is not None:
         raise LayoutError(f"{name} is a table of boxes, but MindSpore only has cuts along mesh axes; use a plan")
+    if layout.partial or layout._halos:
+        raise LayoutError(f"{name} has partial values or ghost cells, which MindSpore's layouts lack; use a plan")
     local = list(shape)
     steps = [(dim, step) for dim, steps in enumerate(layout.dims) for step in steps]
     for dim, step in [*steps, *([] if layout.flat is None else [(None, layout.flat)])]:
-        if not isinstance(step, Cut):
+        if not isinstance(step, Cut) or step.zigzag:
             raise LayoutError(f"{name} has {step}, but MindSpore cannot reorder a dim; use a plan")
         if dim is None:
             dim, local = 0, [prod(local)]

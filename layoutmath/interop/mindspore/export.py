@@ -32,6 +32,8 @@ def from_layout(layout: Layout, *, shape: Sequence[int] | None = None) -> Any:
     layoutmath.errors.LayoutError: MindSpore cannot say Cut('tp', cyclic=1), on dim 0. ...
     """
     plain_cuts(layout, (), "MindSpore", _is_exact)  # refuses what no shape would let through
+    if layout.partial:
+        raise LayoutError(f"MindSpore's layouts have no partial values, such as {layout.partial}; reduce them first")
     split = _without_ways(layout)
     dims = [tuple(cut.axes[0] for cut in cuts) for cuts in plain_cuts(split, shape, "MindSpore", _is_exact)]
     if shape is not None:
@@ -74,7 +76,8 @@ def _without_ways(layout: Layout) -> Layout:
                 names.insert(0, name)
                 need //= axes[name]
             if names:
-                new_steps.append(Cut(names, **{**step._options, "ways": None}))
+                options: dict[str, Any] = {**step._options, "ways": None}
+                new_steps.append(Cut(names, **options))
     return Layout(Mesh(axes, ranks=layout.mesh.ranks), dims)
 
 

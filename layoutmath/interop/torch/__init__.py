@@ -2,8 +2,9 @@
 
     layouts     placements to cuts, and back
     model       the calls that move many tensors
-    single      those for one tensor, with reductions
+    single      those for one tensor
     shards      checks on users' tensors
+    partial_values  reduces terms as they arrive
     executor    a rank's transfers as messages within a cap on staging memory, and the loop that runs them
 
 Data is moved by tensor operations and point-to-point messages alone, so it stays on the job's device.

@@ -1,19 +1,22 @@
 """A rank's transfers as messages, and the loop that runs them with tensor operations alone.
 
-Both ends of a stream cut its boxes into the same messages. A message's turn in the waves is its number in its stream,
-and then the distance from sender to receiver.
+Both ends of a stream cut its boxes into the same messages. A message's turn in the waves is the term that it carries,
+then its number in its stream, and then the distance from sender to receiver. So terms arrive in ascending order, and
+are reduced as they come.
 """
 
-from collections import Counter
 from collections.abc import Iterator, Sequence
+from itertools import product
 from math import prod
 from typing import Any, NamedTuple
 
 import torch
 
 from layoutmath.core.values import Box
+from layoutmath.distributed import gaps
 from layoutmath.distributed.group import TorchGroup
 from layoutmath.distributed.waves import in_waves, ring_distance
+from layoutmath.interop.torch.partial_values import Total
 from layoutmath.models.plans import ModelPlan
 
 ALIGNMENT = 16  # of a piece in a message: the widest item
@@ -45,6 +48,7 @@ class Message(NamedTuple):
 
     peer: int
     receiving: bool
+    term: int
     pieces: list[tuple[BoxEnd, int, int]]
 
     @property
@@ -52,68 +56,144 @@ class Message(NamedTuple):
         return self.pieces[-1][2]
 
 
+class OwnTerm(NamedTuple):
+    """A box of partial values that a rank has itself. It waits for its turn like those that arrive."""
+
+    term: int
+    target: BoxEnd
+    source: BoxEnd
+
+
 class Executor:
     """One rank's part in a plan. At most `staging` bytes of messages are open at once, the same cap on all ranks."""
 
     def __init__(self, plan: ModelPlan, group: TorchGroup, staging: int) -> None:
-        self._group = group
-        self.received: Counter[int] = Counter()  # elements, by tensor
+        self._group, self._rank = group, group.ranks[group.rank]
+        self._plans = [plan[name] for name in plan.names]
         self._copies: list[tuple[BoxEnd, BoxEnd]] = []
+        self._staying: list[BoxEnd] = []  # the elements that a rank owns in a halo exchange
+        self._reduced = {shard.tensor for shard in plan._shards(self._rank, True) if plan[shard.name].reduce}
+        self._unfilled = _unfilled(plan, self._rank)
         limit = min(staging // 2, LARGEST_MESSAGE) // ALIGNMENT * ALIGNMENT  # a turn has a send and a receive
         itemsizes = [plan._table.kinds[kind].dtype.itemsize for kind in plan._table.kind_of]
         places = {rank: place for place, rank in enumerate(group.ranks)}
-        rank, turns = group.ranks[group.rank], []
+        turns: list[tuple[tuple[int, int, int], int, Message | OwnTerm]] = []
         for receiving in (False, True):
-            for peer, boxes in plan._streams(rank, receiving).items():
-                if receiving:
-                    for tensor, box in boxes:
-                        self.received[tensor] += prod(box.shape)
-                if peer != rank:
-                    sender, receiver = (peer, rank) if receiving else (rank, peer)
+            for (term, peer), boxes in _streams(plan, self._rank, receiving).items():
+                if peer != self._rank:
+                    sender, receiver = (peer, self._rank) if receiving else (self._rank, peer)
                     distance = ring_distance(places[sender], places[receiver], group.size)
                     ends = [_end_of(tensor, box, receiving) for tensor, box in boxes]
                     for number, pieces in enumerate(_pack(ends, itemsizes, limit)):
-                        message = Message(peer, receiving, pieces)
-                        turns.append(((number, distance), _aligned(message.nbytes), message))
+                        message = Message(peer, receiving, term, pieces)
+                        turns.append(((term, number, distance), _aligned(message.nbytes), message))
                 elif receiving:
-                    self._copies = [(_end_of(tensor, box, True), _end_of(tensor, box, False)) for tensor, box in boxes]
+                    turns += [((term, 0, 0), 0, own) for own in self._sort_own_boxes(term, boxes)]
         self.waves = in_waves(turns, staging)
-        self.staging = max((sum(_aligned(message.nbytes) for message in wave) for wave in self.waves), default=0)
+        self.staging = max((sum(_aligned(m.nbytes) for m in _messages(wave)) for wave in self.waves), default=0)
+
+    def _sort_own_boxes(self, term: int, boxes: list[tuple[int, Box]]) -> Iterator[OwnTerm]:
+        """Note the boxes that a rank copies to itself, and yield those that it reduces."""
+        for tensor, box in boxes:
+            target, source = _end_of(tensor, box, True), _end_of(tensor, box, False)
+            if tensor in self._reduced:
+                yield OwnTerm(term, target, source)
+            elif self._plans[tensor]._refreshes_ghosts and target == source:
+                self._staying.append(target)
+            else:
+                self._copies.append((target, source))
+
+    def in_place(self, sources: dict[int, Any], targets: dict[int, Any]) -> dict[int, Any]:
+        """The sources that are their own targets, and may be: those of halo exchanges."""
+        return {
+            tensor: sources[tensor]
+            for tensor, target in targets.items()
+            if self._plans[tensor]._refreshes_ghosts and self._unfilled.get(tensor, []) is not None
+            if (sources[tensor].data_ptr(), sources[tensor].stride()) == (target.data_ptr(), target.stride())
+        }
 
     def run(self, sources: dict[int, Any], targets: dict[int, Any], staging: Any) -> None:
-        """Move the data between checked shards, given by tensor. No target may overlap a source."""
+        """Move the data between checked shards, given by tensor. No target may overlap a source, unless in place."""
+        totals = {tensor: Total(self._plans[tensor], targets[tensor]) for tensor in self._reduced}
         sources, targets = ({tensor: as_integers(x) for tensor, x in side.items()} for side in (sources, targets))
-        count = max(len(self.waves), 1)
-        for number in range(count):
-            requests, staged = self._open(self.waves[number], sources, targets, staging) if self.waves else ([], [])
-            for target, source in self._copies[number::count]:  # while the messages travel
+        targets.update({tensor: total.accumulator for tensor, total in totals.items()})
+        self._zero_gaps(targets)
+        for end in self._staying:
+            if targets[end.tensor].data_ptr() != sources[end.tensor].data_ptr():
+                end.of(targets[end.tensor]).copy_(end.of(sources[end.tensor]))
+
+        waves = self.waves or [[]]
+        for number, wave in enumerate(waves):
+            requests, arrivals = self._open(wave, sources, targets, staging)
+            for target, source in self._copies[number :: len(waves)]:  # while the messages travel
                 target.of(targets[target.tensor]).copy_(source.of(sources[source.tensor]))
             for request in requests:
                 request.wait()
-            for view, slot in staged:
-                view.copy_(slot)
+            for term, end, values in arrivals:
+                if end.tensor in totals:
+                    totals[end.tensor].add(term, end.of(targets[end.tensor]), values)
+                else:
+                    end.of(targets[end.tensor]).copy_(values)
+        for total in totals.values():
+            total.finish()
+
+    def _zero_gaps(self, targets: dict[int, Any]) -> None:
+        for tensor, slabs in self._unfilled.items():
+            for part in [targets[tensor]] if slabs is None else [targets[tensor].narrow(*slab) for slab in slabs]:
+                part.zero_()
 
     def _open(
-        self, wave: list[Message], sources: dict[int, Any], targets: dict[int, Any], staging: Any
-    ) -> tuple[list[Any], list[tuple[Any, Any]]]:
-        """Start a wave. Returns its requests, and what is to be copied out of `staging` once they are done."""
-        operations, staged, used = [], [], 0
+        self, wave: list[Message | OwnTerm], sources: dict[int, Any], targets: dict[int, Any], staging: Any
+    ) -> tuple[list[Any], list[tuple[int, BoxEnd, Any]]]:
+        """Start a wave. Returns its requests, and the (term, end, values) that are to be stored once they are done."""
+        operations, arrivals, used = [], [], 0
         for message in wave:
+            if isinstance(message, OwnTerm):
+                arrivals.append((message.term, message.target, message.source.of(sources[message.source.tensor])))
+                continue
             shards = targets if message.receiving else sources
             views = [end.of(shards[end.tensor]) for end, _, _ in message.pieces]
-            if len(views) == 1 and views[0].is_contiguous():
+            is_operand = message.receiving and message.pieces[0][0].tensor in self._reduced
+            if len(views) == 1 and views[0].is_contiguous() and not is_operand:
                 buffer = views[0].as_strided((views[0].numel(),), (1,)).view(torch.uint8)
             else:
                 buffer = staging[used : used + message.nbytes]
                 used += _aligned(message.nbytes)
-                for view, (_, start, stop) in zip(views, message.pieces, strict=True):
-                    slot = buffer[start:stop].view(view.dtype).view(view.shape)
+                for view, (end, start, stop) in zip(views, message.pieces, strict=True):
+                    slot = buffer[start:stop].view(_INTEGERS[(stop - start) // view.numel()]).view(view.shape)
                     if message.receiving:
-                        staged.append((view, slot))
+                        arrivals.append((message.term, end, slot))
                     else:
                         slot.copy_(view)
             operations.append((buffer, message.peer, message.receiving))
-        return self._group.start(operations), staged
+        return self._group.start(operations) if operations else [], arrivals
+
+
+def _messages(wave: list[Message | OwnTerm]) -> list[Message]:
+    return [message for message in wave if isinstance(message, Message)]
+
+
+def _streams(plan: ModelPlan, rank: int, receiving: bool) -> dict[tuple[int, int], list[tuple[int, Box]]]:
+    """For each term and peer, the boxes with their tensors, in the order in which both ends list them."""
+    streams: dict[tuple[int, int], list[tuple[int, Box]]] = {}
+    for shared, tensors in plan._shared():
+        if rank in (shared.dst if receiving else shared.src).mesh:
+            for transfer in shared.receives(rank) if receiving else shared.sends(rank):
+                key = transfer.term, transfer.src if receiving else transfer.dst
+                streams.setdefault(key, []).extend(product(tensors, transfer.boxes))
+    return {key: sorted(stream, key=lambda item: item[0]) for key, stream in sorted(streams.items())}
+
+
+def _unfilled(plan: ModelPlan, rank: int) -> dict[int, list[gaps.Slab] | None]:
+    """`gaps.unfilled`, for the tensors that have any."""
+    found: dict[int, list[gaps.Slab] | None] = {}
+    for shared, tensors in plan._shared():
+        if rank in shared.dst.mesh:
+            transfers, shape = shared.receives(rank), shared.dst.local_shape(shared.dst_shape, rank)
+            slabs = gaps.unfilled(shared, shape, [t._table for t in transfers], sum(t.size for t in transfers))
+            if slabs != []:
+                found.update(dict.fromkeys(tensors, slabs))
+    return found
 
 
 def as_integers(tensor: Any) -> Any:

@@ -8,12 +8,13 @@ from typing import Any
 import torch
 from torch.distributed.device_mesh import DeviceMesh
 from torch.distributed.tensor import DTensor
-from torch.distributed.tensor.placement_types import Replicate, Shard, _StridedShard
+from torch.distributed.tensor.placement_types import Partial, Replicate, Shard, _StridedShard
 
 from layoutmath.core.cuts import Cut
 from layoutmath.core.layout import Layout
 from layoutmath.core.mesh import Mesh
 from layoutmath.distributed.dtensors import (
+    OPS,
     Sharding,
     Strided,
     check_ascending,
@@ -25,8 +26,11 @@ from layoutmath.distributed.dtensors import (
     read_mesh,
     read_placements,
 )
+from layoutmath.distributed.partial_values import with_reduction
 from layoutmath.errors import LayoutError
 from layoutmath.interop.plain import check_same, equal_parts, plain_cuts
+
+_TORCH_OPS = {ours: theirs for theirs, ours in OPS.items()}
 
 
 def to_layout(x: Any, placements: Sequence[Any] | None = None, *, strided: Strided = None) -> Layout:
@@ -45,18 +49,13 @@ def to_layout(x: Any, placements: Sequence[Any] | None = None, *, strided: Strid
     >>> dist.destroy_process_group()
     """
     layout, reduction = to_terms(x, placements, strided=strided)
-    if reduction:
-        raise LayoutError(
-            f"the placement on {reduction['over']} is Partial, so the shards are terms of a {reduction['reduce']} and"
-            " not copies; use to_terms(), which also gives the reduce= and over= for reshard"
-        )
-    return layout
+    return with_reduction(layout, **reduction)
 
 
 def to_terms(
     x: Any, placements: Sequence[Any] | None = None, *, strided: Strided = None
 ) -> tuple[Layout, dict[str, Any]]:
-    """As `to_layout`, where placements may be `Partial`: the layout, and the options that make `reshard` reduce it.
+    """As `to_layout`, but with `Partial` apart: a layout of copies, and the options that make `reshard` reduce it.
 
     >>> import torch.distributed as dist
     >>> from torch.distributed.tensor import Partial, init_device_mesh
@@ -89,10 +88,8 @@ def read_target(device_mesh: Any, placements: Any, ndim: int, strided: Strided) 
     placements = [Shard(p.dim + ndim) if type(p) is Shard and -ndim <= p.dim < 0 else p for p in placements]
     mesh = read_mesh(device_mesh)
     shardings, reduction = read_placements(mesh, placements)
-    if reduction:
-        raise LayoutError(f"placements is {placements}, but a result cannot be Partial; use Replicate()")
     check_ascending(mesh, shardings)
-    return layout_of(mesh, shardings, strided), placements
+    return with_reduction(layout_of(mesh, shardings, strided), **reduction), placements
 
 
 def from_layout(
@@ -125,6 +122,9 @@ def from_layout(
 
     sizes = tuple(layout.mesh.axes.values()) or (1,)  # a DeviceMesh has at least one dim
     placements = [Replicate() for _ in sizes]
+    for axis, name in enumerate(layout.mesh.axes):
+        if name in layout.partial:
+            placements[axis] = Partial(_TORCH_OPS[layout.partial[name]])
     for axis, dim, factor in shardings:
         placements[axis] = Shard(dim) if factor == 1 else _StridedShard(dim, split_factor=factor)
     if mesh is None:

@@ -1,7 +1,6 @@
 """Many tensors at once over `torch.distributed`."""
 
 from collections.abc import Mapping, Sequence
-from math import prod
 from typing import Any, final
 
 import torch
@@ -14,8 +13,10 @@ from layoutmath.distributed.calls import Call
 from layoutmath.distributed.dtensors import Strided, misfit, read_dtensor
 from layoutmath.distributed.group import TorchGroup
 from layoutmath.distributed.model_moves import MODEL_CALL, STAGING_BYTES, ModelMove, ModelSpec, read_model
+from layoutmath.distributed.partial_values import with_reduction
 from layoutmath.errors import LayoutError
-from layoutmath.interop.torch.executor import Executor, as_integers, same_bits
+from layoutmath.interop.torch.executor import Executor, same_bits
+from layoutmath.interop.torch.partial_values import check_reduction
 from layoutmath.interop.torch.shards import accept, separate, torch_dtype
 from layoutmath.models.plans import Shard
 from layoutmath.models.tables import Layouts, Shapes, naming, some
@@ -54,9 +55,10 @@ class ModelReshard(ModelMove):
         super().__init__(group, spec, Call(call.name, (*call.fields, *spec.fields(), ("device", self._device.type))))
         for name, kind in zip(spec.table.examples, spec.table.kinds, strict=True):
             with naming(name):
-                torch_dtype(kind.dtype)
+                dtype = torch_dtype(kind.dtype)
+                if op := self.plan[name].reduce:
+                    check_reduction(op, dtype, self._device)
         self._executor = Executor(self.plan, group, spec.staging_bytes)
-        self._padded = [s.tensor for s in self._outputs if self._executor.received[s.tensor] < prod(s.shape)]
         self._digest = self._call.digest()
 
     def __call__(self, shards: Mapping[str, Any], *, out: Mapping[str, Any] | None = None) -> Any:
@@ -73,11 +75,12 @@ class ModelReshard(ModelMove):
                 ties = []
             else:
                 targets = self._accept(targets, self._outputs, "out")
+                in_place = self._executor.in_place(sources, targets)
+                sources = {tensor: x for tensor, x in sources.items() if tensor not in in_place}
                 ties = separate(sources, targets, {shard.tensor: f"out[{shard.name!r}]" for shard in self._outputs})
+                sources.update(in_place)
             staging = torch.empty(self._executor.staging, dtype=torch.uint8, device=self._device)
         any_ties = self._group.check_any(self._call, self._digest, bool(ties))
-        for tensor in self._padded:
-            as_integers(targets[tensor]).zero_()
         self._executor.run(sources, targets, staging)
         if any_ties:
             with self._group.together(self._call.name):
@@ -180,15 +183,13 @@ def _listing(tensors: Mapping[str, Any], strided: Strided) -> tuple[list[Any], d
         if not isinstance(name, str) or not isinstance(x, torch.Tensor):
             raise TypeError(f"tensors must map names to tensors, but has {name!r:.80}: {type(x).__name__}")
         with naming(name):
-            layout = _layout_of_copies(x, strided) if isinstance(x, DTensor) else None
+            layout = _checked_layout(x, strided) if isinstance(x, DTensor) else None
         entries[name] = tuple(x.shape), str(x.dtype).removeprefix("torch."), layouts.setdefault(layout, len(layouts))
     return [layout and layout.to_dict() for layout in layouts], entries
 
 
-def _layout_of_copies(x: Any, strided: Strided) -> Layout:
+def _checked_layout(x: Any, strided: Strided) -> Layout:
     layout, reduction = read_dtensor(x, strided)
-    if reduction:
-        raise LayoutError("it is Partial, and a model's move does not reduce; redistribute() it first")
     if fault := misfit(x, layout):
         raise LayoutError(fault)
-    return layout
+    return with_reduction(layout, **reduction)

@@ -1,7 +1,8 @@
 """What each collective does: it checks its arguments, and describes itself as an exchange, which is cached.
 
 entries        the compiled first lines of the calls: find the exchange in the cache, and run it
-resharding     a plan as an exchange; `prepared` is the result, and `pieces` has the steps of one that reduces
+resharding     a plan as an exchange; `prepared` is the result, and `pieces` has its transfers as regions
+partial_values the steps of plans that reduce
 whole_models   a model's move
 replicas       `broadcast_copies` and `gather_whole`
 reductions     `all_reduce`, `reduce` and `reduce_scatter`

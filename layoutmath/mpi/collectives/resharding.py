@@ -1,8 +1,7 @@
 """Plans as exchanges: one tensor's for `reshard` and `prepare`, or many tensors' together."""
 
 import sys
-from collections.abc import Mapping, Sequence
-from math import prod
+from collections.abc import Hashable, Mapping, Sequence
 from typing import Any, NamedTuple
 
 import numpy as np
@@ -11,14 +10,16 @@ from layoutmath.core.arrays import as_dtype
 from layoutmath.core.checks import as_ints
 from layoutmath.core.layout import Layout
 from layoutmath.core.plan import Plan, plan
+from layoutmath.distributed import gaps
 from layoutmath.distributed.calls import Call
-from layoutmath.errors import LayoutError
+from layoutmath.distributed.partial_values import with_reduction
 from layoutmath.mpi.collectives import algorithms, pieces
 from layoutmath.mpi.collectives.group import MpiGroup
+from layoutmath.mpi.collectives.partial_values import Reduced, UnevenSums, reduce_together
 from layoutmath.mpi.collectives.prepared import Reshard
-from layoutmath.mpi.engine.arguments import check_reduction, read_axis_names
+from layoutmath.mpi.engine.arguments import check_reduction
 from layoutmath.mpi.engine.exchange import Engine, Exchange
-from layoutmath.mpi.engine.steps import STEP_STAGING, Absent, Receive, Reducer, Region, Spec, Step, whole
+from layoutmath.mpi.engine.steps import STEP_STAGING, Absent, Receive, Region, Spec, Step, slab, whole
 
 
 class PlannedTensor(NamedTuple):
@@ -28,8 +29,6 @@ class PlannedTensor(NamedTuple):
     dtype: np.dtype[Any]
     local: str = "local"
     out: str = "out"
-    op: str | None = None  # reduces the plan's partial values,
-    over: Sequence[str] = ()  # which lie along these axes
 
 
 def plan_nodes(engine: Engine) -> tuple[int, ...] | None:
@@ -48,26 +47,51 @@ def build(engine: Engine, call: Call, tensors: Sequence[PlannedTensor], staging:
     outputs = [_spec(tensor, tensor.out, "dst", tensor.plan.dst, tensor.plan.dst_shape, rank) for tensor in tensors]
     sends: dict[int, list[Region]] = {}
     receives: dict[int, list[Region]] = {}
-    padded: list[Region] = []
-    reductions: list[Step] = []
+    zeroed: list[Region] = []
+    staying: list[Receive] = []
+    fused: dict[Hashable, list[Reduced]] = {}
+    uneven = UnevenSums(rank)
+    in_place = all(tensor.plan._refreshes_ghosts for tensor in tensors)
     known: dict[int, tuple[list[pieces.PeerBoxes], list[pieces.PeerBoxes]]] = {}  # equal layouts share a plan
     for index, (tensor, output) in enumerate(zip(tensors, outputs, strict=True)):
-        if id(tensor.plan) not in known:
-            known[id(tensor.plan)] = pieces.pieces_of(tensor.plan, rank)
-        outgoing, incoming = known[id(tensor.plan)]
-        src, dst, itemsize = index, len(tensors) + index, tensor.dtype.itemsize
-        if isinstance(output, Spec) and sum(piece.size for piece in incoming) < tensor.plan.terms * prod(output.shape):
-            padded.append(whole(dst, output))
-        if tensor.op is not None:
-            reducer = Reducer(tensor.dtype, tensor.op, tensor.plan.terms)
-            reductions += pieces.reduction(engine.routes, rank, tensor.plan, outgoing, tensor.over, reducer, src, dst)
+        plan, src, dst, itemsize = tensor.plan, index, len(tensors) + index, tensor.dtype.itemsize
+        if id(plan) not in known:
+            known[id(plan)] = pieces.pieces_of(plan, rank)
+        outgoing, incoming = known[id(plan)]
+        if isinstance(output, Spec):
+            tables, size = [piece.boxes for piece in incoming], sum(piece.size for piece in incoming)
+            slabs = gaps.unfilled(plan, output.shape, tables, size)
+            zeroed += [whole(dst, output)] if slabs is None else [slab(dst, output, *each) for each in slabs]
+            # A shard that is zeroed whole would lose its own elements.
+            in_place &= slabs is not None
+        if plan.reduce is not None:
+            check_reduction(tensor.dtype, plan.reduce, "the op of src", tensor.local)
+            reduced = Reduced(plan, tensor.dtype, src, dst)
+            if plan.terms is None:
+                uneven.add(reduced, sends, receives)
+            else:
+                fused.setdefault(reduced.fusion_key(), []).append(reduced)
             continue
         for piece in outgoing:
-            sends.setdefault(piece.peer, []).append(piece.region(src, itemsize))
+            if piece.peer != rank:
+                sends.setdefault(piece.peer, []).append(piece.region(src, itemsize))
         for piece in incoming:
+            if piece.peer == rank and plan._refreshes_ghosts:
+                is_owned = gaps.stays(piece.boxes)
+                owned, piece = piece.only(is_owned), piece.only(~is_owned)
+                staying.append(
+                    Receive([rank], [owned.region(dst, itemsize)], [owned.region(src, itemsize)], stays=True)
+                )
+            if piece.peer == rank:
+                sends.setdefault(rank, []).append(piece.region(src, itemsize))
             receives.setdefault(piece.peer, []).append(piece.region(dst, itemsize))
-    steps = [Step([], [Receive((), padded)]), algorithms.direct(rank, sends, receives), *reductions]
-    return Exchange(engine, call, inputs, outputs, steps, staging=staging)
+    copies = algorithms.direct(rank, sends, receives)
+    steps = [Step([], [Receive((), zeroed)]), copies._replace(receives=[*copies.receives, *staying])]
+    for group in fused.values():
+        steps += reduce_together(engine.routes, rank, group)
+    exchange = Exchange(engine, call, inputs, outputs, steps, in_place=in_place, staging=staging)
+    exchange.epilogue = uneven or None
+    return exchange
 
 
 def _spec(
@@ -90,13 +114,11 @@ def plan_reshard(
     axes = None if axes is None else as_ints(axes, "axes", -64)
     if op is not None:
         check_reduction(dtype, op, "reduce", "local")
-        over = src.copy_axes if over is None else read_axis_names(over, "over")
-    elif over is not None:
-        raise LayoutError(f"over is {over!r:.80}, but there is nothing to reduce; pass reduce= too")
-    planned = plan(shape, src, dst, axes=axes, over=over or (), nodes=plan_nodes(engine))
-    fields = {"shape": shape, "dtype": dtype, "src": src, "dst": dst, "reduce": op, "over": over, "axes": axes}
+    src = with_reduction(src, op, over)
+    planned = plan(shape, src, dst, axes=axes, nodes=plan_nodes(engine))
+    fields = {"shape": shape, "dtype": dtype, "reduce": op, "src": src, "dst": dst, "axes": axes}
     call = Call("reshard", tuple(fields.items()))
-    return Reshard(build(engine, call, [PlannedTensor(planned, dtype, op=op, over=over or ())]), template)
+    return Reshard(build(engine, call, [PlannedTensor(planned, dtype)]), template)
 
 
 def result_template(dtypes: Any) -> Any:

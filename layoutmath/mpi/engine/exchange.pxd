@@ -37,6 +37,7 @@ cdef class Exchange:
     cdef readonly object call
     cdef readonly tuple inputs, outputs
     cdef readonly Program program
+    cdef public object epilogue
     cdef str name
     cdef uint64_t digest
     cdef bint in_place, apart

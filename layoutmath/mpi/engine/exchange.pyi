@@ -61,6 +61,7 @@ class Checking:
 
 @final
 class Exchange:
+    epilogue: Callable[[Sequence[Any], Any], None] | None
     def __new__(
         cls,
         engine: Engine,

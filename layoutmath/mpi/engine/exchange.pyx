@@ -18,6 +18,7 @@ from libc.stdlib cimport qsort
 from layoutmath.core.arrays cimport Span as Extent, as_array, as_output, empty, span
 from layoutmath.core.kernels.copy cimport view_of
 from layoutmath.mpi.engine.arguments cimport is_simple
+from layoutmath.mpi.engine.cursors cimport BOUNCE
 from layoutmath.mpi.engine.program cimport Program
 from layoutmath.mpi.engine.transport cimport AGREED, GUESS_FLAG, REFUSAL, WRONG_GUESS
 
@@ -172,7 +173,7 @@ cdef class Exchange:
     """One rank's part in `call`, ready to run on any arrays that fit the Specs in `inputs` and `outputs`.
 
     `steps` number the buffers inputs first. With `in_place`, they are right even if each output is the input of
-    the same position.
+    the same position. `epilogue(arrays, scratch)`, if it is set, runs after the steps.
     """
 
     def __cinit__(
@@ -210,6 +211,8 @@ cdef class Exchange:
             self.engine.refuse(self.name, error)
         if not self.engine.run(self.program, self.digest, self.name, arrays):
             raise self.engine.explain(self.engine, self.call)
+        if self.epilogue is not None:
+            self.epilogue(arrays, self.engine.workspace[2 * BOUNCE:])
         if ties:
             check_ties(ties, arrays)
         return 0

@@ -18,6 +18,7 @@ cdef struct Task:  # a steps.Send or a steps.Receive
     const int* peers  # without this rank
     int peer_count
     int own_place  # of this rank among the operands, or -1
+    bint stays
     Reduction how
     int64_t divisor
 

@@ -107,7 +107,8 @@ cdef class Program:
     cdef int compile_task(self, Wave* wave, Task* task, object stream, int rank, int64_t* largest_item) except -1:
         cdef list ranks = [stream.peer] if isinstance(stream, Send) else list(stream.peers)
         cdef int* peers = <int*>self.allocate(len(ranks), sizeof(int))
-        task.regions = self.compile_regions(stream.regions, largest_item, NULL if isinstance(stream, Send) else wave)
+        is_written = not isinstance(stream, Send) and not stream.stays
+        task.regions = self.compile_regions(stream.regions, largest_item, wave if is_written else NULL)
         task.size, task.peers, task.own_place = count_bytes(stream.regions), peers, -1
         for peer in ranks:
             if peer == rank:
@@ -119,6 +120,7 @@ cdef class Program:
             task.action = SEND
         elif stream.reducer is None:
             task.action = RECEIVE if task.peer_count else COPY if task.own else ZERO
+            task.stays = stream.stays
         else:
             dtype, op, task.divisor, part = stream.reducer
             task.how = reduction_of(dtype, op_code(op, "op"), "the array")
@@ -165,6 +167,8 @@ cdef class Program:
             rewind(&progress.own, task.own)
             progress.cursor.side = SRC_SIDE if task.action == SEND else DST_SIDE
             progress.links, progress.left = link, task.size
+            if task.stays and self.views[task.own.buffer].data == self.views[task.regions.buffer].data:
+                progress.left = 0
             for i in range(task.peer_count):
                 transport.connect(link, task.peers[i], task.action == SEND, task.size)
                 if not link.ring:

@@ -82,13 +82,14 @@ class Send(NamedTuple):
 class Receive(NamedTuple):
     """Fill `regions` with zeros, with a copy of what one peer sends, or with what `reducer` makes of several's.
 
-    If this rank is among `peers`, its operand is `own`.
+    If this rank is among `peers`, its operand is `own`. A copy that `stays` is skipped if its two buffers are one.
     """
 
     peers: Sequence[int]
     regions: Sequence[Region]
     own: Sequence[Region] = ()
     reducer: Reducer | None = None
+    stays: bool = False
 
 
 class Step(NamedTuple):
