@@ -7,7 +7,8 @@ import sys
 from pathlib import Path
 from typing import NamedTuple
 
-LAYOUTMATH = [sys.executable, "-m", "layoutmath"]
+# What the installed command runs.
+LAYOUTMATH = [sys.executable, "-c", "import sys, layoutmath_command; sys.exit(layoutmath_command.main())"]
 
 # A child's peak counts its parent's memory at the fork, so a small process of its own starts it.
 _WATCHER = """
