@@ -5,7 +5,7 @@ read. A new kind of chunk has only to say how it fills ranges of its bytes.
 """
 
 import copy
-from collections.abc import Iterator, Sequence
+from collections.abc import Collection, Iterator, Sequence
 from contextlib import contextmanager
 from math import prod
 from typing import Any, NamedTuple
@@ -77,6 +77,7 @@ class Chunk:
 
     gap = 0  # bytes that are cheaper to read than to skip
     checksums: Checksums | None = None
+    ranks: Collection[int] = ()  # those whose files it is in, if the checkpoint has a folder for each
 
     @property
     def transposed(self) -> bool:
@@ -114,11 +115,20 @@ class Chunk:
                 position = int(table[:, SRC].min())
                 inside, _ = boxes.clip(table, SRC, position, position + len(scratch))
                 table, _ = boxes.clip(table, SRC, position + len(scratch), _END)
-                starts, stops = boxes.source_ranges(inside, self.gap)
+                starts, stops = _ranges_to_read(inside, self.gap)
                 fetch(Ranges(starts, stops - starts, starts - position), scratch)
                 if not reader.dry:
                     inside[:, SRC] -= position
                     copy_table(out, scratch, inside, threads=1)
+
+
+def _ranges_to_read(table: Ints, gap: int) -> tuple[Ints, Ints]:
+    """Boxes that take as many bytes as they span leave no gaps, so their many rows need not be listed."""
+    starts, stops = boxes.spans(table, SRC)
+    start, stop = starts.min(keepdims=True), stops.max(keepdims=True)
+    if gap and table[:, 2 : 2 + table.shape[1] // 3].prod(axis=1).sum() >= stop[0] - start[0]:
+        return start, stop
+    return boxes.source_ranges(table, gap)
 
 
 class ReadItems(NamedTuple):
@@ -177,6 +187,9 @@ class Mapped(Chunk):
 
     def __init__(self, items: ReadItems, *, padded: bool = False, transposed: bool = False) -> None:
         self.items, self.padded, self._transposed = items, padded, transposed
+        parts = [items.chunks[number] for number in set(items.chunk_of.tolist())]
+        self.ranks = {rank for part in parts for rank in part.ranks}
+        self.gap = 0 if transposed else min((part.gap for part in parts), default=0)
 
     @staticmethod
     def joined(chunk: Chunk, starts: Sequence[int], sizes: Sequence[int]) -> "Mapped":

@@ -4,24 +4,35 @@ A *write item* is one shard to make. It is a row in arrays, like the stored shar
 kind that go to one placement are a batch, and share a `Route`.
 """
 
-from collections.abc import Iterable, Iterator, Sequence
+from collections.abc import Container, Iterable, Iterator, Sequence
 from typing import NamedTuple
 
 import numpy as np
 from numpy.typing import NDArray
 
-from layoutmath.checkpoint.chunks import ALIGNMENT, ReadItems
-from layoutmath.checkpoint.metadata import Checkpoint, Placement, ShardSet, ShardTable, Tensor
-from layoutmath.checkpoint.routes import MAX_BOXES, Replicas, Route, Target
+from layoutmath.checkpoint.chunks import ALIGNMENT, Mapped, ReadItems
+from layoutmath.checkpoint.metadata import (
+    WHOLE,
+    Address,
+    Checkpoint,
+    Placement,
+    ShardSet,
+    ShardTable,
+    Tensor,
+    TensorKind,
+    stored_tensor,
+)
+from layoutmath.checkpoint.routes import Replicas, Route, Target, plan_between, replica_groups
 from layoutmath.checkpoint.sharding.coverage import MissingShard, describe_gap
 from layoutmath.core.kernels import boxes
 from layoutmath.core.kernels.boxes import DST, SRC
 from layoutmath.errors import LayoutError
-from layoutmath.models.batches import Batches, Ints, expand, positions_by_value, stack_boxes, starts_of
+from layoutmath.models.batches import Batches, Ints, distinct, expand, positions_by_value, stack_boxes, starts_of
 from layoutmath.models.replicas import fewest
 
 BUFFER = 4 << 20  # bytes: long enough for any disk, and short enough to stay in the cache between a read and a write
 LEAST_WRITE = 256 << 10  # what each of many shards that are made together should get of a buffer
+MAX_BOXES = 1 << 13  # in a portion of several tensors, and between all the shards of one
 
 
 class Placed(NamedTuple):
@@ -74,8 +85,7 @@ class CheckpointPlan:
 
     Of each shard's replicas one is read, from as few ranks as may be, or from the rank `prefer` where that has it.
 
-    - `targets` has the distinct shards; `target_of` and `placed_of` say what each item is; `sizes` are their bytes.
-    - `source_ranks` are the ranks that are read from.
+    `targets` are the distinct shards. For each item, `target_of` and `placed_of` say what it is, and `sizes` its bytes.
     """
 
     def __init__(
@@ -87,9 +97,12 @@ class CheckpointPlan:
         prefer: int | None = None,
         only: NDArray[np.bool_] | None = None,
     ) -> None:
+        self.grouping = Batches((tensor._kind, placement) for tensor, _, placement in placed)
+        if rank is None and (crowded := {key for key in self.grouping.keys if _is_all_to_all(*key)}):
+            placed = _through_whole_tensors(source, placed, crowded)
+            self.grouping = Batches((tensor._kind, placement) for tensor, _, placement in placed)
         self.placed = placed
         self.rows = Rows.of([tensor for tensor, _, _ in placed])
-        self.grouping = Batches((tensor._kind, placement) for tensor, _, placement in placed)
         routes: dict[object, Route] = {}
         self.batches = [_batch(source, placed[members[0]], rank, routes) for members in self.grouping.members()]
 
@@ -103,13 +116,29 @@ class CheckpointPlan:
         self._padded = np.array([target.padded for target in self.targets], bool)
         self._first_rank = np.array([target.ranks[0] for target in self.targets], np.int64)
 
-        used = range(len(self.batches)) if only is None else np.unique(self.grouping.batch_of[only])
+        used = range(len(self.batches)) if only is None else distinct(self.grouping.batch_of[only])
         chosen = fewest(ranks for number in used for ranks in self.batches[number].holders)
-        self.source_ranks = sorted(chosen)
         self.source_rows = [  # for each batch, the row that is read for each of its sources
             np.array([batch.shard_set.rows[_replica(ranks, chosen, prefer)] for ranks in batch.holders], np.int64)
             for batch in self.batches
         ]
+
+    def source_ranks(self) -> list[int]:
+        """The ranks whose files are read."""
+        table, has_items = self.rows.table, np.bincount(self.placed_of, minlength=len(self.placed)) > 0
+        is_read = np.zeros(len(table.chunks), bool)
+        for members, rows in zip(self.grouping.members(), self.source_rows, strict=True):
+            is_read[table.chunk_of[np.add.outer(self.rows.first[members[has_items[members]]], rows)]] = True
+        return sorted({rank for chunk in np.flatnonzero(is_read) for rank in table.chunks[chunk].ranks})
+
+    def address(self, item: int) -> Address:
+        """Where the bytes of an item can be read, without making it first."""
+        portion = Portion(np.array([item]), np.array([0]), self.sizes[[item]])
+        reads = self.reads(portion)
+        if len(reads.table) == 1 and boxes.run_lengths(reads.table)[0] == portion.nbytes:
+            return reads.chunks[reads.chunk_of[0]], int(reads.table[0, SRC])
+        route = self.batches[self.grouping.batch_of[self.placed_of[item]]].route
+        return Mapped(reads, padded=self.is_padded(portion), transposed=route.transposes), 0
 
     def column(self, values: Iterable[int]) -> Ints:
         """A number for each target as one for each item."""
@@ -135,14 +164,13 @@ class CheckpointPlan:
         placed, shifts = self.placed_of[portion.items], portion.places - portion.starts
         tables, rows = [], []
         for number, ranges in positions_by_value(self.grouping.batch_of[placed]):
-            own_targets = self.target_of[portion.items[ranges]] - self._first_target[number]
-            distinct, target = np.unique(own_targets, return_inverse=True)
-            found = self.batches[number].route.boxes(distinct.tolist())
-            owner, box = expand(found.first[target], np.diff(found.first)[target])
+            route = self.batches[number].route
+            target = self.target_of[portion.items[ranges]] - self._first_target[number]
+            owner, box = expand(route.first_box[target], route.first_box[target + 1] - route.first_box[target])
             owner = ranges[owner]
             starts = portion.starts[owner]
-            table, kept = boxes.clip(found.table[box], DST, starts, starts + portion.sizes[owner])
-            owner, source = owner[kept], found.source_of[box[kept]]
+            table, kept = boxes.clip(route.table[box], DST, starts, starts + portion.sizes[owner])
+            owner, source = owner[kept], route.source_of[box[kept]]
             row = self.rows.first[placed[owner]] + self.source_rows[number][source]
             table[:, SRC] += self.rows.table.offsets[row]
             table[:, DST] += shifts[owner]
@@ -159,7 +187,8 @@ class CheckpointPlan:
         items = np.flatnonzero(self.sizes) if items is None else items[self.sizes[items] > 0]
         edges = np.append(np.flatnonzero(np.diff(self.placed_of[items], prepend=-1)), len(items))  # between tensors
         bytes_before = starts_of(self.sizes[items])[edges]
-        boxes_before = starts_of(self.column(target.boxes for target in self.targets)[items])[edges]
+        box_counts = np.array([len(batch.route.table) for batch in self.batches], np.int64)
+        boxes_before = starts_of(box_counts[self.grouping.batch_of[self.placed_of[items[edges[:-1]]]]])
         tensor = 0
         while tensor < len(edges) - 1:
             fit_bytes = np.searchsorted(bytes_before, bytes_before[tensor] + min(budget, BUFFER), "right")
@@ -180,23 +209,24 @@ class CheckpointPlan:
         placed = int(self.placed_of[items[0]])
         number = self.grouping.batch_of[placed]
         route = self.batches[number].route
-        if self.sizes[items].sum() <= min(budget, BUFFER):  # small, but between very many ranks
-            counts = [self.targets[target].boxes for target in self.target_of[items]]
-            yield from (self._whole(items[run]) for run in _runs(counts, MAX_BOXES, len(items)))
-            return
-
         # A part of a transposed tensor touches all of its source, so there the longest portion is the cheapest.
         stored = self.rows.table.chunk_of[self.rows.first[placed] + self.source_rows[number]]
         transposed = route.transposes or any(self.rows.table.chunks[chunk].transposed for chunk in stored)
         alike = Batches(route.rows_of(target) for target in self.target_of[items] - self._first_target[number])
-        for members in alike.members():
-            side_by_side = items[members]
-            size = budget if transposed else min(budget, max(BUFFER, len(members) * LEAST_WRITE))
-            target = self.targets[self.target_of[side_by_side[0]]]
+        bands = [items[members] for members in alike.members()]  # shards that lie side by side in the tensor
+        sizes = [int(self.sizes[band].sum()) for band in bands]
+        for run in _runs(sizes, budget if transposed else min(budget, BUFFER), len(bands)):
+            if run.stop - run.start > 1:
+                yield self._whole(np.concatenate(bands[run]))
+                continue
+            band = bands[run.start]
+            size = budget if transposed else min(budget, max(BUFFER, len(band) * LEAST_WRITE))
+            target = self.targets[self.target_of[band[0]]]
             rows = target.shape[0] if target.shape and target.dtype.bits >= 8 else 1
-            widths = self.sizes[side_by_side] // rows
-            for run in _runs(widths.tolist(), size, max(budget // LEAST_WRITE, 8)):
-                yield from _by_rows(side_by_side[run], widths[run], rows, size)
+            widths = self.sizes[band] // rows
+            most = len(band) if sizes[run.start] <= size else max(budget // LEAST_WRITE, 8)
+            for columns in _runs(widths.tolist(), size, most):
+                yield from _by_rows(band[columns], widths[columns], rows, size)
 
 
 def _by_rows(items: Ints, widths: Ints, rows: int, size: int) -> Iterator[Portion]:
@@ -220,6 +250,32 @@ def _runs(costs: Sequence[int], budget: int, most: int) -> Iterator[slice]:
             start, used = index, 0
         used += cost
     yield slice(start, len(costs))
+
+
+def _is_all_to_all(kind: TensorKind, placement: Placement) -> bool:
+    """Whether many shards are each made from many, as when hundreds of ranks go from rows to columns."""
+    stored = kind.shard_sets[0].placement
+    if stored.layout.mesh.size * placement.layout.mesh.size <= MAX_BOXES:
+        return False
+    moving, _ = plan_between(kind.shape, stored, placement)
+    targets = replica_groups(moving.dst_shape, placement.layout)
+    senders = len(moving.receives(targets[0][0]))
+    return min(senders, len(targets)) >= 8 and senders * len(targets) > MAX_BOXES
+
+
+def _through_whole_tensors(source: Checkpoint, placed: Sequence[Placed], keys: Container[object]) -> list[Placed]:
+    """Cut these shards from the whole tensor, which is itself put together a few rows at a time.
+
+    That copies each byte once more, but takes a box for each shard on either side, and not one for each pair.
+    """
+    chosen = [at for at, (tensor, _, placement) in enumerate(placed) if (tensor._kind, placement) in keys]
+    gathering = CheckpointPlan(source, [placed[at]._replace(placement=WHOLE) for at in chosen])
+    result = list(placed)
+    for item, at in enumerate(chosen):
+        tensor = placed[at].tensor
+        whole = stored_tensor(tensor.name, tensor._kind.dtype, tensor.shape, WHOLE, {0: gathering.address(item)})
+        result[at] = placed[at]._replace(tensor=whole)
+    return result
 
 
 def _replica(ranks: Replicas, chosen: set[int], prefer: int | None) -> int:

@@ -9,13 +9,10 @@ from dataclasses import replace
 from math import prod
 from pathlib import Path
 
-import numpy as np
-
-from layoutmath.checkpoint.chunks import Absent, Mapped
+from layoutmath.checkpoint.chunks import Absent
 from layoutmath.checkpoint.metadata import WHOLE, Address, Checkpoint, Placement, Shape, Tensor, stored_tensor
-from layoutmath.checkpoint.planner import CheckpointPlan, Placed, Portion
+from layoutmath.checkpoint.planner import CheckpointPlan, Placed
 from layoutmath.checkpoint.sharding.coverage import MissingShard
-from layoutmath.core.kernels import boxes
 from layoutmath.errors import LayoutError
 
 Transform = Callable[[Checkpoint], Checkpoint]
@@ -74,11 +71,7 @@ def address_of(tensor: Tensor, placement: Placement = WHOLE, rank: int = 0) -> A
         plan = CheckpointPlan(_NO_FILES, [Placed(tensor, tensor.name, placement)], rank)
     except MissingShard as error:  # only one rank may be wanted, which has no need of it
         return Absent(f"tensor {tensor.name!r}", str(error)), 0
-    everything = Portion(np.array([0]), np.array([0]), plan.sizes)
-    items, padded = plan.reads(everything), plan.is_padded(everything)
-    if len(items.table) == 1 and boxes.run_lengths(items.table)[0] == everything.nbytes:
-        return items.chunks[items.chunk_of[0]], int(items.table[0, boxes.SRC])
-    return Mapped(items, padded=padded, transposed=plan.batches[0].route.transposes), 0
+    return plan.address(0)
 
 
 def _is_whole(placement: Placement) -> bool:

@@ -38,15 +38,24 @@ class Batches(Generic[Key]):
 
 def starts_of(sizes: ArrayLike) -> Ints:
     """Where each of these sizes starts when they lie back to back, and then where the last one ends."""
-    return np.concatenate(([0], np.cumsum(sizes, dtype=np.int64)))
+    lengths = np.asarray(sizes, np.int64)
+    starts = np.zeros(len(lengths) + 1, np.int64)
+    lengths.cumsum(out=starts[1:])
+    return starts
 
 
 def expand(starts: Ints, counts: Ints) -> tuple[Ints, Ints]:
     """Every member of the ranges `[start, start + count)`, in order: the number of its range, and the member."""
-    owners = np.repeat(np.arange(len(counts)), counts)
+    owners = np.arange(len(counts)).repeat(counts)
     members = (starts - starts_of(counts)[:-1])[owners]
     members += np.arange(len(owners))
     return owners, members
+
+
+def distinct(values: Ints) -> Ints:
+    """In ascending order. `numpy.unique` would import masked arrays, which takes as long as a small conversion."""
+    ordered = np.sort(values, axis=None)
+    return np.append(ordered[:1], ordered[1:][ordered[1:] != ordered[:-1]])
 
 
 def positions_by_value(values: Ints) -> list[tuple[int, Ints]]:

@@ -22,6 +22,7 @@ from numpy.typing import NDArray
 
 from layoutmath.core.cuts import Cut
 from layoutmath.core.layout import Layout
+from layoutmath.models.batches import distinct
 from layoutmath.models.tables import Kind, Layouts, Shapes, Table, naming, read_table
 
 Shards = tuple[tuple[int, tuple[int, ...]], ...]  # of one tensor: each shard's bytes, and the ranks that hold it
@@ -92,7 +93,7 @@ def _share_out(kinds: Sequence[Shards], kind_of: Sequence[int]) -> list[tuple[in
     if not kinds:
         return []
     groups = [_by_size(shards) for shards in kinds]
-    ranks = np.unique(np.concatenate([part.ranks.ravel() for parts in groups for part in parts]))
+    ranks = distinct(np.concatenate([part.ranks.ravel() for parts in groups for part in parts]))
     places = [[np.searchsorted(ranks, part.ranks) for part in parts] for parts in groups]
     priority = [(parts[-1].ranks.shape[1] > 1, -max(float(part.nbytes.max()) for part in parts)) for parts in groups]
 

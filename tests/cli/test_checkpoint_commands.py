@@ -172,3 +172,44 @@ def test_no_framework_and_no_mpi_is_imported(run):
     )
     assert_same(read("out"), ARRAYS)
     assert not {"mpi4py", "torch", "mindspore", "safetensors", "matplotlib", "ml_dtypes"} & set(done.stdout.split())
+
+
+def environment(**changes):
+    return {**os.environ, "PYTHONPATH": str(Path(lm.__file__).parent.parent), **changes}
+
+
+def test_a_terminal_that_is_not_utf8_gets_escapes(run):
+    words = [sys.executable, "-m", "layoutmath", "reshard", "model", "出力"]
+    text = subprocess.check_output(words, env=environment(PYTHONIOENCODING="latin-1"), timeout=60)
+    assert text.endswith(b"under \\u51fa\\u529b\n")
+
+
+def test_sigterm_removes_the_unfinished_output(run, monkeypatch):
+    monkeypatch.setattr(os, "pwritev", lambda *_: signal.raise_signal(signal.SIGTERM))
+    assert run("reshard", "model", "out") == (143, "", "layoutmath: error: terminated\n")
+    assert sorted(os.listdir()) == ["model", "tp2.json", "tp3.json"]
+    assert signal.getsignal(signal.SIGTERM) == signal.SIG_DFL
+
+
+def test_running_out_of_memory_is_one_line(run, monkeypatch):
+    monkeypatch.setattr(os, "preadv", lambda *_: bytearray(1 << 60))
+    status, _, error = run("reshard", "model", "out")
+    assert (status, error.count("\n")) == (1, 1)
+    assert "out of memory" in error
+
+
+@pytest.mark.parametrize(
+    ("variables", "words"),
+    [
+        ({"PMIX_RANK": "0", "SLURM_STEP_NUM_TASKS": "1"}, []),
+        ({"PMI_SIZE": "2", "PMI_FD": "999"}, []),
+        ({"PMI_SIZE": "2"}, ["--no-mpi"]),
+        ({"PMI_SIZE": "2"}, ["--to", "tp2.json", "--rank", "1"]),
+    ],
+    ids=["a lone task", "the child of a rank", "on request", "one rank each"],
+)
+def test_a_launchers_variables_do_not_always_call_for_mpi(run, monkeypatch, variables, words):
+    for name, value in variables.items():
+        monkeypatch.setenv(name, value)
+    monkeypatch.setitem(sys.modules, "layoutmath.mpi", None)
+    assert run("reshard", "model", "out", "--quiet", *words) == (0, "", "")

@@ -21,6 +21,7 @@ from layoutmath.checkpoint.storage import PathLike, locate
 from layoutmath.checkpoint.training import checkpoints as training
 from layoutmath.distributed.group import as_group
 from layoutmath.errors import LayoutError
+from layoutmath.models.batches import distinct
 
 if TYPE_CHECKING:
     from layoutmath.mpi import Communicator
@@ -138,11 +139,10 @@ def reshard(
         options = str(destination), overwrite, mode, checksums, dry_run
         group.agree("the source, the output or the options", (read, options, writer.digest()))
         executor.budget = min(group.share(executor.budget))
-    items = np.flatnonzero(np.bincount(result.items))
 
     def execute(sink: Sink) -> None:
         with group.together():
-            executor.run(result.plan, sink, items, share=group, progress=None if dry_run else progress)
+            executor.run(result.plan, sink, share=group, progress=None if dry_run else progress)
             opening.check_unchanged(origin)
         executor.check_sums(group)
         if dtype is not None and (names := sorted(set().union(*group.share(casting.overflowed(checkpoint))))):
@@ -156,8 +156,8 @@ def reshard(
     else:
         with writer.writing(group):
             execute(writer)
-    written = {result.plan.placed[entry].tensor.name for entry in np.unique(result.plan.placed_of[items]).tolist()}
-    used = tuple(result.plan.source_ranks) if checkpoint.ranks else ()
+    written = {result.plan.placed[entry].tensor.name for entry in distinct(result.plan.placed_of).tolist()}
+    used = tuple(result.plan.source_ranks()) if checkpoint.ranks else ()
     return Report(len(written), len(writer.files), sum(group.share(executor.bytes_read)), writer.nbytes, used)
 
 

@@ -52,7 +52,7 @@ def source_ranks(
     placed = placing.place(checkpoint, sharding)
     wanted.warn_of_unused(checkpoint)
     integer(rank, "rank", 0, (sharding.ranks or 1) - 1)
-    return CheckpointPlan(checkpoint, placed, rank).source_ranks or [0]
+    return CheckpointPlan(checkpoint, placed, rank).source_ranks() or [0]
 
 
 def _by_strategies(before: StrategySharding | None, after: StrategySharding | None, rank: int) -> list[int]:

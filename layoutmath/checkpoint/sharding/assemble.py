@@ -57,7 +57,8 @@ class _Shards:
             if names is not previous:  # as a rule, the ranks of a stage have the very same header
                 own, previous = np.array([numbers.setdefault(name, len(numbers)) for name in names], np.int32), names
             tensor_of.append(own)
-            keys.append(np.column_stack([np.full(len(own), rank), specs.batch_of[contents.spec_of + first_spec]]))
+            keys.append(np.empty((len(own), 2), np.int32))
+            keys[-1][:, 0], keys[-1][:, 1] = rank, specs.batch_of[contents.spec_of + first_spec]
             if contents.shapes:
                 given = zip(names, map(contents.shapes.get, contents.names), strict=True)
                 self.stated |= {name: shape for name, shape in given if shape is not None}
@@ -66,7 +67,7 @@ class _Shards:
         order = np.argsort(tensors, kind="stable")
         self.names, self.specs = list(numbers), specs.keys
         self.edges = starts_of(np.bincount(tensors, minlength=len(numbers)))
-        self.keys = np.concatenate(keys, dtype=np.int32)[order]  # each row's rank and spec
+        self.keys = np.concatenate(keys)[order]  # each row's rank and spec
         self.table = ShardTable.join([contents.table for contents in ranks.values()]).take(order)
 
     def ndims(self) -> list[int]:
@@ -87,7 +88,9 @@ def assemble(
     path: Path, format: str, ranks: Mapping[int, Contents], sharding: Sharding, wanted: Wanted, partial: bool = False
 ) -> Checkpoint:
     """With `partial`, ranks and shards may be missing: whoever needs one will say so."""
-    for contents in ranks.values():
+    for rank, contents in ranks.items():
+        for chunk in contents.table.chunks:
+            chunk.ranks = (rank,)
         for name in filter(wanted, contents.unreadable):
             raise LayoutError(contents.unreadable[name])
     distinct = {id(contents.names): contents.names for contents in ranks.values()}

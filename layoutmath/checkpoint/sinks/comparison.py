@@ -131,7 +131,7 @@ class _Comparison(Sink):
             place, start = portion.places[number], portion.starts[number]
             within = _first_nonzero(difference[place : place + portion.sizes[number]]) // itemsize * itemsize
             rank = plan.targets[plan.target_of[portion.items[number]]].ranks[0]
-            from_whole = Route(dtype, tensor.shape, WHOLE, placement, rank).boxes([0]).table
+            from_whole = Route(dtype, tensor.shape, WHOLE, placement, rank).table
             candidates.append(
                 (boxes.clip(from_whole, DST, start + within, start + within + 1)[0][0, SRC], place + within)
             )

@@ -21,7 +21,7 @@ from layoutmath.checkpoint.side_files import check_replaceable
 from layoutmath.checkpoint.storage.base import Bytes, Location
 from layoutmath.distributed.group import Group
 from layoutmath.errors import LayoutError
-from layoutmath.models.batches import Ints, expand, starts_of
+from layoutmath.models.batches import Ints, distinct, expand, starts_of
 
 
 class ItemChecksums(Sink):
@@ -59,7 +59,7 @@ class ItemChecksums(Sink):
         for table in self.pieces:
             for item, start, stop, crc in table.tolist():
                 pieces[item].append((start, stop, crc))
-        for item in np.unique(items[self.whole[items] < 0]).tolist():
+        for item in distinct(items[self.whole[items] < 0]).tolist():
             self.whole[item] = checksums.combine([(0, int(self.sizes[item]))], pieces[item], _never_written)
         return self.whole
 
@@ -69,23 +69,25 @@ def _never_written(start: int, stop: int) -> int:
 
 
 class _Gaps:
-    """The gaps of all files that take any bytes, sorted by item.
+    """The gaps of all files that take any bytes, file by file. `order` has them item by item.
 
     What a skeleton has between two gaps is written with the second, so that small neighbours are one write.
     """
 
     def __init__(self, files: Sequence[FileLayout], items: int) -> None:
-        table = np.empty((6, sum(np.count_nonzero(file.sizes) for file in files)), np.int64)
-        first = 0
+        count = sum(np.count_nonzero(file.sizes) for file in files)
+        item, self.file = np.empty(count, np.int32), np.empty(count, np.int32)
+        self.start, self.size, self.position, self.offset = np.empty((4, count), np.int64)
+        rows = slice(0, 0)
         for number, file in enumerate(files):
             filled = np.flatnonzero(file.sizes)
-            own, sizes, positions = table[:, first : first + len(filled)], file.sizes[filled], file.positions[filled]
-            offsets = positions + starts_of(sizes)[:-1]
-            own[:] = file.items[filled], file.starts[filled], sizes, np.full_like(sizes, number), offsets, positions
-            first += len(filled)
-        self.item, self.start, self.size, self.file, self.offset, self.position = table
-        self.order = np.argsort(self.item, kind="stable")
-        self.first_of_item = starts_of(np.bincount(self.item, minlength=items))
+            rows = slice(rows.stop, rows.stop + len(filled))
+            item[rows], self.file[rows] = file.items[filled], number
+            self.start[rows], self.size[rows] = file.starts[filled], file.sizes[filled]
+            self.position[rows] = file.positions[filled]
+            self.offset[rows] = self.position[rows] + starts_of(self.size[rows])[:-1]
+        self.order = np.argsort(item, kind="stable").astype(np.int32)
+        self.first_of_item = starts_of(np.bincount(item, minlength=items))
 
     def between(self, gaps: Ints) -> Ints:
         """For each gap, the bytes of skeleton since the one before it in its file; 0 for a file's first."""

@@ -80,7 +80,7 @@ cdef inline int64_t* row_of(cnp.ndarray table, Py_ssize_t row) noexcept:
 
 cdef cnp.ndarray read_table(object given):
     """The table in C order, once it is known that no sum over its boxes overflows."""
-    cdef cnp.ndarray table = np.require(given, requirements=["C", "A"])
+    cdef cnp.ndarray table = cnp.PyArray_FROM_OF(given, cnp.NPY_ARRAY_CARRAY_RO)
     cdef int64_t* box
     cdef int64_t size, last, reach
     cdef Py_ssize_t row

@@ -318,7 +318,7 @@ def _check_names(output: Output, values: Mapping[str, Any]) -> None:
     names = Batches([*(name for _, name, _ in placed), *values])
     if len(names.keys) == len(placed) + len(values):
         return
-    is_value = np.isin(np.arange(len(names.keys)), names.batch_of[len(placed) :])
+    is_value = np.array([name in values for name in names.keys])
     entries = output.plan.placed_of[output.items]
     keys = output.ranks * len(names.keys) + names.batch_of[entries]
     order = np.argsort(keys, kind="stable")

@@ -14,7 +14,7 @@ from layoutmath.checkpoint.chunks import File
 from layoutmath.checkpoint.metadata import ArraySpec, Contents, ShardTable
 from layoutmath.checkpoint.parsing import MAX_HEADER, as_name, as_names, as_shape, blame, expect, integers, parse_json
 from layoutmath.errors import LayoutError
-from layoutmath.models.batches import Batches, Ints, starts_of
+from layoutmath.models.batches import Batches, Ints, positions_by_value, starts_of
 
 _METADATA = "__metadata__"
 
@@ -134,10 +134,10 @@ def header(names: Sequence[str], specs: Sequence[ArraySpec], spec_of: Ints, note
     if _METADATA in names:
         raise LayoutError(f"safetensors reserves the name {_METADATA!r}; rename the tensor")
     openings, sizes = {}, np.zeros(len(specs), np.int64)
-    for spec, rows in zip(*np.unique(spec_of, return_index=True), strict=True):
+    for spec, rows in positions_by_value(spec_of):
         dtype, shape = specs[spec]
         if dtype.name not in CODES:
-            raise LayoutError(f"tensor {names[rows]!r} is {dtype.name}, which safetensors cannot hold")
+            raise LayoutError(f"tensor {names[rows[0]]!r} is {dtype.name}, which safetensors cannot hold")
         openings[spec] = f'{{"dtype":"{CODES[dtype.name]}","shape":[{",".join(map(str, shape))}],"data_offsets":['
         sizes[spec] = dtype.nbytes(shape)
     edges = starts_of(sizes[spec_of]).tolist()

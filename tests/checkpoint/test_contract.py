@@ -1,0 +1,151 @@
+"""What every format must do. Each has a sample here, made without layoutmath's writers unless the format is ours."""
+
+import contextlib
+import json
+import os
+import shutil
+from pathlib import Path
+
+import numpy as np
+import pytest
+from hypothesis import given, settings
+from hypothesis import strategies as st
+
+import layoutmath as lm
+from layoutmath import checkpoint
+from tests.checkpoint.files import BFLOAT16, SAMPLES, arange, assert_same, put, read, tp, write
+
+pytestmark = pytest.mark.filterwarnings("ignore::UserWarning")
+
+ARRAYS = {"w": arange(6, 4), "half": arange(5, dtype=BFLOAT16), "step": arange(dtype="int64", start=7)}
+
+
+def safetensors(folder):
+    write(folder / "model.safetensors", ARRAYS)
+    return ARRAYS
+
+
+def ckpt(folder):
+    write(folder / "net.ckpt", ARRAYS, entry_bytes=40, crc=False)
+    return ARRAYS
+
+
+def unified(folder):
+    write(folder / "part0.safetensors", {"w": ARRAYS["w"]})
+    write(folder / "hyper_param.safetensors", {"step": ARRAYS["step"]})
+    put(folder / "param_name_map.json", json.dumps({"w": "part0.safetensors"}))
+    return {name: ARRAYS[name] for name in ("w", "step")}
+
+
+def ours(folder):
+    checkpoint.reshard(write("whole.safetensors", ARRAYS), folder, dst={"w": tp(2, None, "tp")})
+    return ARRAYS
+
+
+def dcp_safetensors(folder):
+    for rank in range(2):
+        notes = {"DCP_SHARDING_INFO": json.dumps({"w": {"saved_offsets": [3 * rank, 0]}})}
+        shard = {"w": ARRAYS["w"][3 * rank :][:3]}
+        write(folder / f"shard-0000{rank + 1}-model-00001-of-00001.safetensors", shard, metadata=notes)
+    return {"w": ARRAYS["w"]}
+
+
+def distcp(folder):
+    """Without its CRCs, as torch writes it on request, so that damage gets as far as the tensors' pickles."""
+    shutil.copytree(SAMPLES / "distcp", folder)
+    for path in folder.glob("*.distcp"):
+        head, *entries = path.read_bytes().split(b"PK\1\2")
+        path.write_bytes(b"PK\1\2".join([head, *(entry[:12] + bytes(4) + entry[16:] for entry in entries)]))
+    expected = {"rows": arange(5, 3, dtype=BFLOAT16), "one": np.array([[1234567, 7654321]]), "turned": arange(2, 3, 40)}
+    return expected | {"fp8": arange(4, dtype="float8_e4m3fn"), "empty": arange(0, 4), "optim.step": arange(start=7)}
+
+
+# For each format: what makes its sample in a new folder, and returns the tensors that are in it.
+MAKERS = {
+    "safetensors": safetensors,
+    "ckpt": ckpt,
+    "unified": unified,
+    "layoutmath": ours,
+    "dcp-safetensors": dcp_safetensors,
+    "distcp": distcp,
+}
+
+
+def the_safetensors_library(folder):
+    from safetensors import deserialize
+
+    entries = dict(deserialize((folder / "model.safetensors").read_bytes()))
+    return {
+        name: np.frombuffer(entry["data"], ARRAYS[name].dtype).reshape(entry["shape"])
+        for name, entry in entries.items()
+    }
+
+
+# For each format that is written: a reader that is not ours. `tests/peers` has the frameworks themselves.
+READERS = {"safetensors": the_safetensors_library, "ckpt": read}
+
+
+def tensors_of(source, **options):
+    return {name: value for name, value in checkpoint.load(source, **options).items() if isinstance(value, np.ndarray)}
+
+
+def files_in(folder):
+    return sorted(path for path in Path(folder).rglob("*") if path.is_file() and path.stat().st_size)
+
+
+@pytest.fixture(params=MAKERS)
+def expected(request):
+    return MAKERS[request.param](Path("sample"))
+
+
+@pytest.mark.parametrize("memory", [256, "1M"])
+def test_it_is_read_and_survives_a_split_and_a_merge(expected, memory):
+    assert_same(tensors_of("sample", memory=memory), expected)
+    layouts = {name: tp(3, "tp", uneven="ceil") if array.ndim else tp(3) for name, array in expected.items()}
+    checkpoint.reshard("sample", "split", dst=layouts, format="safetensors", memory=memory)
+    checkpoint.reshard("split", "merged", memory=memory)
+    assert_same(read("merged"), expected)
+
+
+def test_a_truncated_file_is_named_and_nothing_is_written(expected):
+    for path in files_in(checkpoint.inspect("sample").path):
+        if path not in [file.location.path for file in checkpoint.inspect("sample")._origin.files]:
+            continue
+        sound = path.read_bytes()
+        for size in (len(sound) // 2 + 1, len(sound) - 2):
+            os.truncate(path, size)
+            with pytest.raises(lm.LayoutError, match=path.name):
+                checkpoint.reshard("sample", "out")
+            path.write_bytes(sound)
+    assert not os.path.exists("out")
+    assert_same(tensors_of("sample"), expected)
+
+
+@pytest.mark.hypothesis
+def test_damaged_offsets_and_strides_never_reach_outside_a_buffer(expected):
+    """The tensors are really copied. Small changes to small numbers, in text or in binary, get the furthest."""
+    files = {path: path.read_bytes() for path in files_in("sample")}
+    numbers = {path: [at for at, byte in enumerate(data) if 0 < byte < 58] for path, data in files.items()}
+
+    @settings(deadline=5000)
+    @given(st.randoms(use_true_random=True))
+    def check(rng):
+        path = rng.choice([path for path in files if numbers[path]])
+        data = bytearray(files[path])
+        for at in rng.choices(numbers[path], k=rng.choice((1, 1, 3))):
+            data[at] = max(data[at] + rng.choice((-2, -1, 1, 2, 40)), 0)
+        path.write_bytes(data)
+        with contextlib.suppress(lm.LayoutError):
+            if sum(tensor.nbytes for tensor in checkpoint.inspect("sample").tensors.values()) < 1 << 20:
+                checkpoint.load("sample", checksums=False, memory=1024, threads=1)
+        path.write_bytes(files[path])
+
+    check()
+
+
+@pytest.mark.parametrize("format", READERS)
+def test_what_is_written_is_read_by_another_reader_and_by_ours(format):
+    checkpoint.reshard(write("whole.safetensors", ARRAYS), "out", format=format, memory=256)
+    assert_same(READERS[format](Path("out")), ARRAYS)
+    assert_same(tensors_of("out"), ARRAYS)
+    checkpoint.reshard("whole.safetensors", "out", format=format, overwrite=True)
