@@ -85,7 +85,7 @@ def save(
             result = result._replace(side_files=side_files.model_files(model_folder))
         writer = Writer(writes, result, destination, overwrite=overwrite, mode=mode)
     if group.size > 1:
-        group.agree("the output or the options", (str(destination), overwrite, mode, writer.digest()))
+        group.agree("the output or the options", (str(destination), overwrite, mode, format))
         _check_unlisted(executor, group, job)
     with writer.writing(group), group.together():
         executor.run(result.plan, writer, result.items[result.ranks == group.rank])
@@ -175,7 +175,7 @@ def _plan(job: Checkpoint, sharding: Sharding, rank: int) -> Output:
             on_stage = Tensor(tensor.name, kind, tensor._table, tensor._first_row)
             placed.append(Placed(on_stage, tensor._stored_name, kind.shard_sets[0].placement))
     plan = CheckpointPlan(job, placed, prefer=rank)
-    return Output.without_replicas(job, sharding, plan, *plan.holders(only_stored=True))
+    return Output.without_replicas(job, sharding, plan, *plan.holders(only_stored=True))._replace(for_rank=rank)
 
 
 def _stages_to_write(kind: TensorKind, sharding: Sharding) -> list[TensorKind]:

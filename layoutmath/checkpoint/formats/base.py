@@ -63,6 +63,7 @@ class Output(NamedTuple):
     ranks: Ints
     lacks_replicas: bool = False  # whether any rank is without a shard that it holds
     only_rank: int | None = None  # if the output is that rank's folder
+    for_rank: int | None = None  # if only that rank's files are to be laid out, since each rank writes its own
     max_file_size: int = 1 << 62
     side_files: Mapping[str, Location] = {}  # which are copied, under these names
     provenance: Mapping[str, Any] = {}  # what tells this source from another step of its job
@@ -131,6 +132,10 @@ class Format:
     def side_files(self, folder: Location) -> list[str] | None:
         """The other files in a folder that were copied there with the checkpoint, if it keeps a record of them."""
         return None
+
+    def keeps_shards(self) -> bool:
+        """Whether each rank of a job can write its shards as they are, to files of its own, for `Output.for_rank`."""
+        return False
 
     def prepare(self, checkpoint: Checkpoint) -> Checkpoint:
         """Another trainer's checkpoint with the tensors, names and values that this format's reader expects."""

@@ -22,6 +22,7 @@ from layoutmath.errors import LayoutError
 from layoutmath.models.batches import Ints
 
 _RECORDS = "torch.distributed.checkpoint.metadata"
+_FIRST_FILE = "__0_0.distcp"
 _STORAGE_INFO = "torch.distributed.checkpoint.filesystem._StorageInfo"
 # torch asks a checkpoint for every setting that its Adam has, and other trainers' lack these. AdamW overrules the last.
 _ADAM_DEFAULTS = {
@@ -35,6 +36,9 @@ class DcpWriter(Format):
     """Each shard is an archive of its own, and a rank's archives follow each other. The values end the first file."""
 
     name = "dcp"
+
+    def keeps_shards(self) -> bool:
+        return self.name == DcpWriter.name  # the formats that build on this one rearrange the tensors
 
     def prepare(self, checkpoint: Checkpoint) -> Checkpoint:
         """What torch saved keeps its keys, as do the names that `only` chose."""
@@ -66,7 +70,7 @@ class DcpWriter(Format):
             positions = [
                 end - len(archive.data) + archive.gaps[0].position for end, archive in zip(ends, own, strict=True)
             ]
-            skeleton = b"".join(archive.data for archive in own) + (b"" if files else values)
+            skeleton = b"".join(archive.data for archive in own) + (values if name == _FIRST_FILE else b"")
             files.append(FileLayout.of(name, skeleton, items, positions, plan.sizes[items]))
         return files
 
@@ -82,7 +86,7 @@ class DcpWriter(Format):
                 tail = archive.with_crcs({0: int(crcs[item])})[archive.gaps[0].position :]
                 offset += archive.size
                 yield file.name, offset - len(tail), tail
-            for name, value in self.values_of(output.source).items() if file is files[0] else ():
+            for name, value in self.values_of(output.source).items() if file.name == _FIRST_FILE else ():
                 size = torch_skeleton.lay_out(value).size
                 metadata.add_value(name, (file.name, offset, size))
                 offset += size
@@ -117,13 +121,18 @@ def _items_by_file(output: Output) -> dict[str, Ints]:
     items, pairs = np.unique(output.items, return_index=True)
     first_entries: dict[str, int] = {}
     for number, (tensor, name, _) in enumerate(plan.placed):
-        if plan.placed[first_entries.setdefault(name, number)].tensor is not tensor or name in output.source.values:
+        if (
+            plan.placed[first_entries.setdefault(name, number)].tensor.name != tensor.name
+            or name in output.source.values
+        ):
             raise LayoutError(f"{output.sharding.label} would give two things the name {name!r}")
     kept = np.isin(plan.placed_of[items], list(first_entries.values()))
     # torch looks a shard up by its offsets, which an empty one shares with another.
     is_empty_tensor = np.array([0 in tensor.shape for tensor, _, _ in plan.placed], bool)[plan.placed_of[items]]
     kept &= (plan.sizes[items] > 0) | (is_empty_tensor & (np.diff(plan.placed_of[items], prepend=-1) > 0))
-    files: dict[str, list[int]] = {}
+    if output.for_rank is not None:
+        kept &= output.ranks[pairs] == output.for_rank
+    files: dict[str, list[int]] = {} if output.for_rank else {_FIRST_FILE: []}
     parts: dict[int, tuple[int, int]] = {}  # for each rank, the number of its last file and the bytes there
     for item, rank in zip(items[kept].tolist(), output.ranks[pairs[kept]].tolist(), strict=True):
         part, used = parts.get(rank, (0, 0))
@@ -131,7 +140,7 @@ def _items_by_file(output: Output) -> dict[str, Ints]:
             part, used = part + 1, 0
         parts[rank] = part, used + int(plan.sizes[item])
         files.setdefault(f"__{rank}_{part}.distcp", []).append(item)
-    return {name: np.array(own, np.int64) for name, own in (files or {"__0_0.distcp": []}).items()}
+    return {name: np.array(own, np.int64) for name, own in files.items()}
 
 
 def _offsets(output: Output, item: int, rank: int) -> Shape:

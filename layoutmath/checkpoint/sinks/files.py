@@ -98,6 +98,7 @@ class _Gaps:
 class Writer(ItemChecksums):
     """Writes `output` in `format` to the folder `destination`, which must stay clear of `inputs`.
 
+    The ranks of a group either all have all the files, and share the work, or each has its own, by `output.for_rank`.
     Making it checks all that can be checked, and writes nothing.
     """
 
@@ -172,7 +173,8 @@ class Writer(ItemChecksums):
             token = group.share(token)[0]
             with group.together():
                 self.upload.join(token)
-                for file in self.files[group.rank :: group.size]:
+                shared = self.output.for_rank is None
+                for file in self.files[group.rank :: group.size] if shared else self.files:
                     self._create(file)
             yield
             del self.gaps
@@ -197,8 +199,11 @@ class Writer(ItemChecksums):
                 self.upload.write(file.name, offset, [part])
 
     def _finish(self) -> None:
-        created = {file.name for file in self.files}
-        for name, offset, data in self.format.finish(self.output, self.files, self.of(self.output.items)):
+        output = self.output._replace(for_rank=None)
+        files = self.files if self.output.for_rank is None else self.format.lay_out(output)
+        created = {file.name for file in files}
+        crcs = self.of(np.concatenate([file.items for file in files]))
+        for name, offset, data in self.format.finish(output, files, crcs):
             if name not in created:
                 self.upload.create(name, len(data))
                 created.add(name)

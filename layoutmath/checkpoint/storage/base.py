@@ -2,6 +2,7 @@
 
 import enum
 from collections.abc import Callable, Iterable, Sequence
+from contextlib import AbstractContextManager
 from dataclasses import dataclass
 from fnmatch import fnmatchcase
 from pathlib import Path
@@ -80,6 +81,9 @@ class Store(Protocol):
 
         `check` refuses what is there now, or else says whether that is to be replaced.
         """
+
+    def scratch(self, beside: Path) -> AbstractContextManager[Path]:
+        """A hidden folder to write to and read back from, near a destination. It is removed at the end."""
 
 
 @dataclass(frozen=True, slots=True)

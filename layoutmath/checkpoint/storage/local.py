@@ -3,7 +3,8 @@
 import os
 import re
 import stat
-from collections.abc import Callable, Iterable, Sequence
+from collections.abc import Callable, Iterable, Iterator, Sequence
+from contextlib import contextmanager
 from pathlib import Path
 
 from layoutmath.checkpoint.storage import staging
@@ -84,6 +85,15 @@ class LocalStore:
 
     def upload(self, path: Path, mode: int, inputs: Sequence[Location], check: Callable[[], bool]) -> Upload:
         return staging.Staging(path, mode, [place.path for place in inputs if place.store is self], check)
+
+    @contextmanager
+    def scratch(self, beside: Path) -> Iterator[Path]:
+        """A staging folder that is never published, so the next run removes it if this one is killed."""
+        unpublished = staging.Staging(beside, 0o700, (), lambda: False)
+        try:
+            yield Path(unpublished.begin())
+        finally:
+            unpublished.close()
 
 
 LOCAL = LocalStore()

@@ -151,6 +151,9 @@ class WeightFiles(Format):
 
     # Writing
 
+    def keeps_shards(self) -> bool:
+        return True
+
     def lay_out(self, output: Output) -> list[FileLayout]:
         values = self.values_of(output.source)
         _warn_of_losses(self, output, values)
@@ -162,6 +165,8 @@ class WeightFiles(Format):
         name = f"{STEM}{self.suffix}"
         if output.only_rank is not None:
             return {name: output.items}
+        if output.for_rank is not None:
+            return {f"rank_{output.for_rank}/{name}": output.items[output.ranks == output.for_rank]}
         items = {rank: output.items[pairs] for rank, pairs in positions_by_value(output.ranks)}
         return {f"rank_{rank}/{name}": items.get(rank, output.items[:0]) for rank in range(output.sharding.ranks or 1)}
 
