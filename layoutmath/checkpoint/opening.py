@@ -37,6 +37,7 @@ class Skip:
         self.names = set(patterns)  # a name stands for itself, even if it has brackets
         self.globs = {glob: re.compile(fnmatch.translate(glob)) for glob in patterns if re.search(r"[*?\[]", glob)}
         self.unused = dict.fromkeys(patterns)
+        self.skipped: set[str] = set()
 
     def __call__(self, name: str) -> bool:
         if not self.names:
@@ -44,7 +45,9 @@ class Skip:
         matching = [glob for glob, expression in self.globs.items() if expression.match(name)]
         for pattern in (name, *matching):
             self.unused.pop(pattern, None)
-        return not matching and name not in self.names
+        if matching or name in self.names:
+            self.skipped.add(name)
+        return name not in self.skipped
 
     def warn_of_unused(self, *checkpoints: Checkpoint) -> None:
         if self.unused and not any(checkpoint._origin.missing_ranks for checkpoint in checkpoints):
@@ -84,6 +87,9 @@ def open_checkpoint(
         missing_ranks=checkpoint._origin.missing_ranks,
         missing_names=checkpoint._origin.missing_names,
     )
+    if source.applied is not None:
+        checkpoint = source.applied.restored(checkpoint)
+        checkpoint.tensors = {name: tensor for name, tensor in checkpoint.tensors.items() if wanted(name)}
     return checkpoint
 
 

@@ -250,7 +250,7 @@ MESH = "[mesh]\npp = 2\ntp = 2\n"
 @pytest.mark.parametrize(
     ("text", "words"),
     [
-        ("version = 2", ["version is 2", "reads version 1"]),
+        ("version = 3", ["version is 3", "reads versions 1 to 2"]),
         ("[mesh", ["not valid TOML"]),
         ("[[rules]]", ["unknown key 'rules'"]),
         ("[default]\ndim = []", ["[default] has the unknown key 'dim'", "dims"]),

@@ -77,6 +77,7 @@ def load(
         values = _values(checkpoint, list(filter(kept, asked or ())))
         kept.warn_of_unused(checkpoint)
 
+        checkpoint = sharding.transformed(checkpoint)
         placed = [entry for entry in placing.place(checkpoint, sharding) if rank in entry.placement.layout.mesh]
         plan = CheckpointPlan(checkpoint, placed, rank)
         arrays = _outputs(plan, out or {})

@@ -118,9 +118,12 @@ def reshard(
         placing.check_state(checkpoint)
 
         sharding = shardings.resolve(dst, origin.model)
+        checkpoint = sharding.transformed(checkpoint)
         placed = placing.place(checkpoint, sharding)
         if absent := sharding.absent({*checkpoint.tensors, *origin.missing_names}, wanted):
             warnings.warn(f"{sharding.label} lists {listing(absent)}, which the source does not have", stacklevel=2)
+        if not origin.missing_ranks:
+            sharding.review(checkpoint.tensors, wanted.skipped)
         if rank is not None:
             _check_one_rank(checkpoint, sharding, rank, copies)
 
@@ -145,9 +148,11 @@ def reshard(
             executor.run(result.plan, sink, share=group, progress=None if dry_run else progress)
             opening.check_unchanged(origin)
         executor.check_sums(group)
-        if dtype is not None and (names := sorted(set().union(*group.share(casting.overflowed(checkpoint))))):
+        may_cast = dtype is not None or sharding.has_transforms
+        if may_cast and (names := sorted(set().union(*group.share(casting.overflowed(checkpoint))))):
+            how = " with --keep-dtype" if dtype else ""
             message = (
-                f"finite values of {listing(names, 1000)} became infinite in {dtype}; exempt them with --keep-dtype"
+                f"finite values of {listing(names, 1000)} became infinite in {dtype or 'the cast'}; exempt them{how}"
             )
             warnings.warn(message, stacklevel=3)
 

@@ -76,6 +76,8 @@ def save(
         sharding = shardings.resolve(given, model_folder) if table is None else _joint_table(offers)
         if (sharding.ranks or 1) != group.size:
             raise LayoutError(f"{sharding.label}: it takes {sharding.ranks or 1} ranks, but the job has {group.size}")
+        if sharding.has_transforms:
+            raise LayoutError(f"{sharding.label} has transforms, but save writes tensors as they are; use reshard")
         job = assemble(Path("the job"), format, _contents(offers, group.rank, arrays), sharding, lambda _: True)
         if job._origin.missing_names:
             missing = listing(job._origin.missing_names)

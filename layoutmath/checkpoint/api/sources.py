@@ -49,6 +49,7 @@ def source_ranks(
     if checkpoint.ranks is None:
         raise LayoutError(f"{checkpoint.path} has no folder for each rank, so there are none to choose; bring it all")
     sharding = shardings.resolve(dst, checkpoint._origin.model)
+    checkpoint = sharding.transformed(checkpoint)
     placed = placing.place(checkpoint, sharding)
     wanted.warn_of_unused(checkpoint)
     integer(rank, "rank", 0, (sharding.ranks or 1) - 1)

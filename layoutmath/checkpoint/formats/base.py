@@ -31,6 +31,7 @@ class Source:
     partial: bool = False  # whether ranks may be missing
     outline: bool = False  # whether it is only for planning, so that a record of the files will do in place of them
     origin: Origin = field(default_factory=Origin)
+    applied: Sharding | None = None  # whose transforms are still to be undone
 
     @property
     def folder(self) -> Location:
@@ -46,7 +47,11 @@ class Source:
         self.origin.explained.update(locations)
 
     def sharding(self) -> Sharding:
-        return shardings.resolve(self.spec, self.model)
+        """From here on, a tensor that the sharding's transforms made is wanted: what comes of it is not yet known."""
+        found, wanted = shardings.resolve(self.spec, self.model), self.wanted
+        if found.has_transforms:
+            self.applied, self.wanted = found, lambda name: found.is_transformed(name) or wanted(name)
+        return found
 
     def refuse_layouts(self, what: str) -> None:
         if self.spec is not None:

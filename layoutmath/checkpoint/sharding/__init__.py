@@ -67,4 +67,4 @@ def resolve(spec: Spec, model: Location | None, ranks: int = 1) -> Sharding:
         if axis in sizes:
             raise LayoutError(f"{sized[0]!r} gives the axis {axis!r} twice; give each axis one size")
         sizes[axis] = int(size)
-    return rule_files.read(rule_files.find(sized[1], model), sizes, model)
+    return rule_files.read(sized[1] or "auto", sizes, model)

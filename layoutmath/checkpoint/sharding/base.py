@@ -19,11 +19,24 @@ class Sharding:
     ranks: int | None = None  # `None` for a plain folder, without one for each rank
     names: Collection[str] = ()  # those that it lists one by one
     advice = ""  # why a shape cannot be cut, in the model's own terms
+    has_transforms = False
     identifies = False  # whether `identify` has anything to tell
     framework: str | None = None  # whose it is, as the header of a weight file notes it
     # Whether each stage's files are loaded on their own. Each stage then has all its tensors, and perhaps others',
     # and each rank has what the sharding does not list.
     stages_stand_alone = False
+
+    def transformed(self, checkpoint: Checkpoint) -> Checkpoint:
+        """The model with the tensors that this sharding places, which may be fused or stacked from its own."""
+        return checkpoint
+
+    def restored(self, checkpoint: Checkpoint) -> Checkpoint:
+        """The inverse of `transformed`."""
+        return checkpoint
+
+    def is_transformed(self, name: str) -> bool:
+        """Whether `restored` may make other tensors of this one."""
+        return False
 
     def meet(self, names: Collection[str]) -> None:
         """Learn which names the other side has, before any is placed."""
@@ -42,6 +55,9 @@ class Sharding:
 
     def check_complete(self, names: Collection[str]) -> None:
         """Refuse a checkpoint in this sharding whose tensors are known not to be all."""
+
+    def review(self, names: Collection[str], skipped: Collection[str]) -> None:
+        """Before these tensors are written in this sharding, refuse or name what does not add up."""
 
     def check_partial(self, ranks: Collection[int]) -> None:
         """Refuse to go on with only these ranks, if they cannot show which tensors there are."""

@@ -85,9 +85,13 @@ class Match(NamedTuple):
 
     position: int
     spans: dict[str, slice]
+    last_star: slice
 
     def fields(self, name: str) -> Fields:
         return {field: name[span] for field, span in self.spans.items()}
+
+    def number(self, field: str, name: str) -> int | None:
+        return int(name[self.spans[field]]) if field in self.spans else None
 
 
 class PatternList:
@@ -133,5 +137,9 @@ class PatternList:
 
     def _search(self, name: str) -> list[Match]:
         positions = [position for word in {"", *_WORD.findall(name)} for position in self._by_word.get(word, ())]
-        tried = ((position, self._patterns[position].spans(name)) for position in sorted(positions))
-        return [Match(position, spans) for position, spans in tried if spans is not None]
+        matches = []
+        for position in sorted(positions):
+            pattern = self._patterns[position]
+            if (spans := pattern.spans(name)) is not None:
+                matches.append(Match(position, spans, spans.get(f"_{len(pattern.chunks) - 1}", slice(0))))
+        return matches

@@ -1,233 +1,237 @@
-"""Read a TOML rule file. `docs/rule-files.md` describes the format."""
+"""Make `Rules` of a rule file and those that it extends. `docs/rule-files.md` describes the format."""
 
-import re
-import sys
-from collections import Counter
-from collections.abc import Mapping
+from collections.abc import Iterator, Mapping, Sequence
 from pathlib import Path
-from typing import Any
-
-import numpy as np
+from typing import Any, NamedTuple
 
 from layoutmath.checkpoint.metadata import WHOLE
-from layoutmath.checkpoint.parsing import (
-    MAX_HEADER,
-    MAX_RANKS,
-    blame,
-    expect,
-    integer,
-    listing,
-    parse_json,
-)
-from layoutmath.checkpoint.sharding.expressions import evaluate
+from layoutmath.checkpoint.parsing import MAX_RANKS, blame, expect, integer, listing
+from layoutmath.checkpoint.sharding import documents
+from layoutmath.checkpoint.sharding.documents import Document
+from layoutmath.checkpoint.sharding.expressions import Formulas, Scope, Undefined
+from layoutmath.checkpoint.sharding.moments import MOMENTS
 from layoutmath.checkpoint.sharding.patterns import Pattern
-from layoutmath.checkpoint.sharding.rules import MOMENTS, Rule, Rules, Seat
-from layoutmath.checkpoint.storage import locate
+from layoutmath.checkpoint.sharding.rule import Rule, fill_in
+from layoutmath.checkpoint.sharding.rules import Rules
+from layoutmath.checkpoint.sharding.stages import Experts, Pipeline, read_experts, read_pipeline
+from layoutmath.checkpoint.sharding.steps import Step, read_step
+from layoutmath.checkpoint.sharding.tables import several, table_of
+from layoutmath.checkpoint.sharding.transforming import Transforms
 from layoutmath.checkpoint.storage.base import Location
-from layoutmath.core.cuts import Cut, Interleave
-from layoutmath.core.layout import Layout
 from layoutmath.core.mesh import Mesh
 from layoutmath.errors import LayoutError
-from layoutmath.text import decode_text
 
-if sys.version_info >= (3, 11):
-    import tomllib
-else:
-    import tomli as tomllib
+MAX_RULES = 1 << 17  # blocks use blocks, so a few lines could stand for any number
 
-VERSION = 1
-MAX_BYTES = 1 << 20
-MAX_LAYERS = 1 << 16
-
-_SHIPPED = Path(__file__).parent / "shipped"
-_FAMILIES = {"gpt2": "gpt2", **dict.fromkeys(("llama", "mistral", "qwen2", "qwen3", "phi3"), "llama")}
-_RULE_KEYS = ("dims", "flat", "stage", "rename", "transpose", "shape", "drop")
-
-Names = Mapping[str, object]
+_LAYOUT_KEYS = ("dims", "flat", "stage", "rename", "transpose", "shape", "drop")
+_INHERITED = ("stage", "require", "advice")  # the rules of a block take these from it, and from where it is used
+_RULE_KEYS = {
+    1: ("match", *_LAYOUT_KEYS),
+    2: ("match", *_LAYOUT_KEYS, "module", "features", "when", "with", "require", "advice"),
+}
+_USE_KEYS = ("block", "under", "when", "with", *_INHERITED)
 
 
-def _config(model: Location | None) -> dict[str, Any]:
-    if model is None or not (path := model / "config.json").is_file():
-        return {}
-    with blame(path):
-        return parse_json(path.read_all(MAX_HEADER))
+def read(name: str | Path, sizes: Mapping[str, int], model: Location | None) -> Rules:
+    """The rules that `name` stands for: a path, or what `documents.find` takes. `sizes` replace the mesh's."""
+    return parse(name, sizes, documents.read_config(model))
 
 
-def find(name: str | None, model: Location | None) -> Path:
-    """The rule file for `name:tp=4`: one of ours, by name or else by the model's type, or the user's own."""
-    if name is not None and name not in _FAMILIES:
-        return Path(name)
-    kind = name or _config(model).get("model_type")
-    if not isinstance(kind, str) or kind not in _FAMILIES:
-        problem = (
-            "no config.json gives the model's type (see --model)" if kind is None else f"the model is {kind!r:.80}"
-        )
-        raise LayoutError(f"{problem}, and sizes alone work only for {', '.join(_FAMILIES)}; give a rule file")
-    return _SHIPPED / f"{_FAMILIES[kind]}.toml"
+def parse(name: str | Path, sizes: Mapping[str, int], config: dict[str, Any]) -> Rules:
+    """As `read`, for a model with this configuration."""
+    if isinstance(name, str):
+        config = documents.with_type(config, name)
+    found = documents.load([name] if isinstance(name, Path) else documents.find(name, config), config)
+    with blame(found[0].label):
+        return _assemble(found, sizes, config)
 
 
-def read(path: Path, sizes: Mapping[str, int], model: Location | None) -> Rules:
-    """`sizes` replace those of the file's mesh."""
-    label = f"the {path.stem} rules" if path.parent == _SHIPPED else str(path)
-    config = _config(model)
-    with blame(label):
-        if not path.exists():
-            raise LayoutError("there is no such rule file")
-        return parse(locate(path).read_all(MAX_BYTES), label, sizes, config)
+def _merged(found: Sequence[Document], key: str) -> dict[str, Any]:
+    """A table, with each key as the first document that has it gives it."""
+    merged: dict[str, Any] = {}
+    for document in reversed(found):
+        merged |= expect(document.table.get(key, {}), dict, f"[{key}]")
+    return merged
 
 
-def _toml(data: bytes) -> dict[str, Any]:
-    text = decode_text(data)
-    if any(line.count(".") > 256 for line in text.split("\n")):  # dotted keys nest, at a cost that is quadratic
-        raise LayoutError("a line has more than the limit of 256 dots")
-    try:
-        return tomllib.loads(text)
-    except (ValueError, RecursionError) as error:
-        raise LayoutError(f"not valid TOML: {error}") from None
+def _axes(found: Sequence[Document], sizes: Mapping[str, int], scope: Scope) -> dict[str, int]:
+    """The first file to name all the axes gives their order. Otherwise new axes go in front."""
+    order: list[str] = []
+    written = _merged(found, "mesh")
+    for document in reversed(found):
+        own = list(document.table.get("mesh", {}))
+        order = own if {*own} >= {*order} else [axis for axis in own if axis not in order] + order
+    if unknown := sizes.keys() - order:
+        raise LayoutError(f"its mesh has no axis {listing(sorted(unknown))}; it has {listing(order) or 'none'}")
+    return {**{axis: scope.integer(written[axis], axis) for axis in order}, **sizes}
 
 
-def _table(value: object, what: str, *keys: str) -> dict[str, Any]:
-    table = expect(value, dict, what)
-    if unknown := [key for key in table if key not in keys]:
-        raise LayoutError(f"{what} has the unknown key {listing(unknown)}; its keys are {', '.join(keys)}")
-    return table
+def _scope(found: Sequence[Document], outer: Scope) -> Scope:
+    """Version 1 works out its values at once and in order; version 2 each when it is needed."""
+    scope = outer
+    for document in reversed(found):
+        written = expect(document.table.get("values", {}), dict, "[values]")
+        if document.version > 1:
+            scope = scope.within(Formulas(written))
+            continue
+        values: dict[str, int] = {}
+        scope = scope.within(values)
+        for name, value in written.items():
+            values[name] = scope.integer(value, name)
+    return scope
 
 
-def _several(value: object) -> list[Any]:
-    return value if isinstance(value, list) else [value]
-
-
-def _integers(value: object, names: Names, what: str) -> tuple[int, ...]:
-    return tuple(evaluate(item, names, what) for item in expect(value, list, what))
-
-
-def parse(data: bytes, label: str, sizes: Mapping[str, int], config: Names) -> Rules:
-    keys = ("version", "uneven", "advice", "moments", "mesh", "values", "pipeline", "rule", "default")
-    top = _table(_toml(data), "the file", *keys)
-    if integer(top.get("version", VERSION), "version") != VERSION:
-        raise LayoutError(f"its version is {top['version']}, but this layoutmath reads version {VERSION}")
-    axes = {axis: evaluate(size, config, axis) for axis, size in expect(top.get("mesh", {}), dict, "[mesh]").items()}
-    if unknown := sizes.keys() - axes.keys():
-        raise LayoutError(f"its mesh has no axis {listing(sorted(unknown))}; it has {listing(axes) or 'none'}")
-    axes |= sizes
+def _assemble(found: Sequence[Document], sizes: Mapping[str, int], config: Mapping[str, Any]) -> Rules:
+    version = found[0].version
+    scope = Scope(documents.config_tables(config) if version > 1 else [config])
+    quantization = next(filter(None, (table.get("quantization_config") for table in scope.tables)), None)
+    axes = _axes(found, sizes, scope)
     mesh = Mesh(axes) if axes else WHOLE.layout.mesh
     integer(mesh.size, "the number of ranks", 1, MAX_RANKS)
-    names = {**config, **axes}
-    for name, value in expect(top.get("values", {}), dict, "[values]").items():
-        names[name] = evaluate(value, names, name)
+    scope = _scope(found, scope.within(axes))
 
-    stages, seats, local = _pipeline(top["pipeline"], mesh, names) if "pipeline" in top else ([mesh], [], False)
-    uneven = expect(top.get("uneven", "error"), str, "uneven")
-    tables = {
-        f"rule {number}": _table(table, f"rule {number}", "match", *_RULE_KEYS)
-        for number, table in enumerate(expect(top.get("rule", []), list, "[[rule]]"), 1)
-    }
-    if "default" in top:
-        tables["[default]"] = {**_table(top["default"], "[default]", *_RULE_KEYS), "match": "*"}
-    rules = []
-    for place, table in tables.items():
-        with blame(place):
-            layout = (
-                None if expect(table.get("drop", False), bool, "drop") else _layout(table, stages[0], uneven, names)
-            )
-            if layout and seats and top["pipeline"].get("axis", "pp") not in layout.copy_axes:
-                raise LayoutError("it cuts along the pipeline's axis")
-            for match in _several(table.get("match")):
-                rules.append(
-                    _rule(Pattern(expect(match, str, "match")), table, layout, len(stages), bool(seats), names)
-                )
-    own_moments = [expect(text, str, "each of moments") for text in expect(top.get("moments", []), list, "moments")]
-    if any("*" not in text or "{" in text for text in own_moments):
+    keys = {key for document in found for key in document.table}
+    pipeline = read_pipeline(_merged(found, "pipeline"), mesh, scope) if "pipeline" in keys else Pipeline()
+    experts = read_experts(_merged(found, "experts"), mesh, scope) if "experts" in keys else Experts()
+    moments = [text for document in found for text in expect(document.table.get("moments", []), list, "moments")]
+    if any("*" not in expect(text, str, "each of moments") or "{" in text for text in moments):
         raise LayoutError('each of moments needs a * for the parameter, and no placeholder, as in "ema.*"')
-    moments = [Pattern(text) for text in (*own_moments, *MOMENTS)]
-    advice = _advice(expect(top.get("advice", ""), str, "advice"), names)
-    ranks = mesh.size if axes else None
-    return Rules(
-        label=label, ranks=ranks, rules=rules, moments=moments, stages=stages, seats=seats, local=local, advice=advice
+    advice = next((document.table["advice"] for document in found if "advice" in document.table), "")
+    patterns = [Pattern(text) for text in (*moments, *MOMENTS)]
+    steps = list(_steps(found, scope))
+    rules = Rules(
+        label=found[0].label,
+        ranks=mesh.size if axes else None,
+        version=version,
+        mesh=mesh,
+        pipeline=pipeline,
+        experts=experts,
+        rules=_Expansion(found, pipeline).rules(scope),
+        moments=patterns,
+        transforms=Transforms(found[0].label, steps, patterns) if steps else None,
+        advice=fill_in(advice, scope),
+        quantization=quantization,
     )
+    _check_own_rules(rules)
+    return rules
 
 
-def _advice(text: str, names: Names) -> str:
-    return re.sub(r"\{([^{}]*)\}", lambda field: str(evaluate(field[1], names, "advice")), text)
+def _steps(found: Sequence[Document], scope: Scope) -> Iterator[Step]:
+    """A file's transforms run after those of the files that it extends."""
+    for document in reversed(found):
+        for number, value in enumerate(expect(document.table.get("transform", []), list, "[[transform]]"), 1):
+            origin = _origin(f"transform {number}", document, found)
+            with blame(origin):
+                yield read_step(value, scope, origin, not document.is_shipped)
 
 
-def _pipeline(value: object, mesh: Mesh, names: Names) -> tuple[list[Mesh], list[Seat], bool]:
-    """The mesh of each stage, the seat of each layer, and whether stages number their layers from 0."""
-    table = _table(value, "[pipeline]", "axis", "layers", "chunks", "local")
-    axis = expect(table.get("axis", "pp"), str, "the pipeline's axis")
-    if axis not in mesh.axes:
-        raise LayoutError(f"the pipeline's axis {axis!r} is not in [mesh]")
-    count = mesh.axes[axis]
-    pieces = count * integer(evaluate(table.get("chunks", 1), names, "chunks"), "chunks", 1, MAX_LAYERS // count)
-    if isinstance(table.get("layers"), list):
-        lengths = [integer(length, "each of layers") for length in _integers(table["layers"], names, "layers")]
-        if len(lengths) != pieces:
-            raise LayoutError(f"layers has {len(lengths)} counts, but the pipeline has {pieces} chunks in all")
-    else:
-        each, spare = divmod(evaluate(table.get("layers"), names, "layers"), pieces)
-        if each == 0 < spare:
-            raise LayoutError(f"{spare} layers cannot fill {pieces} pipeline stages or chunks; make {axis} smaller")
-        lengths = [each + (piece < spare) for piece in range(pieces)]
-    integer(sum(lengths), "the number of layers", 1, MAX_LAYERS)
-    seats = []
-    filled: Counter[int] = Counter()
-    for piece, length in enumerate(lengths):
-        chunk, stage = divmod(piece, count)
-        seats += [Seat(stage, chunk, filled[stage] + index, index) for index in range(length)]
-        filled[stage] += length
-    before = int(np.prod(list(mesh.axes.values())[: list(mesh.axes).index(axis)]))
-    grid = np.arange(mesh.size).reshape(before, count, -1)
-    stages = [Mesh({**mesh.axes, axis: 1}, ranks=grid[:, stage].ravel().tolist()) for stage in range(count)]
-    return stages, seats, expect(table.get("local", False), bool, "local")
+def _origin(place: str, document: Document, found: Sequence[Document]) -> str:
+    return place if document is found[0] and not document.is_shipped else f"{place} in {document.path.name}"
 
 
-def _cut(value: object, names: Names) -> Cut:
-    if isinstance(value, str):
-        return Cut(value)
-    table = _table(value, "a cut", "axis", "uneven", "unit", "sizes", "parts", "cyclic", "ways")
-    options: dict[str, Any] = {}
-    for key, option in table.items():
-        if key == "uneven":
-            options[key] = expect(option, str, key)
-        elif key == "sizes" or (key == "parts" and isinstance(option, list)):
-            options[key] = _integers(option, names, key)
-        elif key != "axis":
-            options[key] = evaluate(option, names, key)
-    return Cut([expect(axis, str, "a cut's axis") for axis in _several(table.get("axis"))], **options)
+def _check_own_rules(rules: Rules) -> None:
+    """Name a mistake in a user's rule even if no tensor matches it. A value may yet come from a tensor's layer."""
+    for rule in rules.rules:
+        if rule.entry is not None and not rule.drops:
+            with blame(rule.origin):
+                try:
+                    rules.recipe(rule, None)
+                except Undefined:
+                    if rules.version == 1:
+                        raise
 
 
-def _step(value: object, names: Names) -> Cut | Interleave:
-    if not (isinstance(value, dict) and "interleave" in value):
-        return _cut(value, names)
-    table = _table(value, "an interleave", "interleave", "groups")
-    return Interleave(
-        _integers(table["interleave"], names, "interleave"), evaluate(table.get("groups"), names, "groups")
-    )
+class _Context(NamedTuple):
+    """What the blocks around a rule give it."""
+
+    scope: Scope
+    prefix: str = ""
+    inherited: Mapping[str, Any] = {}
+    conditions: tuple[str, ...] = ()
+    blocks: tuple[str, ...] = ()
+    entry: str | None = None
 
 
-def _layout(table: dict[str, Any], mesh: Mesh, uneven: str, names: Names) -> Layout:
-    dims = [[_step(step, names) for step in _several(dim)] for dim in expect(table.get("dims", []), list, "dims")]
-    return Layout(mesh, dims, uneven=uneven, flat=_cut(table["flat"], names) if "flat" in table else None)
+class _Expansion:
+    """Lists the rules of some documents in the order in which they are tried, with each block's where it is used."""
 
+    def __init__(self, found: Sequence[Document], pipeline: Pipeline) -> None:
+        self.found, self.pipeline = found, pipeline
+        self.count = 0
 
-def _rule(match: Pattern, table: dict[str, Any], layout: Layout | None, count: int, piped: bool, names: Names) -> Rule:
-    """`count` is the number of stages."""
-    by_layer = piped and "layer" in match.fields
-    rename = Pattern(expect(table.get("rename", match.text), str, "rename"))
-    if rename.fields - ({"chunk"} if by_layer else set()) != match.fields:
-        raise LayoutError(f"rename must have the stars and placeholders of {match.text!r}, so that it can be undone")
-    stages = None
-    if "stage" in table:
-        if by_layer:
-            raise LayoutError(f"the layer in {match.text!r} decides its stage, so the rule cannot give one")
-        numbers = _integers(_several(table["stage"]), names, "stage")
-        stages = tuple(sorted({integer(number, "stage", -count, count - 1) % count for number in numbers}))
-    transpose = table.get("transpose", False)
-    if not isinstance(transpose, bool):
-        transpose = _integers(transpose, names, "transpose")
-        if sorted(transpose) != list(range(len(transpose))):
-            raise LayoutError(f"transpose is {list(transpose)}, but must be true, or each dim's number once")
-    shape = None
-    if "shape" in table:
-        shape = tuple(integer(length, "each of shape", -1) for length in _integers(table["shape"], names, "shape"))
-    return Rule(match, rename, layout, stages, transpose, shape)
+    def rules(self, scope: Scope) -> list[Rule]:
+        rules = [rule for document in self.found for rule in self._list(document, document.table, _Context(scope))]
+        for document in self.found:
+            only_transforms = not rules and "transform" in document.table  # which leave all else as it is
+            if "default" in document.table or only_transforms:
+                table = {**table_of(document.table.get("default", {}), "[default]", *_LAYOUT_KEYS), "match": "*"}
+                with blame("[default]"):
+                    context = _Context(scope, entry="[default]")
+                    return [*rules, *self._rule(document, table, context, "[default]")]
+        return rules
+
+    def _list(self, document: Document, holder: Mapping[str, Any], context: _Context) -> Iterator[Rule]:
+        for number, value in enumerate(expect(holder.get("rule", []), list, "[[rule]]"), 1):
+            place = f"rule {number} of block {context.blocks[-1]}" if context.blocks else f"rule {number}"
+            origin = _origin(place, document, self.found)
+            is_use = document.version > 1 and isinstance(value, dict) and "block" in value
+            table = table_of(value, origin, *(_USE_KEYS if is_use else _RULE_KEYS[document.version]))
+            with blame(origin):
+                inner = self._enter(table, context if document.is_shipped else context._replace(entry=origin))
+                if inner is not None:
+                    yield from self._use(table, inner) if is_use else self._rule(document, table, inner, origin)
+
+    def _enter(self, table: Mapping[str, Any], context: _Context) -> _Context | None:
+        """The context inside a rule or a block; `None` if its condition is false for every layer."""
+        self.count += 1
+        if self.count > MAX_RULES:
+            raise LayoutError(f"its blocks stand for more than the limit of {MAX_RULES} rules")
+        scope, conditions = context.scope, context.conditions
+        if "with" in table:
+            scope = scope.within(Formulas(expect(table["with"], dict, "with")))
+        if "when" in table:
+            trial = scope.within({})
+            holds = trial.allows(table["when"])
+            if "layer" in trial.consulted or "has" in trial.consulted:
+                conditions += (table["when"],)
+            elif not holds:
+                return None
+        inherited = {**context.inherited, **{key: table[key] for key in _INHERITED if key in table}}
+        return context._replace(scope=scope, conditions=conditions, inherited=inherited)
+
+    def _use(self, table: Mapping[str, Any], context: _Context) -> Iterator[Rule]:
+        name = expect(table["block"], str, "block")
+        if name in context.blocks or len(context.blocks) >= documents.MAX_DOCUMENTS:
+            raise LayoutError(f"the block {name!r} uses itself, or blocks are nested too deeply")
+        tables = [(document, expect(document.table.get("block", {}), dict, "[block]")) for document in self.found]
+        parts = [(document, blocks[name]) for document, blocks in tables if name in blocks]
+        if not parts:
+            known = sorted({name for _, blocks in tables for name in blocks})
+            raise LayoutError(
+                f"there is no block {name!r}; this file and those that it extends have {listing(known, 30)}"
+            )
+        for prefix in several(table.get("under", "")):
+            under = context._replace(
+                prefix=context.prefix + expect(prefix, str, "under"), blocks=(*context.blocks, name)
+            )
+            for document, value in parts:
+                block = table_of(value, f"[block.{name}]", "rule", "with", *_INHERITED)
+                if inner := self._enter(block, under):
+                    yield from self._list(document, block, inner)
+
+    def _rule(self, document: Document, table: Mapping[str, Any], context: _Context, origin: str) -> Iterator[Rule]:
+        if "match" in table and "module" in table:
+            raise LayoutError("it has both match and module")
+        key, ending = ("module", "*") if "module" in table else ("match", "")
+        table = {**context.inherited, **table, "uneven": expect(document.table.get("uneven", "error"), str, "uneven")}
+        for text in several(table.get(key)):
+            self.count += 1
+            match = rename = Pattern(context.prefix + expect(text, str, key) + ending)
+            by_layer = self.pipeline.axis is not None and "layer" in match.fields
+            if "rename" in table:
+                rename = Pattern(context.prefix + expect(table["rename"], str, "rename") + ending)
+            if rename.fields - ({"chunk"} if by_layer else set()) != match.fields:
+                raise LayoutError(f"rename must have the stars and placeholders of {text!r}, so that it can be undone")
+            if by_layer and "stage" in table:
+                raise LayoutError(f"the layer in {match.text!r} decides its stage, so the rule cannot give one")
+            yield Rule(match, rename, table, context.scope, context.conditions, origin, context.entry)

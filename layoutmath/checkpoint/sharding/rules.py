@@ -1,248 +1,362 @@
-"""The sharding of a rule file: which rule a name falls under, its pipeline stage, and the name that a rank gives it."""
+"""The sharding of a rule file: which rule a name falls under, which ranks hold it, and the name that they give it."""
 
-from collections.abc import Collection, Iterator, Sequence
+import warnings
+from collections.abc import Collection, Iterable, Iterator, Sequence
 from dataclasses import dataclass
+from functools import cached_property
 from itertools import chain
 from typing import NamedTuple
 
-from layoutmath.checkpoint.metadata import Placement, Shape
+from layoutmath.checkpoint.metadata import Checkpoint, Placement
 from layoutmath.checkpoint.parsing import listing
+from layoutmath.checkpoint.sharding import members
 from layoutmath.checkpoint.sharding.base import Placements, Sharding
+from layoutmath.checkpoint.sharding.expressions import Scope
+from layoutmath.checkpoint.sharding.moments import Moments, State
 from layoutmath.checkpoint.sharding.patterns import Fields, Match, Pattern, PatternList
-from layoutmath.checkpoint.sharding.wrappers import unwrapped, without_inner_wrappers
+from layoutmath.checkpoint.sharding.rule import Recipe, Rule
+from layoutmath.checkpoint.sharding.stages import Experts, Pipeline, Seat, divide
+from layoutmath.checkpoint.sharding.transforming import Transforms
+from layoutmath.checkpoint.sharding.wrappers import without_inner_wrappers
 from layoutmath.core.layout import Layout
 from layoutmath.core.mesh import Mesh
 from layoutmath.errors import LayoutError
 
-_MINDSPORE_STATE = ("adam_m", "adam_v", "moment1", "moment2", "moments", "accu_grads", "exp_avg", "exp_avg_sq")
-_TORCH_STATE = ("exp_avg", "exp_avg_sq", "max_exp_avg_sq", "momentum_buffer", "square_avg", "exp_inf", "sum", "step")
-
-# The last star of each is the parameter's name.
-MOMENTS = (
-    *(f"{kind}.*" for kind in _MINDSPORE_STATE),
-    *(f"*state.*.{kind}" for kind in _TORCH_STATE),
-    *(f"*.{kind}" for kind in _TORCH_STATE),
-)
-# torch keeps the parameter `w` as `model.w`, and its moment as `optim.state.w.exp_avg`.
-_MODEL = "model."
+# A rule's match, the name that it matched, and if that is the name of a parameter, how it was read from its state's.
+Found = tuple[Match, str, State | None]
 
 
-class Seat(NamedTuple):
-    """Where a layer is: its stage, its chunk there, and its number within each of the two."""
+class _Kind(NamedTuple):
+    """All that decides a tensor's placements. A counter, such as Adam's step, is whole beside its parameter."""
 
-    stage: int
-    chunk: int
-    in_stage: int
-    in_chunk: int
-
-
-@dataclass(frozen=True, eq=False)
-class Rule:
-    match: Pattern
-    rename: Pattern
-    layout: Layout | None  # on the first stage; `None` leaves the tensor out
-    stages: tuple[int, ...] | None
-    transpose: bool | Shape
-    shape: Shape | None
+    position: int
+    member: str
+    layer: int | None
+    expert_group: int | None
+    ndim: int
+    is_counter: bool
 
 
-class _State(NamedTuple):
-    """The name `before + core + after`, read as that of some state of the parameter that the rules know as `owner`."""
+class _Census(NamedTuple):
+    """What a checkpoint has tensors of: the user's rules, pairs of a layer and an expert, and members of modules."""
 
-    before: str
-    core: str
-    after: str
-    owner: str
-
-    def renamed(self, owner: str) -> str:
-        """Its name once the parameter's is `owner`."""
-        if owner == self.owner:
-            core = self.core
-        elif self.owner.endswith(self.core):
-            core = owner.removeprefix(self.owner.removesuffix(self.core))
-        else:
-            core = unwrapped(owner)
-        return self.before + core + self.after
+    entries: set[str | None]
+    numbers: set[tuple[int | None, int | None]]
+    members: set[str]
 
 
 @dataclass(kw_only=True)
 class Rules(Sharding):
+    identifies = True
+
     label: str
     ranks: int | None
+    advice: str
+    version: int
+    mesh: Mesh
+    pipeline: Pipeline
+    experts: Experts
     rules: Sequence[Rule]
     moments: Sequence[Pattern]
-    stages: Sequence[Mesh]
-    seats: Sequence[Seat]  # of each layer; empty without a pipeline
-    local: bool
-    advice: str
+    quantization: object
+    transforms: Transforms | None
 
     identifies = True
 
     def __post_init__(self) -> None:
-        self.stage_of = {rank: stage for stage, mesh in enumerate(self.stages) for rank in mesh.ranks}
-        self._renames = self.local or any(rule.rename.text != rule.match.text for rule in self.rules)
+        self.has_transforms = self.transforms is not None
+        self._stages = divide(self.mesh, self.pipeline.axis)
+        self._expert_groups = [divide(stage, self.experts.axis) for stage in self._stages]
+        self._home_of = {
+            rank: (stage, group)
+            for stage, groups in enumerate(self._expert_groups)
+            for group, mesh in enumerate(groups)
+            for rank in mesh.ranks
+        }
+        renamed = any(rule.rename is not rule.match for rule in self.rules)
+        self._renames = renamed or self.pipeline.local or self.experts.local
         self._by_match = PatternList([rule.match for rule in self.rules])
-        self._by_rename = PatternList([rule.rename for rule in self.rules]) if self._renames else self._by_match
-        self._by_moment = PatternList(self.moments)
-        self._names: Collection[str] = ()
-        self._parameters: dict[str, str] | None = None
-        self._placements: dict[tuple[Rule, int, int | None, bool], Placements] = {}
-        self._identities: dict[tuple[str, int, int], str] = {}
+        self._by_rename = PatternList([rule.rename for rule in self.rules]) if renamed else self._by_match
+        self.meet(())
 
     def meet(self, names: Collection[str]) -> None:
-        self._names, self._parameters = names, None
+        self._names = names
+        self._moments = Moments(self.moments, names)
+        self._members = members.members(self.quantization, lambda: any(name.endswith(".g_idx") for name in names))
+        self._endings = {*members.WEIGHTS, *self._members}
+        self._recipes: dict[tuple[Rule, int | None], Recipe] = {}
+        self._conditions: dict[tuple[Rule, int | None], bool] = {}
+        self._placements: dict[tuple[object, ...], Placements] = {}
+        self._alike: dict[tuple[object, ...], Placements] = {}
+        self._identities: dict[tuple[str, int, tuple[int, int]], str] = {}
 
-    def _parameters_by_core(self) -> dict[str, str]:
-        """The names that were met, by what is left of them without wrappers. Only optimizer state needs this."""
-        if self._parameters is None:
-            names = sorted(name for name in self._names if not self._by_moment.matches(name))
-            self._parameters = {unwrapped(name): name for name in reversed(names)}
-        return self._parameters
+    def transformed(self, checkpoint: Checkpoint) -> Checkpoint:
+        return checkpoint if self.transforms is None else self.transforms.apply(checkpoint)
 
-    def _states(self, name: str) -> list[_State]:
-        """The ways to read `name` as optimizer state."""
-        moments = self._by_moment.matches(name)
-        if not moments:
-            return []
-        spans = moments[0].spans
-        span = spans[f"_{len(spans)}"]
-        core = name[span]
-        owners = (core, _MODEL + core, self._parameters_by_core().get(unwrapped(core), core))
-        return [_State(name[: span.start], core, name[span.stop :], owner) for owner in dict.fromkeys(owners)]
+    def restored(self, checkpoint: Checkpoint) -> Checkpoint:
+        return checkpoint if self.transforms is None else self.transforms.undo(checkpoint)
 
-    def _find(self, name: str) -> tuple[Match, str, _State | None] | None:
-        """The first rule for `name` or for its parameter, the name that it matched, and in the second case how."""
-        states = self._states(name)
-        if not states and (matches := self._by_match.matches(name)):
-            return matches[0], name, None
+    def is_transformed(self, name: str) -> bool:
+        return self.transforms is not None and self.transforms.may_give(name)
+
+    # Finding a name's rule
+
+    def _find(self, name: str) -> Found | None:
+        """The first rule for `name` or for its parameter. Wrappers inside a name count only if a rule takes them."""
+        states = self._moments.readings(name)
+        if not states and (match := self._first(name)):
+            return match, name, None
         readings = [*((state.owner, state) for state in states), (name, None)]
-        for spell in (str, without_inner_wrappers):
-            found = [
-                (matches[0], spell(matched), state)
-                for matched, state in readings
-                if (matches := self._by_match.matches(spell(matched)))
-            ]
-            if found:
+        for texts in (readings, [(without_inner_wrappers(text), state) for text, state in readings]):
+            if found := [(match, text, state) for text, state in texts if (match := self._first(text))]:
                 return min(found, key=lambda option: option[0].position)
         return None
+
+    def _first(self, name: str) -> Match | None:
+        for match in self._by_match.matches(name):
+            rule = self.rules[match.position]
+            if rule.is_module and name[match.last_star] not in self._endings:
+                continue
+            if not rule.conditions or self._applies(rule, match.number("layer", name)):
+                return match
+        return None
+
+    def _applies(self, rule: Rule, layer: int | None) -> bool:
+        if (rule, layer) not in self._conditions:
+            scope = self._scope(rule, layer)
+            self._conditions[rule, layer] = all(map(scope.allows, rule.conditions))
+        return self._conditions[rule, layer]
+
+    def _scope(self, rule: Rule, layer: int | None) -> Scope:
+        return Scope([{"layer": layer} if self.version > 1 else {}, *rule.scope.tables], self._names)
+
+    def _unmatched(self) -> str:
+        if self.quantization is not None:
+            return (
+                "no rule matches it, and the model is quantised; if it is part of a weight, add a rule that cuts it"
+                " where that weight is cut, for a copy on every rank or none would break the model"
+            )
+        return (
+            "no rule matches it; add one that says how to cut it, or a [default] if every rank needs all of it,"
+            " or leave it out with --skip if the model does not need it"
+        )
+
+    def rule_of(self, name: str) -> Rule | None:
+        found = self._find(name)
+        return None if found is None else self.rules[found[0].position]
+
+    # Placing a tensor
 
     def place(self, name: str, ndim: int) -> tuple[str, Placements]:
         found = self._find(name)
         if found is None:
-            raise LayoutError("no rule matches it; add one or a [default], or leave it out with --skip")
+            raise LayoutError(self._unmatched())
         match, matched, state = found
-        rule = self.rules[match.position]
-        if rule.layout is None:
+        rule, spans = self.rules[match.position], match.spans
+        if rule.drops:
             return name, ()
-        seat = self._seat(int(matched[match.spans["layer"]])) if self.seats and "layer" in match.spans else None
-        is_counter = state is not None and (ndim == 0 or state.after == ".step")
-        key = rule, ndim, None if seat is None else seat.stage, is_counter
-        placements = self._placements.get(key)
+        expert = int(matched[spans["expert"]]) if self.experts.axis and "expert" in spans else None
+        kind = (
+            match.position,
+            matched[match.last_star] if rule.is_module else "",
+            int(matched[spans["layer"]]) if "layer" in spans else None,
+            None if expert is None else self.experts.seat(expert)[0],
+            ndim,
+            state is not None and state.is_counter(ndim),
+        )
+        placements = self._placements.get(kind)
         if placements is None:
-            placements = self._placements[key] = self._new_placements(rule.layout, *key)
-        if not self._renames:
-            return name, placements
-
-        fields = match.fields(matched)
-        if seat is not None:
-            fields["chunk"] = str(seat.chunk)
-            if self.local:
-                fields["layer"] = str(_local_number(rule, seat))
-        renamed = rule.rename.fill(fields)
-        if renamed == matched:
+            placements = self._placements[kind] = self._placements_of(_Kind(*kind))
+        if not self._renames or (renamed := self._rename(rule, match.fields(matched))) == matched:
             return name, placements
         return renamed if state is None else state.renamed(renamed), placements
 
-    def _seat(self, layer: int) -> Seat:
-        if layer >= len(self.seats):
-            raise LayoutError(f"it is in layer {layer}, but the pipeline has {len(self.seats)} layers")
-        return self.seats[layer]
+    def recipe(self, rule: Rule, layer: int | None) -> Recipe:
+        """What `rule` says for that layer. Most say the same for all, and are worked out once."""
+        recipe = self._recipes.get((rule, None)) or self._recipes.get((rule, layer))
+        if recipe is None:
+            scope = self._scope(rule, layer)
+            recipe = rule.recipe(scope, self._stages[0], len(self._stages))
+            if self.pipeline.axis and self.pipeline.axis not in recipe.layout.copy_axes:
+                raise LayoutError("it cuts along the pipeline's axis")
+            if self.experts.axis and "expert" in rule.match.fields and self.experts.axis not in recipe.layout.copy_axes:
+                raise LayoutError("it is for one expert, and cuts along the experts' axis")
+            self._recipes[rule, layer if "layer" in scope.consulted else None] = recipe
+        return recipe
 
-    def _new_placements(self, layout: Layout, rule: Rule, ndim: int, stage: int | None, is_counter: bool) -> Placements:
-        """`stage` is that of the tensor's layer. A counter, such as Adam's step, is whole beside its parameter."""
-        stages = (rule.stages or range(len(self.stages))) if stage is None else [stage]
-        meshes = [self.stages[stage] for stage in stages]
-        if is_counter:
-            return tuple(Placement(Layout(mesh)) for mesh in meshes)
-        if layout.flat and rule.shape:  # the shard has one dim, whatever the tensor has
-            ndim = len(rule.shape)
-        axes = tuple(reversed(range(ndim))) if rule.transpose is True else rule.transpose or None
-        if axes is not None and len(axes) != ndim:
-            raise LayoutError(f"it has {ndim} dims, but its rule transposes by {list(axes)}")
-        layouts = [layout.replace(mesh=mesh) for mesh in meshes]
-        return tuple(Placement(layout, axes, declared=rule.shape) for layout in layouts)
+    def _placements_of(self, kind: _Kind) -> Placements:
+        recipe = self.recipe(self.rules[kind.position], kind.layer)
+        if self.pipeline.axis and kind.layer is not None:
+            recipe = recipe._replace(stages=(self.pipeline.seat(kind.layer).stage,))
+        key = recipe, kind._replace(position=0, layer=None)
+        if key not in self._alike:
+            self._alike[key] = self._new_placements(*key)
+        return self._alike[key]
+
+    def _new_placements(self, recipe: Recipe, kind: _Kind) -> Placements:
+        layout, shape, axes = recipe.layout, recipe.shape, None
+        if kind.is_counter:
+            layout, shape = Layout(layout.mesh), None
+        elif shape is not None and kind.member not in members.WEIGHTS:
+            layout, shape = members.follow(self._members[kind.member], layout, shape, recipe.features, kind.ndim)
+        elif recipe.transpose:
+            ndim = (
+                len(shape) if layout.flat and shape else kind.ndim
+            )  # a flat shard has one dim, whatever the tensor has
+            axes = tuple(reversed(range(ndim))) if recipe.transpose is True else recipe.transpose
+            if len(axes) != ndim:
+                raise LayoutError(f"it has {ndim} dims, but its rule transposes by {list(axes)}")
+        meshes = [
+            self._stages[stage] if kind.expert_group is None else self._expert_groups[stage][kind.expert_group]
+            for stage in recipe.stages or range(len(self._stages))
+        ]
+        return tuple(Placement(layout.replace(mesh=mesh), axes, declared=shape) for mesh in meshes)
+
+    def _rename(self, rule: Rule, fields: Fields) -> str:
+        if self.pipeline.axis and "layer" in fields:
+            seat = self.pipeline.seat(int(fields["layer"]))
+            fields["chunk"] = str(seat.chunk)
+            if self.pipeline.local:
+                fields["layer"] = str(_local_number(rule, seat))
+        if self.experts.local and "expert" in fields:
+            fields["expert"] = str(self.experts.seat(int(fields["expert"]))[1])
+        return rule.rename.fill(fields)
 
     def may_give(self, name: str, rank: int) -> bool:
-        found = self._find(name)
-        if found is None:
+        if (rule := self.rule_of(name)) is None:
             return True
-        transpose = self.rules[found[0].position].transpose
-        _, placements = self.place(name, len(transpose) if isinstance(transpose, tuple) else 0)
+        transpose = rule.table.get("transpose")
+        _, placements = self.place(name, len(transpose) if isinstance(transpose, list) else 0)
         return any(rank in placement.layout.mesh for placement in placements)
 
+    # From a rank's name back to the model's
+
     def identify(self, stored_name: str, ndim: int, rank: int) -> str:
-        stage = self.stage_of[rank]
+        home = self._home_of[rank]
         if not self._renames:
-            name = stored_name if self._is_stored_as(stored_name, stored_name, ndim, stage) else None
-        elif (name := self._identities.get((stored_name, ndim, stage))) is None:
-            name = self._undo_renaming(stored_name, ndim, stage)
+            name = stored_name if self._is_stored_as(stored_name, stored_name, ndim, rank) else None
+        elif (name := self._identities.get((stored_name, ndim, home))) is None:
+            # Undo each rule's renaming in turn, and accept the first name that the rules would store this way.
+            names = chain(self._candidates(stored_name, *home), [stored_name])
+            if name := next((name for name in names if self._is_stored_as(name, stored_name, ndim, rank)), None):
+                self._identities[stored_name, ndim, home] = name
         if name is None:
             raise LayoutError(
-                f"the rules put no such name on stage {stage}; if stages number their layers from 0, set local = true"
+                f"the rules put no such name on stage {home[0]}, rank {rank}; if ranks number their layers or their"
+                " experts from 0, set local = true"
             )
         return name
 
-    def _is_stored_as(self, name: str, stored_name: str, ndim: int, stage: int) -> bool:
+    def _is_stored_as(self, name: str, stored_name: str, ndim: int, rank: int) -> bool:
         placed_name, placements = self.place(name, ndim)
         for placement in placements:
-            if placement.layout.mesh is self.stages[stage]:
+            if rank in placement.layout.mesh:
                 return placed_name == stored_name
         return not placements
 
-    def _undo_renaming(self, stored_name: str, ndim: int, stage: int) -> str | None:
-        """Undo each rule's renaming in turn, and accept the first name that the rules would store this way."""
-        for name in chain(self._candidates(stored_name, stage), [stored_name]):
-            if self._is_stored_as(name, stored_name, ndim, stage):
-                self._identities[stored_name, ndim, stage] = name
-                return name
-        return None
-
-    def _candidates(self, stored_name: str, stage: int) -> Iterator[str]:
-        readings: list[tuple[str, _State | None]] = []
-        for state in self._states(stored_name):
+    def _candidates(self, stored_name: str, stage: int, group: int) -> Iterator[str]:
+        readings: list[tuple[str, State | None]] = []
+        for state in self._moments.readings(stored_name):
             readings += [(state.owner, state), (state.core, state)]  # a new name may have lost the parameter's prefix
         readings.append((stored_name, None))
         options = [(match, text, state) for text, state in readings for match in self._by_rename.matches(text)]
         for match, text, reading in sorted(options, key=lambda option: option[0].position):
-            for name in self._originals(self.rules[match.position], match.fields(text), stage):
-                if reading is None:
-                    yield name
-                else:
-                    self._parameters_by_core().setdefault(unwrapped(name), name)
-                    yield reading.renamed(name)
+            rule = self.rules[match.position]
+            for name in self._originals(rule, match.fields(text), stage, group):
+                if rule.is_module and self._first(name) is None:
+                    continue
+                if reading is not None:
+                    self._moments.add_parameter(name)
+                yield name if reading is None else reading.renamed(name)
 
-    def _originals(self, rule: Rule, fields: Fields, stage: int) -> Iterator[str]:
-        """The names that `rule` may have stored with these fields."""
-        if not (self.local and "layer" in fields):
+    def _originals(self, rule: Rule, fields: Fields, stage: int, group: int) -> Iterator[str]:
+        """The names that `rule` may have stored with these fields, on that stage and in that group of experts."""
+        if self.experts.local and "expert" in fields:
+            if (expert := self._expert_at.get((group, int(fields["expert"])))) is None:
+                return
+            fields["expert"] = str(expert)
+        if not (self.pipeline.local and "layer" in fields):
             yield rule.match.fill(fields)
             return
-        for layer, seat in enumerate(self.seats):
+        for layer, seat in enumerate(self.pipeline.seats):
             if seat.stage == stage and _local_number(rule, seat) == int(fields["layer"]):
                 yield rule.match.fill({**fields, "layer": str(layer)})
 
+    @cached_property
+    def _expert_at(self) -> dict[tuple[int, int], int]:
+        return {seat: expert for expert, seat in enumerate(self.experts.seats)}
+
+    # What is missing
+
     def check_partial(self, ranks: Collection[int]) -> None:
-        present = {self.stage_of[rank] for rank in ranks}
-        if absent := [mesh.ranks[0] for stage, mesh in enumerate(self.stages) if stage not in present]:
+        present = {self._home_of[rank] for rank in ranks}
+        homes = {home: rank for rank, home in reversed(self._home_of.items())}
+        if absent := sorted(rank for home, rank in homes.items() if home not in present):
+            each = "each stage and each group of experts" if len(homes) > len(self._stages) else "each stage"
             raise LayoutError(
-                f"{self.label}: rules do not list a stage's tensors, so one rank of each stage is needed to tell them;"
+                f"{self.label}: rules do not list a stage's tensors, so one rank of {each} is needed to tell them;"
                 f" bring rank {listing(absent)}"
             )
 
     def check_complete(self, names: Collection[str]) -> None:
-        found = filter(None, map(self._find, names if self.seats else ()))
-        layers = {int(matched[match.spans["layer"]]) for match, matched, _ in found if "layer" in match.spans}
-        if absent := [layer for layer in range(len(self.seats)) if layer not in layers]:
-            raise LayoutError(f"{self.label} has {len(self.seats)} layers, but no tensor is of layer {listing(absent)}")
+        census = self._census(names)
+        if gap := self._gap(census):
+            raise LayoutError(f"{self.label}: {gap}")
+        self._warn_of_unused(census)
+
+    def review(self, names: Collection[str], skipped: Collection[str]) -> None:
+        census = self._census(chain(names, skipped))
+        if gap := self._gap(census):
+            if self.version > 1:
+                raise LayoutError(f"{self.label}: {gap}; is a file missing, or is config.json another model's?")
+            warnings.warn(f"{self.label}: {gap}", stacklevel=2)
+        self._warn_of_unused(census)
+        if self.quantization is not None and self.rules and self.rules[-1].entry == "[default]":
+            self._warn_of_copied_scales(names)
+
+    def _census(self, names: Iterable[str]) -> _Census:
+        census = _Census(set(), set(), set())
+        for match, name, _ in filter(None, map(self._find, names)):
+            rule = self.rules[match.position]
+            census.entries.add(rule.entry)
+            census.numbers.add((match.number("layer", name), match.number("expert", name)))
+            if rule.is_module:
+                census.members.add(name[match.last_star])
+        return census
+
+    def _gap(self, census: _Census) -> str | None:
+        """Which layer or expert the configuration promises and the tensors lack. An adapter need not have all."""
+        if not census.members.isdisjoint(members.ADAPTERS):
+            return None
+        layers = {layer for layer, _ in census.numbers}
+        if absent := [layer for layer in range(self.pipeline.layers) if layer not in layers]:
+            return f"the model has {self.pipeline.layers} layers, but no tensor is of layer {listing(absent)}"
+        count = len(self.experts.seats)
+        for layer in sorted({layer for layer, expert in census.numbers if layer is not None and expert is not None}):
+            if absent := [expert for expert in range(count) if (layer, expert) not in census.numbers]:
+                return f"the model has {count} experts, but layer {layer} lacks expert {listing(absent)}"
+        return None
+
+    def _warn_of_unused(self, census: _Census) -> None:
+        unused: dict[str | None, str] = {}
+        for rule in self.rules:
+            if rule.entry not in census.entries and rule.entry not in (None, "[default]"):
+                unused.setdefault(rule.entry, rule.match.text)
+        if unused:
+            warnings.warn(f"{self.label}: no tensor falls under the rule for {listing(unused.values())}", stacklevel=2)
+
+    def _warn_of_copied_scales(self, names: Collection[str]) -> None:
+        """A `[default]` knows nothing of quantisation, so it may leave whole the scales of a weight that is cut."""
+        by_default = [name for name in names if self.rule_of(name) is self.rules[-1]]
+        weights = {name: self.rule_of(name.rpartition(".")[0] + ".weight") for name in by_default}
+        if scales := [
+            name for name, rule in weights.items() if rule and rule is not self.rules[-1] and "dims" in rule.table
+        ]:
+            warnings.warn(
+                f"{self.label}: the model is quantised, and {listing(scales, 3)} falls to [default] although its weight"
+                " is cut; give the weight's rule as a module, so that its scales follow it",
+                stacklevel=2,
+            )
 
 
 def _local_number(rule: Rule, seat: Seat) -> int:
