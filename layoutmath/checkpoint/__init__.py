@@ -16,6 +16,7 @@ Every call in `api` is the same four steps:
 `side_files` accounts for the files that are not tensors. `dtypes` and `parsing` serve all.
 """
 
+from layoutmath.checkpoint.api.diffing import Mismatch, diff
 from layoutmath.checkpoint.api.inspecting import inspect
 from layoutmath.checkpoint.api.loading import load
 from layoutmath.checkpoint.api.resharding import Report, reshard
@@ -25,4 +26,17 @@ from layoutmath.checkpoint.api.verifying import verify
 from layoutmath.checkpoint.metadata import Checkpoint, Tensor
 from layoutmath.checkpoint.sharding.strategy import Strategy
 
-__all__ = ["Checkpoint", "Report", "Strategy", "Tensor", "inspect", "load", "reshard", "save", "source_ranks", "verify"]
+__all__ = [
+    "Checkpoint",
+    "Mismatch",
+    "Report",
+    "Strategy",
+    "Tensor",
+    "diff",
+    "inspect",
+    "load",
+    "reshard",
+    "save",
+    "source_ranks",
+    "verify",
+]

@@ -17,7 +17,7 @@ from layoutmath.core.kernels import boxes
 from layoutmath.core.kernels.boxes import DST, SRC
 from layoutmath.core.kernels.cast import TARGETS, cast
 from layoutmath.errors import LayoutError
-from layoutmath.models.batches import Batches, Ints, starts_of
+from layoutmath.models.batches import Batches, Ints, distinct, starts_of
 
 _WINDOW = 2 << 20  # bytes of the source at a time, which are still in the cache when they are cast
 _PACKED_NAMES = ("qweight", "weight_packed")
@@ -28,7 +28,7 @@ class Cast(Chunk):
     """Another chunk from its byte `first` on, taken as one array of `source`, and cast to `target`."""
 
     def __init__(self, chunk: Chunk, first: int, source: Dtype, target: Dtype) -> None:
-        self.chunk, self.first = chunk, first
+        self.chunk, self.first, self.ranks = chunk, first, chunk.ranks
         self.source, self.target = source.to_numpy(), target.to_numpy()
         self.shards: list[tuple[int, str]] = []  # where each starts here, and its tensor
         self.overflowed: set[str] = set()
@@ -66,7 +66,7 @@ class Cast(Chunk):
 
     def _note_overflows(self, positions: Ints) -> None:
         starts, names = zip(*sorted(self.shards), strict=True)
-        self.overflowed.update(names[shard - 1] for shard in np.unique(np.searchsorted(starts, positions, "right")))
+        self.overflowed.update(names[shard - 1] for shard in distinct(np.searchsorted(starts, positions, "right")))
 
 
 def dtype_named(name: object) -> Dtype:

@@ -259,6 +259,7 @@ class Origin:
     lost_notes: list[str] = field(default_factory=list)  # the keys of those that are only about some of the files
     keys: dict[str, Keys] = field(default_factory=dict)  # by name, if the files keep a tree
     ties: dict[str, str] = field(default_factory=dict)  # for each further name of a tensor, its first
+    skipped: bool = False  # whether the caller left any name out
     selected: bool = False  # whether the tensors are by now one for each parameter, under the model's own names
     unnamed: str | None = None  # why the optimizer's state cannot be given to the parameters
     # If the model's own names are not those of transformers: from its weights and `config.json`, the weights there.

@@ -1,9 +1,9 @@
 """The `layoutmath` command.
 
 Each subcommand is a module of this package, named in `COMMANDS`. Its docstring is its help, `add_arguments(parser)`
-declares its options, and `run(arguments)` does the work and returns the exit status. If it has `refuse(words)`,
-that is called when the arguments cannot be read. Only the module of the subcommand that was asked for is imported, so
-that none pays for another's dependencies.
+declares its options, and `run(arguments)` does the work and returns the exit status. If it has `refuse(words)`, that
+is called when the arguments cannot be read, and `FAILURE` is its exit status after an error, if not 1. Only the module
+of the subcommand that was asked for is imported, so that none pays for another's dependencies.
 """
 
 import argparse
@@ -28,6 +28,7 @@ COMMANDS: dict[str, str] = {
     "reshard": "write a checkpoint in another layout",
     "inspect": "list a checkpoint's tensors and layouts",
     "verify": "check that two checkpoints hold the same tensors",
+    "diff": "list all that differs between two checkpoints",
     "sources": "list the source ranks that one target rank needs",
     "show": "a layout or a plan, as a coloured grid or a picture",
     "schedule": "compare, check, balance and draw pipeline schedules",
@@ -97,6 +98,7 @@ def main(argv: Sequence[str] | None = None) -> int:
         if stop.code and subcommand is not None and hasattr(subcommand, "refuse"):
             subcommand.refuse(words)
         return int(stop.code or 0)
+    failure: int = getattr(sys.modules[arguments.run.__module__], "FAILURE", 1)
     try:
         with warnings.catch_warnings(), _unwinding_on_sigterm():
             warnings.showwarning = lambda message, *_, **__: _tell("warning", message)
@@ -109,10 +111,10 @@ def main(argv: Sequence[str] | None = None) -> int:
         return 141
     except (LayoutError, OSError) as error:
         _tell("error", _describe(error) if isinstance(error, OSError) else error)
-        return 1
+        return failure
     except MemoryError:
         _tell("error", "out of memory; free some, or give a lower --memory if the command has it")
-        return 1
+        return failure
     except _Terminated:
         _tell("error", "terminated")
         return 143

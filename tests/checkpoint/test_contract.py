@@ -13,7 +13,9 @@ from hypothesis import strategies as st
 
 import layoutmath as lm
 from layoutmath import checkpoint
+from tests.checkpoint.containers.archives import View, torch_save, without_crcs
 from tests.checkpoint.files import BFLOAT16, SAMPLES, arange, assert_same, put, read, tp, write
+from tests.checkpoint.test_orbax import save as save_orbax
 
 pytestmark = pytest.mark.filterwarnings("ignore::UserWarning")
 
@@ -60,6 +62,24 @@ def distcp(folder):
     return expected | {"fp8": arange(4, dtype="float8_e4m3fn"), "empty": arange(0, 4), "optim.step": arange(start=7)}
 
 
+def torch(folder):
+    base = arange(24)
+    put(folder / "model.pt", without_crcs(torch_save({"w": ARRAYS["w"], "turned": View(base, 2, (3, 2), (1, 4))})))
+    return {"w": ARRAYS["w"], "turned": base[2:10].reshape(2, 4).T[:3]}
+
+
+def meta_llama(folder):
+    name, query = "layers.0.attention.wq.weight", arange(4, 4)
+    for rank in range(2):
+        put(folder / f"consolidated.0{rank}.pth", torch_save({name: query[2 * rank :][:2].copy()}, legacy=True))
+    return {name: query}
+
+
+def orbax(folder):
+    save_orbax(folder, {(name,): array for name, array in ARRAYS.items()}, chunk=4)
+    return ARRAYS
+
+
 # For each format: what makes its sample in a new folder, and returns the tensors that are in it.
 MAKERS = {
     "safetensors": safetensors,
@@ -68,6 +88,9 @@ MAKERS = {
     "layoutmath": ours,
     "dcp-safetensors": dcp_safetensors,
     "distcp": distcp,
+    "torch": torch,
+    "meta-llama": meta_llama,
+    "orbax": orbax,
 }
 
 

@@ -108,6 +108,47 @@ def save_sample(mesh):
     dcp.save(state, checkpoint_id="distcp")
 
 
+def save_each_rank(mesh):
+    """The state of `train_and_save`, and DTensors of other placements, as each rank's own `torch.save`."""
+    import torch
+    from torch.distributed.checkpoint.state_dict import get_state_dict
+    from torch.distributed.tensor import Replicate, Shard, distribute_tensor
+    from torch.distributed.tensor.placement_types import _StridedShard
+
+    model, optimizer, step = training(mesh)
+    for number in range(3):
+        step(number)
+    state = dict(zip(("model", "optim"), get_state_dict(model, optimizer), strict=True))
+    Path("ranks").mkdir(exist_ok=True)
+    torch.save(state, f"ranks/state_world_size_{mesh.size()}_rank_{mesh.get_rank()}.pt")
+    Path(f"before{mesh.get_rank()}.json").write_text(json.dumps([step(number) for number in range(3, 6)]))
+
+    grid = torch.distributed.init_device_mesh("cpu", (2, 2), mesh_dim_names=("dp", "tp"))
+    whole = torch.arange(40.0).view(8, 5)
+    cuts = {
+        "both": (grid, [Shard(1), Shard(0)]),
+        "fsdp_on_tp": (grid, [_StridedShard(0, split_factor=2), Shard(0)]),
+        "hybrid": (grid, [Replicate(), Shard(1)]),
+        "part": (grid["tp"], [Shard(0)]),
+        "same": (grid, [Replicate(), Replicate()]),
+        "empty_shard": (mesh, [Shard(1)]),
+    }
+    Path("grid").mkdir(exist_ok=True)
+    tensors = {name: distribute_tensor(whole, *cut) for name, cut in cuts.items()}
+    torch.save(tensors, f"grid/rank{mesh.get_rank()}.pt")
+
+
+def resume_with_torch(mesh, folder):
+    import torch.distributed.checkpoint as dcp
+    from torch.distributed.checkpoint.state_dict import get_state_dict, set_state_dict
+
+    model, optimizer, step = training(mesh)
+    state = dict(zip(("model", "optimizer"), get_state_dict(model, optimizer), strict=True))
+    dcp.load(state, checkpoint_id=folder)
+    set_state_dict(model, optimizer, model_state_dict=state["model"], optim_state_dict=state["optimizer"])
+    Path(f"after{mesh.get_rank()}.json").write_text(json.dumps([step(number) for number in range(3, 6)]))
+
+
 def save_model(mesh, weights):
     """A model's tensors cut by rows, in both of torch's formats."""
     import torch.distributed.checkpoint as dcp

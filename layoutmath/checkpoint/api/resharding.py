@@ -78,7 +78,8 @@ def reshard(
     a rule file, sizes such as `"tp=4"` for a known model, or a dict of a `Layout` for each name. `src` is needed only
     for rank folders that we did not write. With `dst` each rank gets `output/rank_N/`; without, tensors are whole.
 
-    - `format`: `"safetensors"` or `"ckpt"`; by default `"ckpt"` only if the source is.
+    - `format`: `"safetensors"` or `"ckpt"`, by default `"ckpt"` only if the source is; `"huggingface"`, a folder that
+      transformers loads; or what a trainer resumes from, such as `"dcp"`.
     - `only`: one tensor for each parameter, under the model's own name: `"weights"`, `"master"`, or a state of the
       optimizer, such as `"exp_avg"`.
     - `dtype`, `keep_dtype`: cast floating tensors, but for the names in the output that match these glob patterns.
@@ -112,6 +113,7 @@ def reshard(
         wanted = opening.Skip(skip)
         checkpoint = opening.open_checkpoint(source, src, model, wanted, partial=rank is not None)
         wanted.warn_of_unused(checkpoint)
+        checkpoint._origin.skipped = bool(wanted.skipped)
         writes = formats.writer_of(format or formats.default_for(checkpoint.format))
         checkpoint = _cast(writes.prepare(training.only(checkpoint, only)), dtype, keep_dtype)
         origin = checkpoint._origin
@@ -133,6 +135,8 @@ def reshard(
             side_files=side_files.carried(origin, layout_files),
             provenance={} if rank is None else opening.provenance(origin),
         )
+        if format is None and sharding.ranks is None and "config.json" in result.side_files:
+            training.warn_of_prefix(checkpoint)
         inputs = [locate(source), *(file.location for file in origin.files), *result.side_files.values(), *layout_files]
         writer = Writer(writes, result, destination, overwrite=overwrite, mode=mode, inputs=inputs)
         check_assumptions(executor, checkpoint, [tensor for tensor, _, _ in placed[group.rank :: group.size]])

@@ -44,6 +44,7 @@ FORMATS = (
     Registration("safetensors", "safetensors", ("*.safetensors", "*.safetensors.index.json"), (), True, ".safetensors"),
     Registration("ckpt", "ckpt", ("*.ckpt",), (), True, ".ckpt"),
     # These are only written. What they write is read by one of the above.
+    Registration("huggingface", "huggingface", (), writes=True),
     Registration("dcp", "dcp_writer", (), writes=True),
 )
 

@@ -1,5 +1,7 @@
 """From a checkpoint to its training state, and back."""
 
+import warnings
+from contextlib import suppress
 from dataclasses import replace
 
 from layoutmath.checkpoint import dtypes
@@ -61,3 +63,16 @@ def only(checkpoint: Checkpoint, kind: str | None) -> Checkpoint:
         return with_parameters(checkpoint, state.select(kind), state.ties)
     except LayoutError as error:
         raise LayoutError(f"{checkpoint.path}: {error}") from None
+
+
+def warn_of_prefix(checkpoint: Checkpoint) -> None:
+    """Beside a model's configuration, a trainer's tree looks like a model, but its loader would ignore every name."""
+    with suppress(LayoutError):
+        weights = state_of(checkpoint).weights if checkpoint._origin.keys else {}
+        if renamed := [(tensor.name, name) for name, tensor in weights.items() if tensor.name != name]:
+            saved, own = renamed[0]
+            warnings.warn(
+                f"the names keep the trainer's keys, as in {saved!r} for {own!r}, so the model's own loader will not"
+                " find them; give --format huggingface, or --only weights",
+                stacklevel=3,
+            )

@@ -76,6 +76,16 @@ def find(
     return _without_common_wrapper(found)
 
 
+def without_owner(names: Collection[str]) -> dict[str, str]:
+    """Each name as transformers has it, where its model is an attribute of another module, as in Lightning."""
+    owners = {name.partition(".")[0] for name in names}
+    inner = {name: name.partition(".")[2] for name in names}
+    is_owned = (
+        len(owners) == 1 and owners <= _MODEL_KEYS and any(name.startswith(_AFTER_ROOT) for name in inner.values())
+    )
+    return inner if is_owned else {name: name for name in names}
+
+
 def _is_under(name: str, root: str) -> bool:
     return without_inner_wrappers(name).startswith(root)
 

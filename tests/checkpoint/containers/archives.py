@@ -47,6 +47,12 @@ class Made:
         self.name, self.arguments, self.state = name, arguments, state
 
 
+class Named(NamedTuple):
+    """Pickled as the class or function of this dotted name."""
+
+    name: str
+
+
 class Storage:
     def __init__(self, array):
         self.array = array
@@ -83,6 +89,9 @@ class Pickler(pickle.Pickler):
         return ("storage", kind, key, "cpu", array.size, *([None] if self.legacy else []))
 
     def reducer_override(self, value):
+        if isinstance(value, Named):
+            module, _, name = value.name.rpartition(".")
+            return getattr, (named(module), name)
         if isinstance(value, Made):
             return named(value.name), value.arguments, value.state
         if isinstance(value, np.ndarray):
@@ -114,3 +123,10 @@ def torch_save(tree, legacy=False, byteorder="little", compression=zipfile.ZIP_S
             archive.writestr(f"model/data/{key}", array.tobytes())
         archive.writestr("model/version", "3\n")
     return out.getvalue()
+
+
+def without_crcs(data):
+    """As torch saves with `set_crc32_options(False)`. Damage then reaches the pickle."""
+    for member in zipfile.ZipFile(io.BytesIO(data)).infolist():
+        data = data.replace(member.CRC.to_bytes(4, "little"), bytes(4))
+    return data

@@ -12,7 +12,7 @@ from layoutmath.checkpoint.dtypes import BY_NAME
 from layoutmath.checkpoint.formats.containers import pickler, pickles, torch_archive, torch_skeleton
 from layoutmath.checkpoint.formats.containers.torch_archive import ArchivedTensor, UnreadableTensor
 from layoutmath.checkpoint.formats.containers.torch_skeleton import TensorSlot
-from tests.checkpoint.containers.archives import Bytes, Made, View, torch_save
+from tests.checkpoint.containers.archives import Bytes, Made, View, torch_save, without_crcs
 from tests.checkpoint.containers.test_pickles import PLAIN
 
 BASE = np.arange(24, dtype="float32")
@@ -88,13 +88,6 @@ def filled(skeleton, contents):
     for gap in reversed(skeleton.gaps):
         data[gap.position : gap.position] = contents[gap.key]
     return bytes(data)
-
-
-def without_crcs(data):
-    """As torch saves with `set_crc32_options(False)`. Damage then reaches the pickle."""
-    for member in zipfile.ZipFile(io.BytesIO(data)).infolist():
-        data = data.replace(member.CRC.to_bytes(4, "little"), bytes(4))
-    return data
 
 
 @pytest.mark.filterwarnings("ignore:invalid .*escape")

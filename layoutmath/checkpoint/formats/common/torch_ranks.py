@@ -100,7 +100,7 @@ def sharded_tensor(name: str, shape: Shape, placement: Placement, shards: Sequen
                 f" but its shard of {shape} is {dtype.name} {expected}"
             )
         first = primaries.setdefault(layout.copies(shape, shard.rank)[0], shard)
-        if first is not shard and prod(expected) and not _alike(Part(*first[1:]), Part(*shard[1:])):
+        if first is not shard and 0 not in expected and not _alike(Part(*first[1:]), Part(*shard[1:])):
             raise LayoutError(f"its replicas in {first.archive} and {shard.archive} differ, {_OF_TWO_SAVES}")
     for rank in layout.mesh.ranks if len(shards) < layout.mesh.size else ():
         if prod(layout.local_shape(shape, rank)) and layout.copies(shape, rank)[0] not in primaries:
@@ -116,7 +116,7 @@ def _dtensor(name: str, parts: Sequence[Part]) -> Tensor | Opaque:
         return Opaque("a DTensor with a placement other than Shard and Replicate; redistribute it before saving", True)
     if len(sizes) != len(first.placements) or 0 in sizes or prod(sizes) > MAX_RANKS:
         raise LayoutError(f"its mesh of shape {sizes} does not fit its placements")
-    shards = []
+    shards: list[Shard] = []
     for archive, leaf in parts:
         if not isinstance(leaf, ArchivedDTensor) or (leaf.shape, _mesh_shape(leaf.mesh)) != (first.shape, sizes):
             raise LayoutError(f"{parts[0].archive} and {archive} describe it differently, {_OF_TWO_SAVES}")
