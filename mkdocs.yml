@@ -16,6 +16,7 @@ nav:
   - models.md
   - adapting.md
   - checkpoints.md
+  - trainers.md
   - rule-files.md
   - formats.md
   - frameworks.md
