@@ -39,6 +39,10 @@ class Skip:
         self.unused = dict.fromkeys(patterns)
         self.skipped: set[str] = set()
 
+    @property
+    def has_matched(self) -> bool:
+        return len(self.unused) < len(self.names)
+
     def __call__(self, name: str) -> bool:
         if not self.names:
             return True

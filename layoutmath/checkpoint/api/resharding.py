@@ -113,7 +113,7 @@ def reshard(
         wanted = opening.Skip(skip)
         checkpoint = opening.open_checkpoint(source, src, model, wanted, partial=rank is not None)
         wanted.warn_of_unused(checkpoint)
-        checkpoint._origin.skipped = bool(wanted.skipped)
+        checkpoint._origin.skipped = wanted.has_matched
         writes = formats.writer_of(format or formats.default_for(checkpoint.format))
         checkpoint = _cast(writes.prepare(training.only(checkpoint, only)), dtype, keep_dtype)
         origin = checkpoint._origin
