@@ -135,7 +135,7 @@ def test_a_truncated_file_is_named_and_nothing_is_written(expected):
         if path not in [file.location.path for file in checkpoint.inspect("sample")._origin.files]:
             continue
         sound = path.read_bytes()
-        for size in (len(sound) // 2 + 1, len(sound) - 2):
+        for size in ((len(sound) + 1) // 2, len(sound) - 2):
             os.truncate(path, size)
             with pytest.raises(lm.LayoutError, match=path.name):
                 checkpoint.reshard("sample", "out")
