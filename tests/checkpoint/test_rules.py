@@ -11,7 +11,7 @@ from hypothesis import strategies as st
 
 import layoutmath as lm
 from layoutmath import checkpoint
-from layoutmath.checkpoint.sharding.patterns import Pattern, PatternList
+from layoutmath.checkpoint.sharding.language.patterns import Pattern, PatternList
 from tests.checkpoint.files import (
     BFLOAT16,
     arange,

@@ -13,8 +13,9 @@ from layoutmath.checkpoint.formats.common.weight_files import STEM
 from layoutmath.checkpoint.formats.safetensors import Safetensors
 from layoutmath.checkpoint.metadata import Checkpoint, Tensor
 from layoutmath.checkpoint.parsing import blame, listing
-from layoutmath.checkpoint.sharding import documents, rule_files
+from layoutmath.checkpoint.sharding import rule_files
 from layoutmath.checkpoint.sharding.base import check_shape
+from layoutmath.checkpoint.sharding.language import documents
 from layoutmath.checkpoint.training.checkpoints import only, with_parameters
 from layoutmath.checkpoint.training.spellings import without_owner
 from layoutmath.checkpoint.training.state import WEIGHTS

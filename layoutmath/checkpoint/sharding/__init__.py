@@ -1,6 +1,8 @@
 """Ways to say how ranks keep a model's tensors: a MindSpore strategy, a rule file, or a table of layouts.
 
-- `base` has what every sharding answers. `strategy` and `rules` are the two that come from files.
+- `base` has what every sharding answers. `strategy` and `rule_files` read the two kinds that come from files.
+- A rule file is written in the `language`, and has `rules` and `transforms`. Ours are in `shipped`, and
+  `model_types.toml` says which is for which model. `wrappers` knows the prefixes that trainers put in names.
 - `assemble` applies one to the files of a source's ranks, with `shapes` and `coverage`.
 - `placing` applies one to a checkpoint that is to be written or loaded.
 """

@@ -6,10 +6,10 @@ from functools import cached_property
 from typing import Any
 
 from layoutmath.checkpoint.parsing import expect
-from layoutmath.checkpoint.sharding.expressions import Formulas, Scope
-from layoutmath.checkpoint.sharding.operations import OPERATIONS, Options
-from layoutmath.checkpoint.sharding.patterns import Fields, Pattern, PatternList
-from layoutmath.checkpoint.sharding.tables import several, table_of
+from layoutmath.checkpoint.sharding.language.expressions import Formulas, Scope
+from layoutmath.checkpoint.sharding.language.patterns import Fields, Pattern, PatternList
+from layoutmath.checkpoint.sharding.language.tables import several, table_of
+from layoutmath.checkpoint.sharding.transforms.operations import OPERATIONS, Options
 from layoutmath.errors import LayoutError
 
 

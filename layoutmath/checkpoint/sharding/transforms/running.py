@@ -10,10 +10,10 @@ import numpy as np
 from layoutmath.checkpoint.chunks import Chunk, Ranges, Reader
 from layoutmath.checkpoint.metadata import WHOLE, Checkpoint, Keys, Tensor, stored_tensor
 from layoutmath.checkpoint.parsing import listing, same_value
-from layoutmath.checkpoint.sharding.moments import Moments, State
-from layoutmath.checkpoint.sharding.operations import OPERATIONS
-from layoutmath.checkpoint.sharding.patterns import Fields, Pattern, PatternList
-from layoutmath.checkpoint.sharding.steps import Step
+from layoutmath.checkpoint.sharding.language.moments import Moments, State
+from layoutmath.checkpoint.sharding.language.patterns import Fields, Pattern, PatternList
+from layoutmath.checkpoint.sharding.transforms.operations import OPERATIONS
+from layoutmath.checkpoint.sharding.transforms.steps import Step
 from layoutmath.checkpoint.sharding.wrappers import unwrapped
 from layoutmath.checkpoint.storage.base import Bytes
 from layoutmath.checkpoint.transforms import address_of, rename, with_tensors

@@ -8,13 +8,15 @@ from typing import Any, NamedTuple
 
 from layoutmath.checkpoint.metadata import Shape
 from layoutmath.checkpoint.parsing import expect, integer
-from layoutmath.checkpoint.sharding.expressions import Scope
-from layoutmath.checkpoint.sharding.patterns import Pattern
-from layoutmath.checkpoint.sharding.tables import several, table_of
+from layoutmath.checkpoint.sharding.language.expressions import Scope
+from layoutmath.checkpoint.sharding.language.patterns import Pattern
+from layoutmath.checkpoint.sharding.language.tables import several, table_of
 from layoutmath.core.cuts import Cut, Interleave
 from layoutmath.core.layout import Layout
 from layoutmath.core.mesh import Mesh
 from layoutmath.errors import LayoutError
+
+DEFAULT = "[default]"  # the entry, and the origin, of the rule for all other names
 
 
 class Recipe(NamedTuple):

@@ -9,14 +9,15 @@ from typing import NamedTuple
 
 from layoutmath.checkpoint.metadata import Checkpoint, Placement
 from layoutmath.checkpoint.parsing import listing
-from layoutmath.checkpoint.sharding import members
 from layoutmath.checkpoint.sharding.base import Placements, Sharding
-from layoutmath.checkpoint.sharding.expressions import Scope
-from layoutmath.checkpoint.sharding.moments import Moments, State
-from layoutmath.checkpoint.sharding.patterns import Fields, Match, Pattern, PatternList
-from layoutmath.checkpoint.sharding.rule import Recipe, Rule
-from layoutmath.checkpoint.sharding.stages import Experts, Pipeline, Seat, divide
-from layoutmath.checkpoint.sharding.transforming import Transforms
+from layoutmath.checkpoint.sharding.language.expressions import Scope
+from layoutmath.checkpoint.sharding.language.moments import Moments, State
+from layoutmath.checkpoint.sharding.language.patterns import Fields, Match, Pattern, PatternList
+from layoutmath.checkpoint.sharding.rules import members
+from layoutmath.checkpoint.sharding.rules.review import Census, torn_scales
+from layoutmath.checkpoint.sharding.rules.rule import Recipe, Rule
+from layoutmath.checkpoint.sharding.rules.stages import Experts, Pipeline, Seat, divide
+from layoutmath.checkpoint.sharding.transforms.running import Transforms
 from layoutmath.checkpoint.sharding.wrappers import without_inner_wrappers
 from layoutmath.core.layout import Layout
 from layoutmath.core.mesh import Mesh
@@ -37,14 +38,6 @@ class _Kind(NamedTuple):
     is_counter: bool
 
 
-class _Census(NamedTuple):
-    """What a checkpoint has tensors of: the user's rules, pairs of a layer and an expert, and members of modules."""
-
-    entries: set[str | None]
-    numbers: set[tuple[int | None, int | None]]
-    members: set[str]
-
-
 @dataclass(kw_only=True)
 class Rules(Sharding):
     identifies = True
@@ -60,8 +53,6 @@ class Rules(Sharding):
     moments: Sequence[Pattern]
     quantization: object
     transforms: Transforms | None
-
-    identifies = True
 
     def __post_init__(self) -> None:
         self.has_transforms = self.transforms is not None
@@ -299,64 +290,27 @@ class Rules(Sharding):
             )
 
     def check_complete(self, names: Collection[str]) -> None:
-        census = self._census(names)
-        if gap := self._gap(census):
+        census = Census(self._matched(names))
+        if gap := census.gap(self.pipeline, self.experts):
             raise LayoutError(f"{self.label}: {gap}")
-        self._warn_of_unused(census)
+        self._warn(census.unused(self.rules))
 
     def review(self, names: Collection[str], skipped: Collection[str]) -> None:
-        census = self._census(chain(names, skipped))
-        if gap := self._gap(census):
-            if self.version > 1:
-                raise LayoutError(f"{self.label}: {gap}; is a file missing, or is config.json another model's?")
-            warnings.warn(f"{self.label}: {gap}", stacklevel=2)
-        self._warn_of_unused(census)
-        if self.quantization is not None and self.rules and self.rules[-1].entry == "[default]":
-            self._warn_of_copied_scales(names)
+        census = Census(self._matched(chain(names, skipped)))
+        gap = census.gap(self.pipeline, self.experts)
+        if gap and self.version > 1:
+            raise LayoutError(f"{self.label}: {gap}; is a file missing, or is config.json another model's?")
+        if self.quantization is not None:
+            self._warn(torn_scales(names, self.rule_of))
+        self._warn(gap)
+        self._warn(census.unused(self.rules))
 
-    def _census(self, names: Iterable[str]) -> _Census:
-        census = _Census(set(), set(), set())
-        for match, name, _ in filter(None, map(self._find, names)):
-            rule = self.rules[match.position]
-            census.entries.add(rule.entry)
-            census.numbers.add((match.number("layer", name), match.number("expert", name)))
-            if rule.is_module:
-                census.members.add(name[match.last_star])
-        return census
+    def _matched(self, names: Iterable[str]) -> Iterator[tuple[Rule, Match, str]]:
+        return ((self.rules[match.position], match, name) for match, name, _ in filter(None, map(self._find, names)))
 
-    def _gap(self, census: _Census) -> str | None:
-        """Which layer or expert the configuration promises and the tensors lack. An adapter need not have all."""
-        if not census.members.isdisjoint(members.ADAPTERS):
-            return None
-        layers = {layer for layer, _ in census.numbers}
-        if absent := [layer for layer in range(self.pipeline.layers) if layer not in layers]:
-            return f"the model has {self.pipeline.layers} layers, but no tensor is of layer {listing(absent)}"
-        count = len(self.experts.seats)
-        for layer in sorted({layer for layer, expert in census.numbers if layer is not None and expert is not None}):
-            if absent := [expert for expert in range(count) if (layer, expert) not in census.numbers]:
-                return f"the model has {count} experts, but layer {layer} lacks expert {listing(absent)}"
-        return None
-
-    def _warn_of_unused(self, census: _Census) -> None:
-        unused: dict[str | None, str] = {}
-        for rule in self.rules:
-            if rule.entry not in census.entries and rule.entry not in (None, "[default]"):
-                unused.setdefault(rule.entry, rule.match.text)
-        if unused:
-            warnings.warn(f"{self.label}: no tensor falls under the rule for {listing(unused.values())}", stacklevel=2)
-
-    def _warn_of_copied_scales(self, names: Collection[str]) -> None:
-        """A `[default]` knows nothing of quantisation, so it may leave whole the scales of a weight that is cut."""
-        by_default = [name for name in names if self.rule_of(name) is self.rules[-1]]
-        weights = {name: self.rule_of(name.rpartition(".")[0] + ".weight") for name in by_default}
-        if scales := [
-            name for name, rule in weights.items() if rule and rule is not self.rules[-1] and "dims" in rule.table
-        ]:
-            warnings.warn(
-                f"{self.label}: the model is quantised, and {listing(scales, 3)} falls to [default] although its weight"
-                " is cut; give the weight's rule as a module, so that its scales follow it",
-                stacklevel=2,
-            )
+    def _warn(self, message: str | None) -> None:
+        if message:
+            warnings.warn(f"{self.label}: {message}", stacklevel=3)
 
 
 def _local_number(rule: Rule, seat: Seat) -> int:

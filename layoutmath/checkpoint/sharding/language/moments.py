@@ -4,7 +4,7 @@ from collections.abc import Collection, Sequence
 from functools import cached_property
 from typing import NamedTuple
 
-from layoutmath.checkpoint.sharding.patterns import Pattern, PatternList
+from layoutmath.checkpoint.sharding.language.patterns import Pattern, PatternList
 from layoutmath.checkpoint.sharding.wrappers import unwrapped
 
 _MINDSPORE_STATE = ("adam_m", "adam_v", "moment1", "moment2", "moments", "accu_grads", "exp_avg", "exp_avg_sq")

@@ -7,8 +7,8 @@ from typing import NamedTuple
 import numpy as np
 
 from layoutmath.checkpoint.parsing import expect, integer
-from layoutmath.checkpoint.sharding.expressions import Scope
-from layoutmath.checkpoint.sharding.tables import table_of
+from layoutmath.checkpoint.sharding.language.expressions import Scope
+from layoutmath.checkpoint.sharding.language.tables import table_of
 from layoutmath.core.mesh import Mesh
 from layoutmath.errors import LayoutError
 

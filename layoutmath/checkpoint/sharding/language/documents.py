@@ -1,14 +1,14 @@
 """Find the TOML documents of a rule file: itself, those that it extends, and the shipped ones for a model's type."""
 
 import sys
-from collections.abc import Mapping
+from collections.abc import Mapping, Sequence
 from functools import cache
 from pathlib import Path
 from typing import Any, NamedTuple
 
 from layoutmath.checkpoint.parsing import MAX_HEADER, blame, expect, integer, parse_json
-from layoutmath.checkpoint.sharding.expressions import Formulas
-from layoutmath.checkpoint.sharding.tables import several, table_of
+from layoutmath.checkpoint.sharding.language.expressions import Formulas
+from layoutmath.checkpoint.sharding.language.tables import several, table_of
 from layoutmath.checkpoint.storage import locate
 from layoutmath.checkpoint.storage.base import Location
 from layoutmath.errors import LayoutError
@@ -24,7 +24,7 @@ MAX_BYTES = 1 << 20
 MAX_DOCUMENTS = 32
 AUTO = "auto"
 
-SHIPPED = Path(__file__).parent / "shipped"
+SHIPPED = Path(__file__).parent.parent / "shipped"
 _FIRST_KEYS = ("version", "uneven", "advice", "moments", "mesh", "values", "pipeline", "rule", "default")
 _KEYS = {1: _FIRST_KEYS, 2: (*_FIRST_KEYS, "extends", "experts", "block", "transform")}
 
@@ -142,6 +142,11 @@ def load(paths: list[Path], config: Mapping[str, Any]) -> list[Document]:
     for path in reversed(paths):
         visit(path, ())
     return list(reversed(loaded.values()))
+
+
+def origin_of(place: str, document: Document, found: Sequence[Document]) -> str:
+    """A place in one of the documents `found`, for a message that has already named the first."""
+    return place if document is found[0] and not document.is_shipped else f"{place} in {document.path.name}"
 
 
 def _read(path: Path) -> Document:
