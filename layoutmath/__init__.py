@@ -15,6 +15,7 @@ Python, element by element, and the tests hold every kernel to it.
 Importing this package loads NumPy and the compiled core: no MPI library and no framework.
 """
 
+from layoutmath.core.algebra.propagation import propagate
 from layoutmath.core.cuts import Cut, Interleave
 from layoutmath.core.kernels.copy import get_threads, set_threads
 from layoutmath.core.layout import Layout
@@ -23,13 +24,15 @@ from layoutmath.core.opt_shards import opt_shard_layout, opt_shard_size
 from layoutmath.core.plan import Plan, plan
 from layoutmath.core.tensor_maps import chunk_boxes, rank_shape, rank_slices, slice_index, tensor_strategy
 from layoutmath.core.transfers import Transfer, Transfers
-from layoutmath.core.values import Box, Piece
+from layoutmath.core.values import Box, Collective, Cost, Piece, Propagation
 from layoutmath.errors import LayoutError
 
 __version__ = "0.1.0"
 
 __all__ = [
     "Box",
+    "Collective",
+    "Cost",
     "Cut",
     "Interleave",
     "Layout",
@@ -37,6 +40,7 @@ __all__ = [
     "Mesh",
     "Piece",
     "Plan",
+    "Propagation",
     "Transfer",
     "Transfers",
     "chunk_boxes",
@@ -44,6 +48,7 @@ __all__ = [
     "opt_shard_layout",
     "opt_shard_size",
     "plan",
+    "propagate",
     "rank_shape",
     "rank_slices",
     "set_threads",

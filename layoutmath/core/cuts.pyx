@@ -160,6 +160,10 @@ periodic=False)
         )
         return {name: value for name, value in given.items() if value}
 
+    cdef bint may_duplicate(self) noexcept:
+        """Whether several of its coordinates may store one element."""
+        return self.ways is not None or self.halo is not None or self.uneven == "repeat"
+
     cdef Cut inheriting(self, str uneven):
         """This cut, with the layout's rule if it needs one and has none."""
         if self.uneven is not None or self.sizes is not None or self.cyclic is not None:

@@ -7,6 +7,9 @@ from cpython.slice cimport PySlice_New
 from cpython.tuple cimport PyTuple_New, PyTuple_SET_ITEM
 from libc.stdint cimport int64_t
 
+from layoutmath.core.algebra.reshaping cimport (
+    read_new_shape, read_order, reshaped_boxes, reshaped_dims, transposed_dims,
+)
 from layoutmath.core.arrays cimport as_array, empty, like
 from layoutmath.core.checks cimport MAX_DIMS, MAX_TABLE, int_tuple, read_int, read_ints
 from layoutmath.core.cuts cimport Cut, Interleave, read_uneven
@@ -37,6 +40,7 @@ cnp.import_array()
 
 cdef object INT64 = np.dtype(np.int64)
 cdef tuple OPS = ("sum", "mean", "max", "min", "prod")
+cdef object UNCOMPILED = object()  # as a mesh, it makes a Layout that `make_layout` finishes
 
 
 cdef Cut read_cut(object cut, str uneven, str name):
@@ -66,6 +70,14 @@ cdef tuple read_dims(object dims, str uneven):
     return tuple(result)
 
 
+cdef Layout make_layout(Mesh mesh, tuple dims, Cut flat, tuple partial_axes, str op):
+    """A layout from values that are in their final form already, as another layout's are."""
+    cdef Layout layout = Layout.__new__(Layout, UNCOMPILED)
+    layout.compile(mesh, dims, flat, None, partial_axes, ())
+    layout.op = op if partial_axes else None
+    return layout
+
+
 @cython.final
 cdef class Layout(CompiledLayout):
     """Layout(mesh, dims=(), *, uneven="error", flat=None, partial=())
@@ -89,6 +101,8 @@ cdef class Layout(CompiledLayout):
     """
 
     def __cinit__(self, mesh, dims=(), *, uneven="error", flat=None, partial=()):
+        if mesh is UNCOMPILED:
+            return
         if not isinstance(mesh, Mesh):
             raise TypeError(f"mesh must be a Mesh, such as Mesh({{'tp': 4}}), not {type(mesh).__name__} {mesh!r:.80}")
         self.read_partial(mesh, partial)
@@ -391,6 +405,68 @@ cdef class Layout(CompiledLayout):
         sources = read_shards(&pair, shards)
         whole = assemble(&pair, 0, sources, sources[self.mesh.listed[0]].dtype, self.op)
         return like(whole, next(iter(shards.values())))
+
+    def transpose(self, axes):
+        """The layout of the transposed tensor, if each rank transposes its shard. `axes` is as for `numpy.transpose`.
+
+        >>> import layoutmath as lm
+        >>> lm.Layout(lm.Mesh({"tp": 2}), ("tp",)).transpose((1, 0))
+        Layout(Mesh({'tp': 2}), (None, 'tp'))
+        """
+        if self.index is None:
+            return self.with_dims(transposed_dims(self, read_order(axes, len(self.dims))), self.flat)
+        order = list(read_order(axes, len(self.shape)))
+        if len(order) != len(self.shape):
+            raise LayoutError(f"axes is {axes!r:.120}, but this layout's boxes were given for shape {self.shape}")
+        boxes = dict(zip(self.mesh.listed, self.index.boxes[:, order].tolist()))
+        return Layout.from_boxes([self.shape[dim] for dim in order], boxes, partial=self.partial)
+
+    def reshape(self, shape, new_shape):
+        """The layout of the reshaped tensor, if each rank reshapes its shard to its new `local_shape`.
+
+        One length of `new_shape` may be -1. Where no layout says the result, the error names one to move to first.
+
+        >>> import layoutmath as lm
+        >>> sequence = lm.Layout(lm.Mesh({"tp": 2}), (None, "tp"))
+        >>> sequence.reshape((3, 8, 16), (-1, 16))
+        Layout(Mesh({'tp': 2}), (Cut('tp', uneven='error', parts=3),))
+        """
+        cdef int64_t lengths[MAX_DIMS]
+        cdef int64_t new_lengths[MAX_DIMS]
+        cdef int ndim = self.read_shape(shape, lengths)
+        cdef int new_ndim = read_new_shape(new_shape, lengths, ndim, new_lengths)
+        cdef list blocked = []
+        if self.index is not None:
+            new_shape = int_tuple(new_lengths, new_ndim)
+            if (boxes := reshaped_boxes(self.index.boxes, self.shape, new_shape)) is not None:
+                return Layout.from_boxes(new_shape, dict(zip(self.mesh.listed, boxes.tolist())), partial=self.partial)
+        else:
+            dims = reshaped_dims(self, lengths, ndim, new_lengths, new_ndim, blocked)
+            if not blocked:
+                return self.with_dims(dims, self.flat)
+        raise self.refuse_reshape(int_tuple(lengths, ndim), int_tuple(new_lengths, new_ndim), blocked)
+
+    cdef object refuse_reshape(self, tuple shape, tuple new_shape, list blocked):
+        """The error, with a layout that can be reshaped: this one, less its cuts of the dims in `blocked`."""
+        dims = list(self.dims)
+        for group in blocked:
+            dims = [() if dim in group else steps for dim, steps in enumerate(dims)]
+        axes = {axis for steps in self.dims for step in steps if type(step) is Cut for axis in step.axes}
+        partial = {} if self.index is not None else {axis: self.op for axis in self.partial_axes if axis not in axes}
+        return LayoutError(
+            f"no layout says what the shards of {self!r:.300} become when shape {shape} is reshaped to {new_shape};"
+            f" move the tensor first, such as to {Layout(self.mesh, dims, partial=partial)!r}"
+        )
+
+    cdef Layout with_dims(self, tuple dims, Cut flat):
+        """This layout with equivalent steps. A cut that has become plainly even holds no partial values any more."""
+        partial_axes = self.partial_axes
+        if partial_axes:
+            for steps in dims:
+                for step in steps:
+                    if type(step) is Cut and not (<Cut>step).may_duplicate():
+                        partial_axes = tuple([axis for axis in partial_axes if axis not in step.axes])
+        return make_layout(self.mesh, dims, flat, partial_axes, self.op)
 
     cdef tuple key(self):
         table = None if self.index is None else (self.shape, self.index.boxes.tobytes())

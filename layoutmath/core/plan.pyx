@@ -2,16 +2,17 @@
 
 cimport cython
 cimport numpy as cnp
-from cpython.exc cimport PyErr_CheckSignals
 from libc.stdint cimport int64_t, uint64_t
 
-from layoutmath.core.arrays cimport like
+from layoutmath.core.algebra.collectives cimport collective_of
+from layoutmath.core.algebra.traffic cimport busiest, moved_elements
+from layoutmath.core.arrays cimport as_dtype, like
 from layoutmath.core.checks cimport MAX_DIMS, MAX_SIZE, MAX_TABLE, as_sequence, int_tuple, read_int, read_ints
 from layoutmath.core.in_memory cimport assemble, read_shards
 from layoutmath.core.indexing.geometry cimport CompiledLayout
 from layoutmath.core.indexing.shapes cimport VARIES
 from layoutmath.core.indexing.vectors cimport MAX_ITEMS
-from layoutmath.core.mesh cimport axis_names, position_of, rank_at
+from layoutmath.core.mesh cimport axis_names, position_of
 from layoutmath.core.planner.matching cimport LayoutPair, pair_layouts, plan_part
 from layoutmath.core.planner.terms cimport as_source, as_target, check_uneven_op, kept_axes, term_count
 from layoutmath.core.transfers cimport Transfers
@@ -21,6 +22,7 @@ from functools import partial
 
 import numpy as np
 
+from layoutmath.core.values import Cost
 from layoutmath.errors import LayoutError
 
 cnp.import_array()
@@ -136,22 +138,30 @@ cdef class Plan:
 
     @property
     def moved(self):
-        """The number of elements that cross between ranks, in all. This visits every transfer."""
+        """The number of elements that cross between ranks, in all. It takes as long as `cost`."""
+        return moved_elements(self.checked())
+
+    @property
+    def collective(self):
+        """The `Collective` that does what this plan does, for a framework to run; or None if no single one does."""
         cdef const LayoutPair* pair = self.checked()
-        cdef Transfers transfers
-        cdef int64_t position, crossing
-        cdef Py_ssize_t i
-        total = 0
-        for position in range(pair.dst.geometry.ranks.size):
-            PyErr_CheckSignals()
-            transfers, crossing = plan_part(pair, rank_at(&pair.dst.geometry.ranks, position), True), 0
-            for i in range(transfers.count):
-                if crossing >= MAX_SIZE:
-                    total, crossing = total + <object>crossing, 0
-                if transfers.entries[i].src != transfers.entries[i].dst:
-                    crossing += transfers.entries[i].size
-            total += <object>crossing
-        return total
+        kept = kept_axes(self.src, self.dst)
+        new = tuple([axis for axis in self.dst.partial_axes if axis not in kept or axis in self.over])
+        return collective_of(pair, self.senders, self.receivers, self.senders.partial_axes, new)
+
+    def cost(self, dtype):
+        """The bytes and the messages of the busiest ranks, as a `Cost`, for elements of this dtype.
+
+        It is a closed form where all cuts are plain and even, and line up. Otherwise it visits every rank's transfers.
+
+        >>> import layoutmath as lm
+        >>> mesh = lm.Mesh({"tp": 2**20})
+        >>> lm.plan((2**30,), lm.Layout(mesh, ("tp",)), lm.Layout(mesh)).cost("int8").messages_received
+        1048575
+        """
+        itemsize = as_dtype(dtype, "dtype").itemsize
+        sent, received, sends, receives = busiest(self.checked())
+        return Cost(sent * itemsize, received * itemsize, sends, receives)
 
     def receives(self, rank):
         """The transfers that fill a rank's new shard, by sender, its copy to itself included.

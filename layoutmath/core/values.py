@@ -55,6 +55,56 @@ class Box(NamedTuple):
     dst_strides: tuple[int, ...]
 
 
+class Collective(NamedTuple):
+    """A plan as one of the usual collectives, which every group of ranks along `axes` runs on its shards.
+
+    kind: "local" (no rank needs another), "all_gather", "all_reduce", "reduce_scatter" or "all_to_all".
+    axes: a group's members are numbered along these, the first slowest, as by `Mesh.along`.
+    gather_dim: the dim along which a rank joins what it gets, in an all-gather or an all-to-all.
+    scatter_dim: the dim along which it splits what it has, in a reduce-scatter or an all-to-all.
+
+    All blocks in a group are equal. A collective moves padding as it moves elements, whereas a plan leaves zeros there.
+
+    >>> import layoutmath as lm
+    >>> mesh = lm.Mesh({"dp": 2, "tp": 4})
+    >>> lm.plan((8, 8), lm.Layout(mesh, partial="tp"), lm.Layout(mesh, (None, "tp"))).collective
+    Collective(kind='reduce_scatter', axes=('tp',), gather_dim=None, scatter_dim=1)
+    """
+
+    kind: str
+    axes: tuple[str, ...] = ()
+    gather_dim: int | None = None
+    scatter_dim: int | None = None
+
+
+class Cost(NamedTuple):
+    """The most that any rank sends to other ranks in a plan, and the most that any receives from them.
+
+    >>> import layoutmath as lm
+    >>> mesh = lm.Mesh({"tp": 4})
+    >>> lm.plan((8, 8), lm.Layout(mesh, ("tp",)), lm.Layout(mesh, (None, "tp"))).cost("float32")
+    Cost(bytes_sent=48, bytes_received=48, messages_sent=3, messages_received=3)
+    """
+
+    bytes_sent: int
+    bytes_received: int
+    messages_sent: int
+    messages_received: int
+
+
+class Propagation(NamedTuple):
+    """What `propagate` found: the layouts that the operands must have, and the layout that the result then has.
+
+    >>> import layoutmath as lm
+    >>> columns = lm.Layout(lm.Mesh({"tp": 2}), (None, "tp"))
+    >>> lm.propagate("ij->i", [(3, 4)], [columns]).output
+    Layout(Mesh({'tp': 2}), partial='tp')
+    """
+
+    inputs: tuple[Any, ...]
+    output: Any
+
+
 def pieces_of(boxes: Iterable[Box], shape: Sequence[int], within: Sequence[int]) -> list[Piece]:
     """Unroll boxes that lead from a whole tensor to a shard. The loops `within` stay, one for each dim."""
     pieces = []

@@ -53,14 +53,13 @@ class Plan:
             kept = dst.mesh.position(self.kept, rank)
             self.needs[rank] = {place: (original[element], kept) for place, element in places if element is not None}
 
+    def lacking(self, rank: int) -> int:
+        """How many values a rank of dst must get from others."""
+        return sum(rank not in dict(replicas) for key in self.needs[rank].values() for replicas in self.sources[key])
+
     @property
     def moved(self) -> int:
-        return sum(
-            rank not in dict(replicas)
-            for rank, needs in self.needs.items()
-            for key in needs.values()
-            for replicas in self.sources[key]
-        )
+        return sum(map(self.lacking, self.needs))
 
     def apply(self, shards: Mapping[int, NDArray[Any]]) -> dict[int, NDArray[Any]]:
         require(not self._over, "a plan with over= names no op")

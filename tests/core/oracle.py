@@ -45,6 +45,11 @@ def build_both(spec):
     return ours, theirs
 
 
+def twin(layout):
+    """The reference's layout for one that the core made."""
+    return eval(repr(layout), {name: getattr(reference, name) for name in ("Layout", "Mesh", "Cut", "Interleave")})
+
+
 def check_value(value, equal):
     """`value` equals, and hashes as, `equal` and every kind of copy of itself."""
     printed = eval(repr(value), {name: getattr(lm, name) for name in lm.__all__})
@@ -114,6 +119,7 @@ def check_plan(case, *, rotate=0, over=(), nodes=None):
     for name in ("shape", "dst_shape", "reduce", "moved"):
         assert getattr(ours, name) == getattr(theirs, name), name
     check_both_sides_agree(ours)
+    check_cost(ours, theirs)
     assert ours.terms is None or {len(terms) for terms in theirs.sources.values()} <= {ours.terms}
     check_choice_of_senders(deliveries(ours, theirs), nodes, is_even=not ours.dst._halos)
     array = marked(case.shape)
@@ -122,6 +128,14 @@ def check_plan(case, *, rotate=0, over=(), nodes=None):
     if ours.src.partial:
         check_same(ours, theirs, "apply", random_terms(src[1], case.shape))
     return ours
+
+
+def check_cost(ours, theirs):
+    sent = [[t.size for t in ours.sends(rank) if t.dst != rank] for rank in ours.src.mesh.ranks]
+    received = [[t for t in ours.receives(rank) if t.src != rank] for rank in ours.dst.mesh.ranks]
+    elements = max(map(sum, sent)), max(map(theirs.lacking, theirs.needs))
+    assert ours.cost("int16") == (2 * elements[0], 2 * elements[1], max(map(len, sent)), max(map(len, received)))
+    assert (ours.collective == lm.Collective("local")) == (theirs.moved == 0) or not prod(ours.shape)
 
 
 def check_both_sides_agree(plan):

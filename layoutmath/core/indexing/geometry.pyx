@@ -13,7 +13,7 @@ cdef bint holds_terms(Cut cut, tuple partial) except -1:
     named = [axis for axis in cut.axes if axis in partial]
     if not named:
         return False
-    if cut.uneven != "repeat" and cut.ways is None and cut.halo is None:
+    if not cut.may_duplicate():
         raise LayoutError(
             f"axis {named[0]!r} is to hold partial values, but {cut} gives each element to just one of its ranks;"
             " name an axis that holds copies"

@@ -193,7 +193,8 @@ cdef int push_order(Runs* runs, const Order* order, int64_t n) except -1 nogil:
 
 cdef int push_framed(void* context, const Frame* frame) except -1 nogil:
     cdef Search* search = <Search*>context
-    cdef Segment segment = Segment(frame.runs, RunList(0, 0), frame.length, frame.position, 0)
+    cdef RunList runs = frame.runs
+    cdef Segment segment = Segment(runs, RunList(0, 0), frame.length, frame.position, 0)
     cdef int level
     for level in range(search.dim.first_group, search.dim.stop_group):
         search.repeat[level] = 1
