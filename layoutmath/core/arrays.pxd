@@ -2,15 +2,28 @@
 cimport numpy as cnp
 from libc.stdint cimport int64_t
 
-# A plain ndarray of plain bytes, from an ndarray, a NumPy scalar or a CPU tensor. It shares the memory of `value`
-# wherever that holds the values themselves. An exact ndarray is returned as it is.
+# A plain ndarray of plain bytes, from an array of any library or a NumPy scalar. It shares the memory of `value`
+# wherever that is the host's and holds the values themselves. An exact ndarray is returned as it is.
 cpdef cnp.ndarray as_array(object value, str name)
 
 # The same, for writing: always the memory of `value`, writable, with no two elements at one address.
 cpdef cnp.ndarray as_output(object value, str name)
+cpdef int check_writable(cnp.ndarray array, str name) except -1
 
-# `result` as a torch tensor on the same memory if `original` is a torch tensor, else `result` itself.
+# `result` as an array of the library and on the device of `original`; on the same memory, if that is the host's.
 cpdef object like(cnp.ndarray result, object original)
+
+# For callers that take a device's array a piece at a time. An *operand* is a plain ndarray or a `DeviceArray`.
+cpdef object as_operand(object value, str name, bint writing)
+cpdef object device_of(object value)
+cpdef object allocate_on(object device, tuple shape, object dtype)
+cpdef object deliver(object result, object device)
+
+
+cdef inline cnp.ndarray footprint(object operand):
+    """An operand's shape, dtype and addresses. Never touch its elements: they may be a device's."""
+    return <cnp.ndarray>operand if cnp.PyArray_CheckExact(operand) else <cnp.ndarray?>operand.footprint
+
 
 # A NumPy dtype of plain bytes, from a dtype, a scalar type, a name such as "bfloat16", or a torch dtype.
 cpdef object as_dtype(object value, str name)
@@ -23,9 +36,9 @@ cdef cnp.ndarray empty(const int64_t* shape, int ndim, object dtype)
 cdef cnp.ndarray zeros(const int64_t* shape, int ndim, object dtype)
 
 
-cdef struct Span:
+cdef struct ByteRange:
     size_t start, stop
 
 
 # The addresses from an array's lowest byte to just past its highest; (0, 0) if it is empty.
-cdef Span span(cnp.ndarray array) noexcept
+cdef ByteRange byte_range(cnp.ndarray array) noexcept

@@ -1,7 +1,4 @@
-"""Accept users' arrays and dtypes: whatever passes here is host memory whose bytes are its values.
-
-torch is never imported: whoever holds a tensor has imported it already.
-"""
+"""Accept users' arrays and dtypes. All but NumPy's go through the table in `libraries`."""
 
 cimport numpy as cnp
 from cpython.ref cimport Py_INCREF
@@ -10,37 +7,48 @@ from libc.stdint cimport int64_t
 from layoutmath.core.checks cimport int_tuple
 
 import sys
+from importlib import import_module
 
 import numpy as np
 
+from layoutmath.core.libraries import TORCH, library_of
+from layoutmath.core.libraries.device_arrays import DeviceArray
 from layoutmath.errors import LayoutError
 
 cnp.import_array()
 
 cdef extern from "numpy/arrayobject.h":
-    const int NPY_USERDEF  # the first type number that is not built into NumPy
     bint holds_references "PyDataType_REFCHK"(cnp.dtype dtype) noexcept
     # Both steal the reference to `dtype`.
     object new_empty "PyArray_Empty"(int ndim, const cnp.npy_intp* shape, cnp.dtype dtype, int fortran)
     object new_zeros "PyArray_Zeros"(int ndim, const cnp.npy_intp* shape, cnp.dtype dtype, int fortran)
 
-cdef enum:
-    DLPACK_CPU = 1
-
-cdef dict modules = sys.modules
-
 
 cpdef cnp.ndarray as_array(object value, str name):
     """`value` as a plain ndarray, to be read."""
-    cdef cnp.ndarray array = <cnp.ndarray>value if cnp.PyArray_CheckExact(value) else convert(value, name, False)
-    check_plain(array.descr, name)
-    return array
+    operand = as_operand(value, name, False)
+    return <cnp.ndarray>operand if cnp.PyArray_CheckExact(operand) else operand.to_host()
 
 
 cpdef cnp.ndarray as_output(object value, str name):
     """`value` as a plain ndarray, to be written."""
-    cdef cnp.ndarray array = <cnp.ndarray>value if cnp.PyArray_CheckExact(value) else convert(value, name, True)
+    operand = as_operand(value, name, True)
+    if not cnp.PyArray_CheckExact(operand):
+        raise LayoutError(f"{name} is on the device '{operand.device.handle}', but must be in CPU memory")
+    return <cnp.ndarray>operand
+
+
+cpdef object as_operand(object value, str name, bint writing):
+    """`value` as a plain ndarray on the same memory or, if that is not the host's, as a `DeviceArray`."""
+    operand = value if cnp.PyArray_CheckExact(value) else convert(value, name, writing)
+    cdef cnp.ndarray array = footprint(operand)
     check_plain(array.descr, name)
+    if writing:
+        check_writable(array, name)
+    return operand
+
+
+cpdef int check_writable(cnp.ndarray array, str name) except -1:
     if not cnp.PyArray_ISWRITEABLE(array):
         raise LayoutError(f"{name} is read-only; pass a writable array, such as a copy")
     if not cnp.PyArray_IS_C_CONTIGUOUS(array) and may_overlap_itself(array):
@@ -48,17 +56,34 @@ cpdef cnp.ndarray as_output(object value, str name):
             f"{name} has shape {(<object>array).shape} and strides {(<object>array).strides}, so its elements may "
             "share memory, as in a broadcast view; pass a copy"
         )
-    return array
+    return 0
+
+
+cpdef object device_of(object value):
+    """The `Device` of an array that has been accepted, or None for NumPy's."""
+    if isinstance(value, (cnp.ndarray, cnp.generic)) or value is None:
+        return None
+    library = library_of(value)
+    return None if library is None else library.device_of(value)
+
+
+cpdef object allocate_on(object device, tuple shape, object dtype):
+    """A new operand, which `deliver` will turn into an array on `device`."""
+    if device is not None:
+        device.library.check_dtype(dtype, device)
+    return np.empty(shape, dtype) if device is None or device.on_host else DeviceArray.empty(shape, dtype, device)
+
+
+cpdef object deliver(object result, object device):
+    """An operand as an array on `device`."""
+    if not cnp.PyArray_CheckExact(result):
+        return result.value
+    return result if device is None else device.library.from_host(result, device)
 
 
 cpdef object like(cnp.ndarray result, object original):
-    """`result` in the kind of array that `original` is."""
-    if cnp.PyArray_CheckExact(original) or not is_instance(original, "torch", "Tensor"):
-        return result
-    torch = modules["torch"]
-    if result.descr.type_num >= NPY_USERDEF and is_small_float(result.dtype.name):
-        return torch.from_numpy(result.view(f"i{result.itemsize}")).view(getattr(torch, result.dtype.name))
-    return torch.from_numpy(result)
+    """`result` in the kind of array that `original` is, and on its device."""
+    return deliver(result, device_of(original))
 
 
 cpdef object as_dtype(object value, str name):
@@ -76,7 +101,7 @@ cpdef object as_dtype(object value, str name):
 
 cpdef bint may_overlap(cnp.ndarray a, cnp.ndarray b) noexcept:
     """Whether the address ranges of `a` and `b` meet."""
-    cdef Span first = span(a), second = span(b)
+    cdef ByteRange first = byte_range(a), second = byte_range(b)
     return max(first.start, second.start) < min(first.stop, second.stop)
 
 
@@ -106,96 +131,38 @@ cdef inline int check_plain(cnp.dtype dtype, str name) except -1:
     return 0
 
 
-cdef bint is_instance(object value, str module, str kind) except -1:
-    """`isinstance`, for a class whose module need not have been imported."""
-    return isinstance(value, getattr(modules.get(module), kind, ()))
-
-
-cdef bint is_small_float(str dtype_name) except -1:
-    """Whether this is a dtype that torch and ml_dtypes share by name, and NumPy lacks."""
-    return dtype_name == "bfloat16" or dtype_name.startswith("float8_")
-
-
-cdef cnp.ndarray convert(object value, str name, bint writing):
+cdef object convert(object value, str name, bint writing):
     """Everything but an exact ndarray."""
     if isinstance(value, cnp.ndarray):
-        if is_instance(value, "numpy.ma", "MaskedArray"):
+        if isinstance(value, getattr(sys.modules.get("numpy.ma"), "MaskedArray", ())):
             raise TypeError(f"{name} is a masked array, whose mask would be lost; pass its filled() or its data")
         return np.asarray(value)
-    if is_instance(value, "torch", "Tensor"):
-        return view_tensor(value, name, writing)
-    if isinstance(value, np.generic) and not writing:
+    if isinstance(value, cnp.generic) and not writing:
         return np.asarray(value)
+    if type(value) is DeviceArray:
+        return value
 
+    library = library_of(value)
+    if library is not None:
+        value = library.accept(value, name, writing)
+        device, array = library.device_of(value), library.footprint(value, name)
+        return array if device.on_host else DeviceArray(value, device, array)
     kind = type(value).__name__
-    if not isinstance(value, type) and is_on_device(value):
+    on_device = hasattr(value, "__dlpack_device__") or hasattr(value, "__cuda_array_interface__")
+    if on_device and not isinstance(value, type):
         raise LayoutError(f"{name} is a {kind} outside this process's CPU memory; copy it to a NumPy array first")
     way_out = "" if writing else "; numpy.asarray converts most other things"
-    raise TypeError(f"{name} must be a NumPy array or a torch CPU tensor, not {kind}{way_out}")
-
-
-cdef bint is_on_device(object value) except -1:
-    if not hasattr(value, "__dlpack_device__"):
-        return hasattr(value, "__cuda_array_interface__")
-    try:
-        return value.__dlpack_device__()[0] != DLPACK_CPU
-    except BufferError:  # spread over several devices, or on one that DLPack does not know
-        return True
-
-
-cdef cnp.ndarray view_tensor(object tensor, str name, bint writing):
-    torch = modules["torch"]
-    if hasattr(tensor, "to_local"):
-        raise TypeError(f"{name} is a {type(tensor).__name__}, which stands for all ranks' shards; use to_local()")
-    if not tensor.is_cpu:
-        raise LayoutError(f"{name} is on the device '{tensor.device}', but must be in CPU memory; use cpu()")
-    if tensor.layout is not torch.strided or tensor.is_nested:
-        raise LayoutError(f"{name} is a sparse, nested or opaque tensor, but must be dense; use to_dense() or unbind()")
-    if tensor.requires_grad:
-        tensor = tensor.detach()
-    if tensor.is_conj() or tensor.is_neg():
-        if writing:
-            raise LayoutError(
-                f"{name} is a lazily conjugated or negated view, which cannot be written in place; "
-                "use resolve_conj().resolve_neg()"
-            )
-        tensor = tensor.resolve_conj().resolve_neg()
-
-    cdef cnp.dtype dtype = convert_torch_dtype(tensor.dtype, f"the dtype of {name}")
-    try:
-        if dtype.type_num < NPY_USERDEF:
-            return tensor.numpy()
-        return tensor.view(torch.int16 if dtype.itemsize == 2 else torch.int8).numpy().view(dtype)
-    except (RuntimeError, TypeError, ValueError) as error:
-        raise LayoutError(f"{name} is a tensor whose memory NumPy cannot view; pass a plain one ({error})") from None
-
-
-cdef dict torch_dtypes = {}
-
-
-cdef cnp.dtype convert_torch_dtype(object value, str name):
-    dtype = torch_dtypes.get(value)
-    if dtype is None:
-        dtype_name = str(value).removeprefix("torch.")
-        if is_small_float(dtype_name):
-            import ml_dtypes
-            scalar = getattr(ml_dtypes, dtype_name, None)
-        else:
-            scalar = np.bool_ if dtype_name == "bool" else getattr(np, dtype_name, None)
-        if scalar is None:
-            raise LayoutError(f"{name} is {value}, which NumPy lacks; view the tensor as integers of the same width")
-        dtype = torch_dtypes[value] = np.dtype(scalar)
-    return dtype
+    raise TypeError(f"{name} must be a NumPy array, or an array with __dlpack__ such as a tensor, not {kind}{way_out}")
 
 
 cdef cnp.dtype convert_dtype(object value, str name):
-    if is_instance(value, "torch", "dtype"):
-        return convert_torch_dtype(value, name)
+    if TORCH.owns_dtype(value):
+        return TORCH.numpy_dtype(value, name)
     if isinstance(value, str):
         try:
             return np.dtype(value)
         except (TypeError, ValueError, SyntaxError):
-            import ml_dtypes  # noqa: F401  (it teaches NumPy its names)
+            import_module("ml_dtypes")  # which teaches NumPy its names
         try:
             return np.dtype(value)
         except (TypeError, ValueError, SyntaxError):
@@ -208,20 +175,20 @@ cdef cnp.dtype convert_dtype(object value, str name):
     raise TypeError(f"{name} must be a dtype or the name of one, not {type(value).__name__} {value!r:.80}")
 
 
-cdef Span span(cnp.ndarray array) noexcept:
+cdef ByteRange byte_range(cnp.ndarray array) noexcept:
     cdef size_t start = <size_t>cnp.PyArray_DATA(array)
     cdef size_t stop = start + cnp.PyArray_ITEMSIZE(array)
     cdef Py_ssize_t reach
     cdef int axis
     for axis in range(array.ndim):
         if array.shape[axis] == 0:
-            return Span(0, 0)
+            return ByteRange(0, 0)
         reach = (array.shape[axis] - 1) * array.strides[axis]
         if reach < 0:
             start += reach
         else:
             stop += reach
-    return Span(start, stop)
+    return ByteRange(start, stop)
 
 
 cdef bint may_overlap_itself(cnp.ndarray array) noexcept:

@@ -11,29 +11,29 @@ from layoutmath.errors import LayoutError
 _EFFORT: Any = 10_000  # enough to tell interleaved views apart; NumPy's stubs only know 0 and -1
 
 
-class BrokenTieError(LayoutError):
+class BrokenAliasError(LayoutError):
     """The one refusal that comes after the data has moved, and so at first on one rank only."""
 
 
-class Tie(NamedTuple):
+class Alias(NamedTuple):
     """Two outputs that are one array, as tied weights are. Buffer `second` is written elsewhere, then compared."""
 
     first: int
     second: int
     names: str
 
-    def broken(self) -> BrokenTieError:
-        return BrokenTieError(f"{self.names} are one array on this rank, but their results differ; give each its own")
+    def broken(self) -> BrokenAliasError:
+        return BrokenAliasError(f"{self.names} are one array on this rank, but their results differ; give each its own")
 
 
 def find_overlaps(
     extents: Sequence[tuple[int, int]], inputs: int, array: Callable[[int], NDArray[Any]], name: Callable[[int], str]
-) -> tuple[set[int], list[Tie]]:
-    """The inputs that an output overlaps, and the ties. Outputs that overlap each other in any other way are refused.
+) -> tuple[set[int], list[Alias]]:
+    """The inputs that an output overlaps, and the aliases. Outputs that overlap in any other way are refused.
 
     `extents` has each buffer's range of addresses, and the first `inputs` of them are read.
     """
-    overlapped, ties = set(), dict[int, Tie]()
+    overlapped, aliases = set(), dict[int, Alias]()
     for first, second in _meeting(extents):
         if second < inputs:
             continue
@@ -46,8 +46,8 @@ def find_overlaps(
         names = f"{name(first)} and {name(second)}"
         if (a.ctypes.data, a.shape, a.strides, a.dtype) != (b.ctypes.data, b.shape, b.strides, b.dtype):
             raise LayoutError(f"{names} overlap in memory; give each its own")
-        ties.setdefault(second, Tie(first, second, names))
-    return overlapped, list(ties.values())
+        aliases.setdefault(second, Alias(first, second, names))
+    return overlapped, list(aliases.values())
 
 
 def _meeting(extents: Sequence[tuple[int, int]]) -> Iterator[tuple[int, int]]:

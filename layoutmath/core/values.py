@@ -8,7 +8,7 @@ from typing import Any, NamedTuple
 
 import numpy as np
 
-from layoutmath.core.arrays import as_array, like
+from layoutmath.core.arrays import as_operand, like
 from layoutmath.errors import LayoutError
 
 
@@ -28,7 +28,9 @@ class Piece(NamedTuple):
 
     def view(self, shard: Any) -> Any:
         """This box of a C-contiguous `shard`, without a copy, in the shape that `tensor[piece.slices]` has."""
-        array = as_array(shard, "shard")
+        array = as_operand(shard, "shard", False)
+        if not isinstance(array, np.ndarray):
+            raise LayoutError(f"shard is on the device '{array.device.handle}', but must be in CPU memory")
         shape = [part.stop - part.start for part in self.slices]
         needed = self.offset + sum((n - 1) * stride for n, stride in zip(shape, self.strides, strict=True)) + 1
         if not array.flags.c_contiguous:

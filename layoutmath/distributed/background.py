@@ -11,6 +11,8 @@ from typing import Any, final
 
 import numpy as np
 
+from layoutmath.core.libraries import in_callers_state
+
 GRACE = 10.0  # seconds that an exiting process gives the calls that nobody has waited for
 _unfinished: set["Handle"] = set()
 
@@ -69,14 +71,18 @@ class CallQueue:
         self._thread: threading.Thread | None = None
 
     def submit(self, function: Callable[..., Any], arguments: tuple[Any, ...]) -> Handle:
+        function, arguments = in_callers_state(function), snapshot(arguments)
         handle = Handle()
         with self._changed:
-            self._jobs.append((handle, function, tuple(map(snapshot, arguments))))
+            self._jobs.append((handle, function, arguments))
             if self._thread is None:
                 self._thread = threading.Thread(target=self._work, name="layoutmath collectives", daemon=True)
                 self._thread.start()
             self._changed.notify_all()
         return handle
+
+    def is_idle(self) -> bool:
+        return not self._jobs
 
     def drain(self) -> None:
         """Wait for all jobs, unless the caller is one."""
@@ -103,14 +109,13 @@ class CallQueue:
             self._changed.notify_all()
 
 
-def snapshot(argument: Any, depth: int = 2) -> Any:
+def snapshot(argument: Any) -> Any:
     """The caller may reuse its lists and dicts as soon as the call is started, though not the arrays in them."""
-    if depth and isinstance(argument, dict):
-        return argument.copy()
-    if depth and (isinstance(argument, list) or type(argument) is tuple):  # `all_to_all` takes a list of lists
-        entries = [snapshot(entry, depth - 1) for entry in argument]
-        return entries if isinstance(argument, list) else tuple(entries)
-    return argument
+    if isinstance(argument, dict):
+        return {key: snapshot(value) for key, value in argument.items()}
+    if isinstance(argument, list):
+        return list(map(snapshot, argument))
+    return tuple(map(snapshot, argument)) if type(argument) is tuple else argument
 
 
 def snapshot_numbers(numbers: Any) -> Any:

@@ -1,14 +1,17 @@
 """A whole model's move, up to the point where bytes travel: what the ranks agree on, and each call's arguments."""
 
 from abc import ABC, abstractmethod
-from collections.abc import Mapping, Sequence
+from collections.abc import Collection, Iterable, Mapping, Sequence
 from dataclasses import dataclass
 from typing import Any, NamedTuple
 
 import numpy as np
 
+from layoutmath.core.arrays import as_dtype
+from layoutmath.core.kernels.cast import TARGETS
+from layoutmath.distributed.background import Handle
 from layoutmath.distributed.calls import Call
-from layoutmath.distributed.dtensors import is_elsewhere, local_shard
+from layoutmath.distributed.dtensors import is_dtensor, is_elsewhere, local_shard
 from layoutmath.distributed.group import Group
 from layoutmath.errors import LayoutError
 from layoutmath.models.plans import ModelPlan, Shard
@@ -16,6 +19,7 @@ from layoutmath.models.tables import Kind, Table, naming, read_table, some
 
 STAGING_BYTES = 16 << 20  # the default of every `prepare_model`
 LEAST_STAGING = 4096  # bytes
+KEPT_SUBSETS = 256  # moves of some of a model's names, such as one for each layer
 MODEL_CALL = "a model's reshard"
 
 
@@ -23,16 +27,73 @@ class ModelSpec(NamedTuple):
     """The arguments of `prepare_model`, as they were understood."""
 
     table: Table
+    dst_dtypes: tuple[np.dtype[Any], ...]  # of each tensor
     staging_bytes: int
 
     def fields(self) -> tuple[tuple[str, Any], ...]:
-        return *table_fields(self.table), ("staging_bytes", self.staging_bytes)
+        names = {dtype: str(dtype) for dtype in set(self.dst_dtypes)}  # NumPy takes microseconds to print one
+        entries = zip(self.table.names, self.src_dtypes(), self.dst_dtypes, strict=True)
+        casts = {name: names[dst] for name, src, dst in entries if src != dst}
+        return *table_fields(self.table), ("dst_dtypes", str(casts)), ("staging_bytes", self.staging_bytes)
+
+    def src_dtypes(self) -> list[np.dtype[Any]]:
+        return [self.table.kinds[kind].dtype for kind in self.table.kind_of]
+
+    def subset(self, names: Collection[str]) -> "ModelSpec":
+        table, tensors = self.table, [i for i, name in enumerate(self.table.names) if name in names]
+        examples: dict[int, str] = {}  # by the kinds' old numbers
+        for tensor in tensors:
+            examples.setdefault(table.kind_of[tensor], table.names[tensor])
+        numbers = {old: new for new, old in enumerate(examples)}
+        smaller = Table(
+            names=tuple(table.names[tensor] for tensor in tensors),
+            kinds=[table.kinds[old] for old in examples],
+            kind_of=[numbers[table.kind_of[tensor]] for tensor in tensors],
+            examples=list(examples.values()),
+        )
+        return ModelSpec(smaller, tuple(self.dst_dtypes[tensor] for tensor in tensors), self.staging_bytes)
 
 
-def read_model(group: Group, shapes: Any, dtypes: Any, src: Any, dst: Any, axes: Any, staging_bytes: Any) -> ModelSpec:
+def read_model(
+    group: Group, shapes: Any, dtypes: Any, src: Any, dst: Any, axes: Any, staging_bytes: Any, dst_dtypes: Any = None
+) -> ModelSpec:
     table = read_table(shapes, dtypes, {"src": src, "dst": dst}, axes)
     check_meshes(group, table, ("src", "dst"))
-    return ModelSpec(table, read_staging(staging_bytes))
+    return ModelSpec(table, _read_dst_dtypes(table, dst_dtypes), read_staging(staging_bytes))
+
+
+def _read_dst_dtypes(table: Table, given: Any) -> tuple[np.dtype[Any], ...]:
+    """A dict casts the tensors that it names. One dtype casts all of 16 bits or more that hold real floats."""
+    dtypes = [kind.dtype for kind in table.kinds]
+    if not isinstance(given, Mapping):
+        if given is not None:
+            target = _read_cast_target(given, "dst_dtypes")
+            dtypes = [target if dtype.name in TARGETS and dtype.isnative else dtype for dtype in dtypes]
+        return tuple(dtypes[kind] for kind in table.kind_of)
+    if unknown := set(given) - set(table.names):
+        raise LayoutError(f"dst_dtypes has {some(unknown)}, which shapes lacks; correct or remove them")
+    targets = []
+    for name, kind in zip(table.names, table.kind_of, strict=True):
+        source, argument = dtypes[kind], f"dst_dtypes[{name!r}]"
+        target = as_dtype(given.get(name, source), argument)
+        if target != source:
+            _read_cast_target(target, argument)
+            if not source.isnative or not (source.name in TARGETS or source.name.startswith("float8_")):
+                raise LayoutError(f"{argument} is {target}, but the tensor is {source}, and only real floats are cast")
+        targets.append(target)
+    return tuple(targets)
+
+
+def _read_cast_target(value: Any, name: str) -> np.dtype[Any]:
+    dtype = as_dtype(value, name)
+    if dtype.name not in TARGETS or not dtype.isnative:
+        raise LayoutError(f"{name} is {dtype}, but a cast is to one of {', '.join(TARGETS)}")
+    return dtype
+
+
+def wire_dtype(src: np.dtype[Any], dst: np.dtype[Any], reduces: bool) -> np.dtype[Any]:
+    """The dtype in which a tensor travels: the smaller one, except that partial values are cast only once reduced."""
+    return src if reduces or src.itemsize < dst.itemsize else dst
 
 
 class ModelMove(ABC):
@@ -42,7 +103,23 @@ class ModelMove(ABC):
         self.plan = ModelPlan(spec.table, nodes)
         self._group, self._spec, self._call, self._rank = group, spec, call, group.ranks[group.rank]
         self._inputs = self.plan._shards(self._rank, receiving=False)
-        self._outputs = self.plan._shards(self._rank, receiving=True)
+        outputs = self.plan._shards(self._rank, receiving=True)
+        self._outputs = [shard._replace(dtype=spec.dst_dtypes[shard.tensor]) for shard in outputs]
+        self._subsets: dict[frozenset[str], ModelMove] = {}
+
+    def __call__(
+        self,
+        shards: Mapping[str, Any],
+        *,
+        out: Mapping[str, Any] | None = None,
+        names: Collection[str] | None = None,
+        async_op: bool = False,
+    ) -> Any:
+        if not async_op:
+            return self._run(shards, out, names)
+        if isinstance(names, Iterable) and not isinstance(names, str):
+            names = list(names)
+        return self._submit(shards, out, names)
 
     @property
     def src_shapes(self) -> dict[str, tuple[int, ...]]:
@@ -58,17 +135,46 @@ class ModelMove(ABC):
     def _transfer(self, sources: dict[int, Any], targets: dict[int, Any] | None) -> dict[int, Any]:
         """Check and move the arrays, which are given by tensor, on all ranks together. Without `targets`, make them."""
 
-    def _run(self, shards: Any, out: Any) -> Any:
+    @abstractmethod
+    def _with_spec(self, spec: ModelSpec) -> "ModelMove":
+        """A move like this one for other tensors."""
+
+    def _submit(self, *arguments: Any) -> Handle:
+        return self._group.submit(self._run, *arguments)
+
+    def _run(self, shards: Any, out: Any, names: Any = None) -> Any:
         with self._group.checking(self._call.name):
-            sources = self._local_shards(shards, "shards", writing=False)
-            targets = None if out is None else self._local_shards(out, "out", writing=True)
-        results = self._transfer(sources, targets)
-        return {shard.name: results[shard.tensor] for shard in self._outputs} if out is None else out
+            move = self if names is None else self._subset(names)
+            sources = move._local_shards(self._without_others(shards, move), "shards", writing=False)
+            targets = None if out is None else move._local_shards(self._without_others(out, move), "out", writing=True)
+        results = move._transfer(sources, targets)
+        return {shard.name: results[shard.tensor] for shard in move._outputs} if out is None else out
+
+    def _subset(self, names: Any) -> "ModelMove":
+        if isinstance(names, str) or not isinstance(names, Iterable):
+            raise TypeError(f"names must be a list of tensors' names, not {type(names).__name__} {names!r:.80}")
+        chosen = frozenset(names)
+        if chosen not in self._subsets:
+            if unknown := chosen - set(self.plan.names):
+                raise LayoutError(f"names has {some(unknown)}, which shapes lacks; correct or remove them")
+            if len(self._subsets) == KEPT_SUBSETS:
+                del self._subsets[next(iter(self._subsets))]
+            self._subsets[chosen] = self._with_spec(self._spec.subset(chosen))
+        return self._subsets[chosen]
+
+    def _without_others(self, arrays: Any, move: "ModelMove") -> Any:
+        """A call that moves some of the names may be given the whole model."""
+        if move is self or not isinstance(arrays, Mapping):
+            return arrays
+        others = set(self.plan.names) - set(move.plan.names)
+        return {name: value for name, value in arrays.items() if name not in others}
 
     def _local_shards(self, arrays: Any, argument: str, *, writing: bool) -> dict[int, Any]:
         shards = self._outputs if writing else self._inputs
         values = pick(arrays, shards, self.plan.names, argument)
         for shard in shards:
+            if not is_dtensor(values[shard.tensor]):
+                continue
             plan = self.plan[shard.name]
             layout, shape = (plan.dst, plan.dst_shape) if writing else (plan.src, plan.shape)
             name = f"{argument}[{shard.name!r}]"

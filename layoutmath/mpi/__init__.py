@@ -2,7 +2,8 @@
 
     communicator     the public calls
     startup, groups  making a communicator, and smaller ones from it
-    parameters       a model's arrays, registered once for data-parallel training
+    standoffs        notices that an `along` waits for ranks that will never come
+    training/        a model's arrays, registered once for data-parallel training
     collectives/     what each collective does, as plain steps
     engine/          runs such steps on users' arrays
     point_to_point   `send` and `recv`, which involve two ranks only, and so do without the engine
@@ -23,6 +24,6 @@ from layoutmath.distributed.background import Handle
 from layoutmath.mpi.collectives.prepared import Reshard
 from layoutmath.mpi.collectives.whole_models import ModelReshard
 from layoutmath.mpi.communicator import Communicator
-from layoutmath.mpi.parameters import Gradients, Parameters
+from layoutmath.mpi.training.parameters import Gradients, Parameters
 
 __all__ = ["Communicator", "Gradients", "Handle", "ModelReshard", "Parameters", "Reshard"]

@@ -10,6 +10,7 @@ from layoutmath.core.mesh import Mesh
 from layoutmath.distributed import background
 from layoutmath.distributed.calls import Call
 from layoutmath.distributed.model_moves import STAGING_BYTES
+from layoutmath.errors import LayoutError
 from layoutmath.models.tables import Layouts, Shapes
 from layoutmath.mpi.collectives import movement, replicas, whole_models
 from layoutmath.mpi.collectives.entries import all_reduce, move, prepare, reduction, reshard
@@ -17,7 +18,7 @@ from layoutmath.mpi.collectives.group import MpiGroup
 from layoutmath.mpi.collectives.prepared import Reshard
 from layoutmath.mpi.engine import duplicates, waiting
 from layoutmath.mpi.groups import Groups
-from layoutmath.mpi.startup import Settings, start
+from layoutmath.mpi.startup import Settings, read_comm, start
 
 Buckets = float | Sequence[int] | None
 
@@ -26,7 +27,7 @@ _BARRIER = Call("barrier")
 
 @final
 class Communicator:
-    """Collectives on NumPy arrays and torch CPU tensors, among the ranks of an mpi4py communicator or of the job.
+    """Collectives on arrays of any library, among the ranks of an mpi4py communicator or of the job.
 
     All ranks make it together, and then make the same calls in the same order. If they do not, or one rank's argument
     is bad, all raise the same `LayoutError`, nothing is written, and the communicator stays usable. An uncaught
@@ -37,7 +38,8 @@ class Communicator:
     - `bucket_mb`: how much of a list or dict travels together; a number, or a dict by the collective's name.
     - `message_bytes`: the most bytes in one MPI message.
 
-    Wherever `x` is "arrays", it is one array, or a list, tuple or dict of them, and the result has the same form.
+    Wherever `x` is "arrays", it is an array or a Python value, or nested lists, tuples and dicts of them, and
+    the result has the same form.
     `out=` receives the result, and may be the input. `async_op=True` returns a `Handle` at once. `buckets=` is a size
     in MB, or the indices at which to start a new bucket, or False to go array by array.
 
@@ -59,9 +61,9 @@ class Communicator:
         bucket_mb: float | Mapping[str, float] = 64,
         message_bytes: int | None = None,
     ) -> None:
-        self._engine, self._point_to_point, settings = start(
-            comm, Settings(timeout, shared_memory, bucket_mb, message_bytes)
-        )
+        self._mpi_comm = read_comm(comm)
+        given = Settings(timeout, shared_memory, bucket_mb, message_bytes)
+        self._engine, self._point_to_point, settings = start(self._mpi_comm, given)
         self._group = MpiGroup(self._engine)
         self._groups = Groups(self._group, settings.timeout, lambda comm: Communicator(comm, **settings._asdict()))
 
@@ -81,6 +83,14 @@ class Communicator:
     def size(self) -> int:
         """The number of ranks."""
         return self._engine.size
+
+    @property
+    def mpi_comm(self) -> MPI.Intracomm:
+        """The mpi4py communicator of these ranks, for calls of your own. Ours use a duplicate, and never meet them."""
+        if self._mpi_comm is None:
+            raise LayoutError("this communicator has been freed")
+        comm: MPI.Intracomm = self._mpi_comm
+        return comm
 
     @property
     def nodes(self) -> tuple[int, ...]:
@@ -158,17 +168,19 @@ class Communicator:
         *,
         axes: Mapping[str, Sequence[int]] | None = None,
         staging_bytes: int = STAGING_BYTES,
+        dst_dtypes: Any = None,
     ) -> whole_models.ModelReshard:
         """`prepare` for a dict of tensors, with the arguments of `layoutmath.models.plan_model`.
 
         All that goes to one rank is one stream of messages, for which at most `staging_bytes` are set aside.
+        `dst_dtypes` casts on the way: one dtype for all floats of 16 bits or more, or a dict for some names.
 
         >>> import numpy as np, layoutmath as lm
         >>> whole = lm.Layout(lm.Mesh({}))
         >>> Communicator().prepare_model({"w": (2, 1)}, "f8", whole, whole, axes={"w": (1, 0)})({"w": np.ones((2, 1))})
         {'w': array([[1., 1.]])}
         """
-        return whole_models.prepare(self._group, shapes, dtypes, src, dst, axes, staging_bytes)
+        return whole_models.prepare(self._group, shapes, dtypes, src, dst, axes, staging_bytes, dst_dtypes)
 
     # Copies
 
@@ -252,7 +264,7 @@ class Communicator:
         x: Any,
         *,
         op: str = "sum",
-        axis: int = 0,
+        axis: int | None = 0,
         counts: Sequence[int] | None = None,
         displs: Sequence[int] | None = None,
         out: Any = None,
@@ -262,6 +274,7 @@ class Communicator:
         """This rank's share along `axis` of what `all_reduce` gives.
 
         Rank `r` gets `counts[r]` indices from `displs[r]` on. By default the shares are equal and follow each other.
+        With `axis=None`, the arrays of `x` are flattened and laid end to end, and the result is one share of that.
 
         >>> import numpy as np
         >>> Communicator().reduce_scatter(np.arange(5), counts=[2], displs=[3])
@@ -370,6 +383,18 @@ class Communicator:
 
     # Groups
 
+    def split(self, color: int | None, key: int = 0) -> "Communicator | None":
+        """A new communicator of the ranks that pass this `color`, in the order of their `key`s and then of their ranks.
+
+        All ranks call it together. One that passes None, or `MPI.UNDEFINED`, gets None.
+
+        >>> comm = Communicator()
+        >>> comm.split(comm.rank % 2)
+        <Communicator: rank 0 of 1>
+        """
+        group: Communicator | None = self._groups.split(color, key)
+        return group
+
     def create_group(self, name: str, ranks: Sequence[int]) -> "Communicator | None":
         """Make a named group, on all ranks together. Its rank `i` is `ranks[i]`, and ranks outside it get None.
 
@@ -428,6 +453,7 @@ class Communicator:
         self._engine.close()
         self._point_to_point.close()
         self._groups.free_all()
+        self._mpi_comm = None
         duplicates.give_back()
 
     def abort(self, status: int = 1) -> NoReturn:

@@ -1,4 +1,4 @@
-"""A communicator's groups: those with names, and those along the axes of meshes."""
+"""A communicator's groups: those with names, those split off, and those along the axes of meshes."""
 
 from collections import Counter
 from collections.abc import Callable, Sequence
@@ -7,15 +7,16 @@ from typing import Any
 import numpy as np
 from mpi4py import MPI
 
-from layoutmath.core.checks import as_ints
+from layoutmath.core.checks import as_int, as_ints
 from layoutmath.core.mesh import Mesh
-from layoutmath.distributed.calls import REFUSAL, Call, digest_of
+from layoutmath.distributed.calls import REFUSAL, Call, Refusal
 from layoutmath.errors import LayoutError
 from layoutmath.mpi.collectives.group import MpiGroup
 from layoutmath.mpi.engine.arguments import read_axis_names
-from layoutmath.mpi.engine.duplicates import making_communicators
+from layoutmath.mpi.engine.duplicates import Duplicate, making_communicators
 from layoutmath.mpi.engine.transport import GROUP_TAG
 from layoutmath.mpi.engine.waiting import abandoned, wait_for
+from layoutmath.mpi.standoffs import StandoffWatch
 
 
 class Groups:
@@ -27,6 +28,7 @@ class Groups:
         self._named: dict[str, tuple[tuple[int, ...], Any]] = {}
         self._by_axes: dict[tuple[Mesh, tuple[str, ...]], Any] = {}
         self._by_ranks: dict[tuple[int, ...], Any] = {}  # different meshes often give the same group
+        self._watch = StandoffWatch(parent.engine)
 
     def create(self, name: str, ranks: Sequence[int]) -> Any:
         with self._engine.checking("create_group"):
@@ -66,74 +68,102 @@ class Groups:
         if group is not None:
             group.free()
 
-    def along(self, mesh: Mesh, axes: Any) -> Any:
-        engine = self._engine
-        if isinstance(mesh, Mesh) and mesh.size < engine.size:  # the other ranks may be elsewhere, and get no say
-            self._parent.check_members(mesh.ranks, "mesh")
-            if engine.rank not in mesh:
-                mesh.along(axes, mesh.ranks[0])
-                return None
-            names = read_axis_names(axes, "axes")
-            return self._cached(mesh, names) or self._add(mesh, names, tuple(mesh.along(names, engine.rank).ranks))
+    def split(self, color: Any, key: Any) -> Any:
+        with self._engine.checking("split"):
+            color = None if color is None or color == MPI.UNDEFINED else as_int(color, "color", 0)
+            key = as_int(key, "key", -(2**62))
+        self._engine.check(Call("split"))
+        keys = {rank: theirs[1] for rank, theirs in enumerate(self._parent.share([color, key])) if theirs[0] == color}
+        with self._parent.together("split"):
+            return None if color is None else self._make(tuple(sorted(keys, key=keys.__getitem__)))
 
+    def along(self, mesh: Mesh, axes: Any) -> Any:
+        # A mesh that leaves ranks out gives them no say, since they may be busy elsewhere.
+        is_part = isinstance(mesh, Mesh) and mesh.size < self._engine.size
+        if is_part and self._engine.rank not in mesh:
+            self._read_along(mesh, axes)
+            return None
         try:
-            group = self._cached(mesh, read_axis_names(axes, "axes"))
-        except TypeError:
-            group = None
-        if group is not None:
-            return group
-        with engine.checking("along"):
-            if not isinstance(mesh, Mesh):
-                raise TypeError(f"mesh must be a Mesh, not {type(mesh).__name__}")
-            self._parent.check_members(mesh.ranks, "mesh")
-            names = read_axis_names(axes, "axes")
-            ranks = tuple(mesh.along(names, engine.rank).ranks)
-        engine.check(Call("along", (("mesh", repr(mesh)), ("axes", names))))
-        return self._add(mesh, names, ranks)
+            names = self._read_along(mesh, axes)
+        except (LayoutError, TypeError) as error:
+            self._open_along(mesh, is_part, Refusal("along", error))
+            raise
+        if (mesh, names) not in self._by_axes:
+            self._open_along(mesh, is_part, Call("along", (("mesh", repr(mesh)), ("axes", names))))
+        elif self._by_axes[mesh, names]._engine.comm:
+            self._watch.note_look_up()
+            return self._by_axes[mesh, names]
+        else:  # its members have freed it
+            self._check_among(mesh.along(names, self._engine.rank).ranks, Call("along"))
+
+        ranks = tuple(mesh.along(names, self._engine.rank).ranks)
+        if ranks not in self._by_ranks or not self._by_ranks[ranks]._engine.comm:
+            self._by_ranks[ranks] = self._make(ranks)
+            self._watch.groups[ranks] = self._by_ranks[ranks]._engine
+        group = self._by_axes[mesh, names] = self._by_ranks[ranks]
+        return group
 
     def free_all(self) -> None:
         for group in (*(entry[1] for entry in self._named.values()), *self._by_ranks.values()):
             if group is not None:
                 group.free()
         self._named, self._by_axes, self._by_ranks = {}, {}, {}
+        self._watch.groups.clear()
 
-    def _cached(self, mesh: Mesh, names: tuple[str, ...]) -> Any:
-        group = self._by_axes.get((mesh, names))
-        if group is not None and not group._engine.comm:  # freed by its user
-            return self._add(mesh, names, tuple(mesh.along(names, self._engine.rank).ranks))
-        return group
+    def _read_along(self, mesh: Mesh, axes: Any) -> tuple[str, ...]:
+        if not isinstance(mesh, Mesh):
+            raise TypeError(f"mesh must be a Mesh, not {type(mesh).__name__}")
+        names = read_axis_names(axes, "axes")
+        if (mesh, names) not in self._by_axes:
+            self._parent.check_members(mesh.ranks, "mesh")
+            mesh.along(names, mesh.ranks[0])
+        return names
 
-    def _add(self, mesh: Mesh, names: tuple[str, ...], ranks: tuple[int, ...]) -> Any:
-        if ranks not in self._by_ranks or not self._by_ranks[ranks]._engine.comm:
-            self._meet(ranks)
-            self._by_ranks[ranks] = self._make(ranks)
-        group = self._by_axes[mesh, names] = self._by_ranks[ranks]
-        return group
-
-    def _meet(self, ranks: tuple[int, ...]) -> None:
-        """A consistency check among `ranks` alone, since MPI's wait for a group's members has no timeout."""
+    def _open_along(self, mesh: Mesh, is_part: bool, own: Call | Refusal) -> None:
+        """The consistency check of an `along` that the cache cannot answer."""
         engine = self._engine
-        if not engine.comm:
-            raise LayoutError("this communicator has been freed")
-        place, who = ranks.index(engine.rank), f"along on rank {engine.rank}"
-        digest, heard = np.array([digest_of(str(ranks))], np.uint64), np.empty(1, np.uint64)
+        members = [rank for rank in mesh.ranks if rank < engine.size] if is_part else range(engine.size)
+        with self._watch.waiting_for(members, own):
+            if is_part:
+                self._check_among(members, own)
+            elif isinstance(own, Refusal):
+                engine.refuse(own.name, own.error)
+            else:
+                engine.check(own)
+
+    def _check_among(self, ranks: Sequence[int], own: Call | Refusal) -> None:
+        """A consistency check of `ranks` alone. It raises on those that have no error of their own to raise."""
+        engine, ranks = self._engine, sorted(ranks)
+        if engine.unusable is not None:
+            raise LayoutError(f"{own.name}: {engine.unusable}")
+        place, who = ranks.index(engine.rank), f"{own.name} on rank {engine.rank}"
+        digest = np.array([own.digest() if isinstance(own, Call) else REFUSAL], np.uint64)
+        heard = np.empty(1, np.uint64)
         for bit in range((len(ranks) - 1).bit_length()):
-            before, after = (ranks[(place + shift) % len(ranks)] for shift in (-(1 << bit), 1 << bit))
+            before, after = ranks[place - (1 << bit)], ranks[(place + (1 << bit)) % len(ranks)]
             sent = engine.comm.Isend(digest, after, GROUP_TAG)
             try:
                 wait_for(engine.comm.Irecv(heard, before, GROUP_TAG), self._timeout, who, f"rank {before}")
                 wait_for(sent, self._timeout, who, f"rank {after}")
             except BaseException as error:
                 abandoned.append((sent, engine))
-                engine.cut_short("along", error)
+                engine.cut_short(own.name, error)
                 raise
             if heard != digest:
                 digest[0] = REFUSAL
-        if digest == REFUSAL:
-            raise LayoutError("along: the members of this group differ on its ranks; pass the same mesh and axes")
+        if digest == REFUSAL and isinstance(own, Call):
+            raise LayoutError(
+                f"{own.name}: the members of this group differ on its ranks, or one has a bad argument; "
+                "pass the same mesh and axes"
+            )
 
     def _make(self, ranks: tuple[int, ...]) -> Any:
-        """Only `ranks` take part."""
+        """Only `ranks` take part, and they have just passed a check.
+
+        A rank that timed out in that check still counts as having passed it, and MPI's wait for a group's members has
+        no timeout. So a second check shows that all are still here.
+        """
+        self._check_among(ranks, Call("making a group", (("ranks", ranks),)))
         everyone = self._engine.comm.Get_group()
         members = everyone.Incl(ranks)
         try:
@@ -142,7 +172,4 @@ class Groups:
         finally:
             members.Free()
             everyone.Free()
-        try:
-            return self._wrap(comm)
-        finally:
-            comm.Free()
+        return self._wrap(Duplicate(comm))

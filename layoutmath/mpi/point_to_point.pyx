@@ -10,9 +10,10 @@ from cpython.buffer cimport PyBUF_WRITE
 from cpython.memoryview cimport PyMemoryView_FromMemory
 from libc.stdint cimport int64_t
 
-from layoutmath.core.arrays cimport as_output
+from layoutmath.core.arrays cimport allocate_on, as_operand
 from layoutmath.core.checks cimport read_int
-from layoutmath.mpi.engine.arguments cimport match, read_rank
+from layoutmath.mpi.engine.arguments cimport deliver_all, read_rank
+from layoutmath.mpi.engine.trees cimport names
 
 import threading
 import time
@@ -21,22 +22,26 @@ from functools import partial
 import numpy as np
 from mpi4py import MPI
 
+from layoutmath.core.libraries import in_callers_state
 from layoutmath.distributed.background import Handle
 from layoutmath.errors import LayoutError
 from layoutmath.mpi.collectives import headers
-from layoutmath.mpi.engine.arguments import extents, names
-from layoutmath.mpi.engine.overlaps import check_ties, separate
+from layoutmath.mpi.engine.arguments import extents
+from layoutmath.mpi.engine.overlaps import check_aliases, separate
+from layoutmath.mpi.engine.staging import chunk_ranges, read_range, write_range
 from layoutmath.mpi.engine.transport import FIRST_FREE_TAG
-from layoutmath.mpi.engine.waiting import abandoned, require_threads, wait_until
+from layoutmath.mpi.engine.waiting import abandoned, require_threads, undelivered, wait_until
 
 cnp.import_array()
 
 LARGEST_MESSAGE = 1 << 30  # bytes; Open MPI counts them in 32 bits
+USUAL_MESSAGE = 16 << 20  # bytes, and so the most that a device's array needs on the host
 
 cdef enum:
     EAGER_STEPS = 64  # that a blocking call takes before it starts to yield its core
 
 cdef bytes REFUSED = b"!"  # starts a header that is the sender's error instead
+cdef object FINISHED = object()
 cdef object BYTE = MPI.BYTE, Status = MPI.Status, test_all = MPI.Request.Testall
 
 
@@ -52,6 +57,7 @@ cdef class ReceiveQueue:
 cdef class PointToPoint:
     cdef public object timeout
     cdef readonly dict started, queues  # operations with their handles; and by source and tag
+    cdef dict sending  # by destination and tag, the sends that have yet to start all their messages
     cdef object comm, lock, thread
     cdef int rank, size
     cdef int64_t message_bytes, first_tag, last_tag
@@ -59,11 +65,11 @@ cdef class PointToPoint:
 
     def __cinit__(self, comm, timeout, message_bytes):
         self.comm, self.rank, self.size, self.timeout = comm, comm.rank, comm.size, timeout
-        self.message_bytes = min(message_bytes or LARGEST_MESSAGE, LARGEST_MESSAGE)
+        self.message_bytes = min(message_bytes or USUAL_MESSAGE, LARGEST_MESSAGE)
         self.first_tag = FIRST_FREE_TAG
         self.last_tag = ((MPI.COMM_WORLD.Get_attr(MPI.TAG_UB) or 32767) - FIRST_FREE_TAG - 1) // 2
         self.lock = threading.RLock()
-        self.started, self.queues, self.broken = {}, {}, set()
+        self.started, self.queues, self.sending, self.broken = {}, {}, {}, set()
 
     def __del__(self):
         if self.started:  # detached messages, whose arrays MPI may be using
@@ -84,6 +90,7 @@ cdef class PointToPoint:
     cdef object run(self, operation, bint async_op, tuple story):
         if async_op:
             require_threads()
+            operation = _stepping(operation, in_callers_state(next))
             handle = Handle(partial(self._wait, *told(story)))
             with self.lock:
                 self.started[operation] = handle
@@ -149,73 +156,126 @@ cdef class PointToPoint:
         return read_rank(rank, name, self.size), self.first_tag + 2 * number
 
     def _send(self, x, dest, tag):
-        cdef list arrays, requests
         dest, tag = self.address(dest, "dest", tag)
         try:
-            header, arrays = headers.read(x, "x")
-            arrays = [array if dest != self.rank and is_packed(array) else array.copy() for array in arrays]
+            header, arrays, _ = headers.read(x, "x")
+            arrays = [self.sendable(array, dest) for array in arrays]
         except Exception as error:
-            self.detach([self.comm.Isend(REFUSED + str(error).encode(errors="replace"), dest, tag)], None)
+            self.detach(self._transmit(REFUSED + str(error).encode(errors="replace"), [], dest, tag))
             raise
-        requests = [self.comm.Isend((header, BYTE), dest, tag)]
+        sending = self._transmit(header, arrays, dest, tag)
+        if dest == self.rank:
+            self.detach(sending)
+            return
         try:
-            self.post(self.comm.Isend, arrays, dest, tag + 1, requests)
-            while dest != self.rank:
-                if test_all(requests):
-                    return
+            for _ in sending:
                 yield
         except BaseException:  # a timeout or Ctrl-C
-            self.detach(requests, arrays)
+            self.detach(sending)
+            undelivered.add(self)
             raise
-        self.detach(requests, arrays)
+
+    cdef object sendable(self, array, int dest):
+        """A message to this rank itself outlasts the call, so it needs a copy."""
+        if not cnp.PyArray_CheckExact(array):
+            return array.to_host().copy() if dest == self.rank else array
+        return array if dest != self.rank and is_packed(array) else array.copy()
+
+    def _transmit(self, bytes header, list arrays, dest, tag):
+        """A device's array goes a message at a time, and later sends with this tag wait until its last has started."""
+        cdef list requests = [], held = []
+        cdef list turns = self.sending.setdefault((dest, tag), [])
+        turn = object()
+        turns.append(turn)
+        try:
+            while turns[0] is not turn:
+                yield
+            requests.append(self.comm.Isend((header, BYTE), dest, tag))
+            for array in arrays:
+                if cnp.PyArray_CheckExact(array):
+                    self.post(self.comm.Isend, array, dest, tag + 1, requests)
+                    continue
+                for start, count in chunk_ranges(array, self.message_bytes):
+                    while not test_all(requests):
+                        yield
+                    held[:] = [read_range(array, start, count)]
+                    self.post(self.comm.Isend, held[0], dest, tag + 1, requests)
+            self.end_turn(turns, turn, dest, tag)
+            turn = None
+            while not test_all(requests):
+                yield
+        except BaseException:
+            abandoned.append((requests, arrays, held))
+            if turn is not None:
+                self.end_turn(turns, turn, dest, tag)
+            raise
+
+    cdef int end_turn(self, list turns, turn, dest, tag) except -1:
+        turns.remove(turn)
+        if not turns:
+            del self.sending[dest, tag]
+        return 0
 
     def _recv(self, source, tag, out):
-        cdef list targets, arrays, requests = []
+        cdef list outputs, targets, arrays, requests = [], held = []
         source, tag = address = self.address(source, "source", tag)
-        if address in self.broken:
-            raise LayoutError(
-                f"an earlier recv from rank {source} with this tag was cut short in the middle of a message, which is "
-                "lost; use another tag, or make a new Communicator on all ranks"
-            )
         cdef ReceiveQueue queue = self.queues.get(address)
         if queue is None:
             queue = self.queues[address] = ReceiveQueue()
             queue.turns = []
         turn, status = object(), Status()
         queue.turns.append(turn)
+        arrays = None
         try:
-            while queue.turns[0] is not turn or not self.has_header(queue, source, tag, status):
+            while not (queue.turns[0] is turn and self.has_header(queue, source, tag, status)):
                 yield
             if queue.header.startswith(REFUSED):
                 text, queue.header = queue.header, None
                 raise LayoutError(f"send on rank {source}: {text[1:].decode()}")
             # Until the header is given up, an error leaves the message for the next recv.
             header = headers.decode(queue.header)
-            targets = targets_for(header, out, source)
+            outputs = header.outputs(out, "out")
+            targets = allocate(header, outputs) if out is None else accept(header, outputs, source)
             several = out is not None and len(targets) > 1
-            ties = separate(targets, extents(targets), (), header.specs("out")) if several else None
-            arrays = [array if is_packed(array) else np.empty_like(array, order="C") for array in targets]
+            aliases = separate(targets, extents(targets), (), header.specs("out")) if several else None
+            arrays = [array if is_receivable(array) else np.empty_like(array, order="C") for array in targets]
             queue.header = None
-        finally:
+            for array in arrays:
+                if cnp.PyArray_CheckExact(array):
+                    self.post(self.comm.Irecv, array, source, tag + 1, requests)
+                    continue
+                for start, count in chunk_ranges(array, self.message_bytes):
+                    held[:] = [np.empty(count, array.dtype)]
+                    self.post(self.comm.Irecv, held[0], source, tag + 1, requests)
+                    while not test_all(requests):
+                        yield
+                    write_range(array, start, held[0])
             queue.turns.remove(turn)
-            if not queue.turns and queue.header is None:
-                del self.queues[address]
-        try:
-            self.post(self.comm.Irecv, arrays, source, tag + 1, requests)
             while not test_all(requests):
                 yield
         except BaseException:
-            self.detach(requests, arrays)
-            self.broken.add(address)
+            if arrays is not None:
+                self.detach(_hold(requests, (arrays, held)))
+                self.broken.add(address)
             raise
+        finally:
+            if turn in queue.turns:
+                queue.turns.remove(turn)
+            if not queue.turns and queue.header is None and self.queues.get(address) is queue:
+                del self.queues[address]
         for target, array in zip(targets, arrays):
             if target is not array:
                 target[...] = array
-        if ties:
-            check_ties(ties, targets)
-        return header.unflatten(targets) if out is None else out
+        if aliases:
+            check_aliases(aliases, targets)
+        return header.assemble(deliver_all(targets, outputs)) if out is None else out
 
     cdef bint has_header(self, ReceiveQueue queue, source, tag, status) except -1:
+        if self.broken and (source, tag) in self.broken:
+            raise LayoutError(
+                f"an earlier recv from rank {source} with this tag was cut short in the middle of a message, which is "
+                "lost; use another tag, or make a new Communicator on all ranks"
+            )
         if queue.header is None:
             message = self.comm.Improbe(source, tag, status)
             if message is None:
@@ -225,23 +285,33 @@ cdef class PointToPoint:
             queue.header = bytes(text)
         return True
 
-    cdef int post(self, start, list arrays, peer, tag, list requests) except -1:
-        """Start a message for each piece of some contiguous arrays, which the caller keeps alive."""
-        cdef cnp.ndarray array
-        cdef int64_t done, n
-        for array in arrays:
-            done = 0
-            while done < cnp.PyArray_NBYTES(array):
-                n = min(self.message_bytes, cnp.PyArray_NBYTES(array) - done)
-                memory = PyMemoryView_FromMemory(cnp.PyArray_BYTES(array) + done, n, PyBUF_WRITE)
-                requests.append(start((memory, BYTE), peer, tag))
-                done += n
+    cdef int post(self, start, cnp.ndarray array, peer, tag, list requests) except -1:
+        """Start a message for each piece of a contiguous array, which the caller keeps alive."""
+        cdef int64_t n, done = 0
+        while done < cnp.PyArray_NBYTES(array):
+            n = min(self.message_bytes, cnp.PyArray_NBYTES(array) - done)
+            memory = PyMemoryView_FromMemory(cnp.PyArray_BYTES(array) + done, n, PyBUF_WRITE)
+            requests.append(start((memory, BYTE), peer, tag))
+            done += n
         return 0
 
-    cdef int detach(self, list requests, list arrays) except -1:
-        """Hold on to messages that nobody waits for, and to the arrays that MPI goes on using, until they are done."""
-        self.started[_hold(requests, arrays)] = None
+    cdef int detach(self, operation) except -1:
+        """Take over an operation that nobody waits for. It keeps alive the arrays that MPI goes on using."""
+        if next(operation, FINISHED) is not FINISHED:
+            self.started[operation] = None
         return 0
+
+    def is_idle(self):
+        self.advance()
+        return not self.started
+
+
+def _stepping(operation, step):
+    try:
+        while True:
+            yield step(operation)
+    except StopIteration as done:
+        return done.value
 
 
 def _hold(requests, arrays):
@@ -259,13 +329,18 @@ cdef inline bint is_packed(object array) noexcept:
     return cnp.PyArray_IS_C_CONTIGUOUS(<cnp.ndarray>array)
 
 
-cdef list targets_for(header, out, source):
-    structure, shapes, dtypes, _ = header
-    if out is None:
-        return list(map(np.empty, shapes, dtypes))
+cdef inline bint is_receivable(object operand) noexcept:
+    return not cnp.PyArray_CheckExact(operand) or is_packed(operand)
+
+
+cdef list allocate(header, list devices):
+    return [allocate_on(device, shape, dtype) for device, shape, dtype in zip(devices, header.shapes, header.dtypes)]
+
+
+cdef list accept(header, list leaves, source):
     cdef list targets = []
-    for value, name, shape, dtype in zip(match(structure, out, "out"), names(structure, "out"), shapes, dtypes):
-        array = <object>as_output(value, name)
+    for leaf, name, shape, dtype in zip(leaves, names(header.structure, "out"), header.shapes, header.dtypes):
+        array = as_operand(leaf, name, True)
         if array.shape != shape or array.dtype != dtype:
             raise LayoutError(
                 f"{name} is {array.dtype} of shape {array.shape}, but rank {source} has sent {dtype} of shape {shape}; "

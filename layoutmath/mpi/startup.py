@@ -1,5 +1,6 @@
 """Making a communicator: check the settings on all ranks, duplicate MPI's communicator, and find the nodes."""
 
+import os
 from functools import partial
 from numbers import Real
 from typing import Any, NamedTuple
@@ -18,6 +19,12 @@ from layoutmath.mpi.engine.steps import Topology
 from layoutmath.mpi.point_to_point import LARGEST_MESSAGE, PointToPoint
 
 MESSAGE_BYTES = 512 << 10  # few enough to be packed, sent and unpacked within the caches
+LAUNCHERS = {  # by the variable in which each gives its number of processes
+    "WORLD_SIZE": "torchrun",
+    "OMPI_COMM_WORLD_SIZE": "Open MPI's mpiexec",
+    "PMI_SIZE": "MPICH's mpiexec",
+    "SLURM_STEP_NUM_TASKS": "srun",
+}
 
 
 class Settings(NamedTuple):
@@ -27,11 +34,25 @@ class Settings(NamedTuple):
     message_bytes: Any = None
 
 
-def start(comm: MPI.Intracomm | None, given: Settings) -> tuple[Engine, PointToPoint, Settings]:
-    """The engine and the point-to-point half of a new communicator, and its settings as they were understood."""
+def read_comm(comm: Any) -> Any:
+    """The mpi4py communicator that was given, or else the job's, unless MPI does not see the job."""
     if not MPI.Is_initialized() or MPI.Is_finalized():
         raise LayoutError("MPI is not running; make a Communicator after MPI.Init() and before MPI.Finalize()")
-    comm = MPI.COMM_WORLD if comm is None else comm
+    if comm is not None:
+        return comm
+    for variable, launcher in LAUNCHERS.items() if MPI.COMM_WORLD.size == 1 else ():
+        count = os.environ.get(variable, "")
+        if count.isdecimal() and int(count) > 1:
+            raise LayoutError(
+                f"{launcher} has started {count} processes ({variable}={count}), but MPI sees this one alone. Start "
+                "the job with the mpiexec of the MPI that mpi4py loads, or use layoutmath.interop.torch on a torch "
+                "group; for a world of one, pass MPI.COMM_SELF"
+            )
+    return MPI.COMM_WORLD
+
+
+def start(comm: MPI.Intracomm, given: Settings) -> tuple[Engine, PointToPoint, Settings]:
+    """The engine and the point-to-point half of a new communicator, and its settings as they were understood."""
     if not isinstance(comm, MPI.Intracomm):
         raise TypeError(f"comm must be an mpi4py intracommunicator, not {type(comm).__name__}")
     if comm == MPI.COMM_NULL:
@@ -43,8 +64,7 @@ def start(comm: MPI.Intracomm | None, given: Settings) -> tuple[Engine, PointToP
     except (LayoutError, TypeError) as refusal:
         settings, error = _check(Settings()), refusal
 
-    who = f"Communicator() on rank {comm.rank}"
-    waiting.wait_for(comm.Ibarrier(), settings.timeout, who, "the other ranks to make it too")
+    _meet(comm, settings.timeout)
     with making_communicators():
         own = Duplicate(comm.Dup())
         node = window.first_rank_of_node(own)
@@ -62,6 +82,26 @@ def start(comm: MPI.Intracomm | None, given: Settings) -> tuple[Engine, PointToP
                 raise error
         engine.check(Call("Communicator", (("message_bytes", settings.message_bytes),)))
     return engine, PointToPoint(own, settings.timeout, settings.message_bytes), settings
+
+
+def _meet(comm: MPI.Intracomm, timeout: float | None) -> None:
+    """Return once all ranks are here at one time, since the calls that make a communicator have no timeout.
+
+    A rank that gives up cannot withdraw from the barrier. So each then says whether it has stayed, and if one has not,
+    the others go on to meet its next attempt.
+    """
+    who, what = f"Communicator() on rank {comm.rank}", "the other ranks to make it too"
+    while True:
+        stayed = np.zeros(1, np.intc)
+        try:
+            waiting.wait_for(comm.Ibarrier(), timeout, who, what)
+        except BaseException:
+            waiting.abandoned.append(comm.Iallreduce(MPI.IN_PLACE, stayed, MPI.MIN))
+            raise
+        stayed[0] = 1
+        waiting.wait_for(comm.Iallreduce(MPI.IN_PLACE, stayed, MPI.MIN), timeout, who, what)
+        if stayed[0]:
+            return
 
 
 def _check(given: Settings) -> Settings:

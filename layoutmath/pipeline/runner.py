@@ -11,6 +11,7 @@ from typing import TYPE_CHECKING, Any
 from layoutmath.core.arrays import as_dtype
 from layoutmath.core.checks import as_ints
 from layoutmath.core.layout import Layout
+from layoutmath.core.libraries import TORCH
 from layoutmath.distributed.calls import Call
 from layoutmath.distributed.group import Group, as_group
 from layoutmath.errors import LayoutError
@@ -184,6 +185,10 @@ class StageRunner:
         elif block.kind == "F":
             self.outputs[block.micro, block.slice] = result
 
+    def send(self, link: MessageLink | ReshardLink, parcel: Parcel, *, async_op: bool) -> Any:
+        with TORCH.without_autograd():  # the gradient comes back as a message of its own
+            return link.send(parcel, self.parcels.pop(parcel), async_op)
+
     def run_blocking(self, links: Links) -> None:
         for step in self.schedule.steps(self.stage):
             if isinstance(step, Block):
@@ -191,7 +196,7 @@ class StageRunner:
                 continue
             parcel = Parcel(step.piece, step.micro, step.slice, step.gradient)
             if step.kind == "send":
-                links[self.stage, step.peer].send(output_of(parcel), self.parcels.pop(output_of(parcel)), False)
+                self.send(links[self.stage, step.peer], output_of(parcel), async_op=False)
             else:
                 self.parcels[parcel] = links[step.peer, self.stage].recv(parcel, False)
 
@@ -213,9 +218,7 @@ class StageRunner:
             self.compute(block)
             if (peer := self.destination(block)) not in (None, self.stage):
                 assert peer is not None
-                sending.append(
-                    links[self.stage, peer].send(output_of(parcel), self.parcels.pop(output_of(parcel)), True)
-                )
+                sending.append(self.send(links[self.stage, peer], output_of(parcel), async_op=True))
             while sending and sending[0].test():
                 sending.popleft().wait()
         for handle in sending:

@@ -1,12 +1,14 @@
 import subprocess
 import sys
 
+import array_api_strict as xp
 import ml_dtypes
 import numpy as np
 import pytest
 from hypothesis import given
 from hypothesis import strategies as st
 
+import layoutmath as lm
 from layoutmath import LayoutError
 from layoutmath.core.arrays import as_array, as_dtype, as_output, like, may_overlap
 
@@ -102,3 +104,29 @@ assert arrays.as_dtype("bfloat16", "dtype").itemsize == 2
 assert "torch" not in sys.modules
 """
     subprocess.run([sys.executable, "-c", program], check=True, timeout=60)
+
+
+@pytest.mark.parametrize("device", ["CPU_DEVICE", "device1"])
+def test_an_array_of_any_library_comes_back_as_one_on_its_device(device):
+    whole, rows = np.arange(12, dtype=np.int16).reshape(3, 4).T, lm.Layout(lm.Mesh({"x": 2}), ("x",))
+    x = xp.asarray(whole, device=xp.Device(device))
+    merged = rows.merge({rank: rows.shard(x, rank) for rank in range(2)}, x.shape)
+    assert (type(merged), merged.device, merged.dtype) == (type(x), x.device, x.dtype)
+    assert np.from_dlpack(merged).tolist() == whole.tolist()
+
+
+def test_a_copy_of_a_devices_array_never_passes_for_its_memory():
+    x = xp.ones(4, device=xp.Device("device1"))
+    for call in (lambda: as_output(x, "out"), lambda: lm.Layout(lm.Mesh({})).pieces((4,), 0)[0].view(x)):
+        with pytest.raises(LayoutError, match="must be in CPU memory"):
+            call()
+
+
+def test_dlpack_alone_is_enough_on_the_host():
+    class Foreign:
+        def __init__(self, array):
+            self.__dlpack__, self.__dlpack_device__ = array.__dlpack__, array.__dlpack_device__
+
+    array = np.arange(12.0).reshape(3, 4)[::-1, 1::2]
+    view = as_array(Foreign(array), "x")
+    assert view.tolist() == array.tolist() and np.shares_memory(view, array)

@@ -57,7 +57,7 @@ def bad_calls(comm, odd, out):
         f"on rank 1: root is {size}, but": lambda: comm.broadcast(x, root=odd * size, out=out),
         "broadcast on rank 1: out is float32 of shape": lambda: comm.broadcast(x, out=out[odd:]),
         "all_to_all on rank 1: x has length": lambda: comm.all_to_all([x] * (size + odd)),
-        "scatter on rank 1: x must be a NumPy array": lambda: comm.scatter(None, root=1),
+        "scatter on rank 1: x must be an array, or a list": lambda: comm.scatter(None, root=1),
         "on rank 1: counts[0] is -1": lambda: comm.reduce_scatter(x, counts=[-1] * size if odd else None),
         "on rank 1: buckets is [5], but": lambda: comm.all_reduce([x, x], buckets=[5] if odd else None),
         "reshard on rank 1: local is float32 of shape (2999,": lambda: comm.reshard(
@@ -98,7 +98,7 @@ def all_ranks_are_wrong(comm):
     x, mesh = np.ones(2 * comm.size + 1), lm.Mesh({"x": comm.size})
     rows, beyond = lm.Layout(mesh, ("x",)), lm.Layout(lm.Mesh({"x": 1}, ranks=[comm.size]))
     for kind, expected, call in [
-        (TypeError, "all_reduce: x must be a NumPy array", lambda: comm.all_reduce(1.0)),
+        (TypeError, "all_reduce: x must be a NumPy array", lambda: comm.all_reduce(object())),
         (TypeError, "reduce: root must be an integer", lambda: comm.reduce(x, root=None)),
         (lm.LayoutError, "all_reduce: .*mean", lambda: comm.all_reduce(np.arange(3), op="mean")),
         (lm.LayoutError, "reduce_scatter: counts add up to", lambda: comm.reduce_scatter(x, counts=[1] * comm.size)),

@@ -9,7 +9,8 @@ import numpy as np
 import pytest
 
 import layoutmath as lm
-from layoutmath.mpi.collectives import algorithms, buckets, pieces
+from layoutmath.mpi.collectives import algorithms, buckets
+from layoutmath.mpi.collectives.partial_values import Reduced, reduce_together
 from layoutmath.mpi.engine.steps import Receive, Reducer, Region, Send, Step, Topology, Vector, count_bytes, split_step
 
 NAMES = ("all_reduce", "reduce", "reduce_scatter", "broadcast", "all_gather")
@@ -132,12 +133,9 @@ def test_the_headers_of_all_to_all_take_a_message_for_each_bit(size):
 def test_a_reducing_reshard_to_copies_costs_no_more_than_a_ring(n, m, length):
     p, nbytes = n * m, 4 * length
     topology, copies = Topology([rank // m for rank in range(p)]), lm.Layout(lm.Mesh({"x": p}))
-    plan, fold = lm.plan((length,), copies, copies, over="x"), Reducer(np.dtype(np.float32), "sum", p)
+    tensor = Reduced(lm.plan((length,), copies.replace(partial="x"), copies), np.dtype(np.float32), 0, 1)
     sample = range(p) if p < 99 else (0, p - 1)
-    programs = [
-        list(pieces.reduction(topology, rank, plan, pieces.pieces_of(plan, rank)[0], ["x"], fold, 0, 1))
-        for rank in sample
-    ]
+    programs = [list(reduce_together(topology, rank, [tensor])) for rank in sample]
     for rank, steps in zip(sample, programs, strict=True):
         near, near_bytes, far, far_bytes = costs(rank, steps, topology)
         assert near + far <= (p - 1 if length > 1 else 1) + m - 1 + ceil(log2(n))

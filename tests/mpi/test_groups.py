@@ -1,5 +1,8 @@
 """Named groups, and groups along the axes of a mesh."""
 
+import time
+from unittest import mock
+
 import numpy as np
 import pytest
 
@@ -119,12 +122,81 @@ def a_stage_that_does_not_meet(world):
         with pytest.raises(lm.LayoutError, match="along: the members of this group differ on its ranks"):
             comm.along(lm.Mesh({"tp": 2}, ranks=[comm.rank, 1 - comm.rank]), "tp")
         assert members(comm.along(lm.Mesh({"tp": 2}), "tp"), comm) == [0, 1]
+        with pytest.raises(lm.LayoutError, match="'pp'" if comm.rank else "or one has a bad argument"):
+            comm.along(lm.Mesh({"a": 2, "b": 1}), "pp" if comm.rank else "b")
     if comm.rank == 1:
         comm._groups._timeout = 0.05
         with pytest.raises(TimeoutError, match=r"along on rank 1 has waited 0\.05 s for rank 2"):
             comm.along(lm.Mesh({"tp": 2}, ranks=[1, 2]), "tp")
     world.barrier()
+    if comm.rank == 2:  # it finds the check that rank 1 has left, and must not go on into MPI's wait
+        comm._groups._timeout = 0.05
+        with pytest.raises(TimeoutError, match="making a group on rank 2"):
+            comm.along(lm.Mesh({"tp": 2}, ranks=[1, 2]), "tp")
 
 
 def test_a_group_of_some_ranks_is_checked_and_timed(ranks):
     one_node(3).run(ranks, a_stage_that_does_not_meet)
+
+
+def splitting(comm):
+    from mpi4py import MPI
+
+    pair = comm.split(comm.rank % 2, key=-comm.rank)
+    few = comm.split([5, None, MPI.UNDEFINED, 5][comm.rank])
+    assert pair.mpi_comm.allgather(comm.rank) == members(pair, comm)
+    with pytest.raises(lm.LayoutError, match="split on rank 3: color must be an integer"):
+        comm.split("red" if comm.rank == 3 else 0)
+    found = members(pair, comm), members(few, comm)
+    pair.free()
+    with pytest.raises(lm.LayoutError, match="has been freed"):
+        pair.mpi_comm.Barrier()
+    return found
+
+
+def test_a_split_is_as_mpis(ranks):
+    assert FOUR.run(ranks, splitting) == [
+        ([2, 0], [0, 3]),
+        ([3, 1], None),
+        ([2, 0], None),
+        ([3, 1], [0, 3]),
+    ]
+
+
+def one_takes_a_cached_group(world, axes, used):
+    from layoutmath.mpi.engine import waiting
+
+    comm, mesh = make(one_node(2)), lm.Mesh({"dp": 1, "tp": 2})
+    group = comm.along(mesh, "tp")
+    if used:
+        group.barrier()
+    with mock.patch.object(waiting, "PATIENCE", 0.05):
+        if comm.rank == 1:
+            with pytest.raises(lm.LayoutError) as caught:
+                comm.along(mesh, axes)
+            group.barrier()
+            return str(caught.value)
+        comm.along(mesh, "tp").barrier()
+
+
+@pytest.mark.parametrize("used", [False, True])
+@pytest.mark.parametrize(("axes", "message"), [("dp", "rank 0 took a group from its cache instead"), ("pp", "'pp'")])
+def test_a_rank_does_not_wait_for_ever_for_one_that_took_a_cached_group(ranks, axes, message, used):
+    assert message in one_node(2).run(ranks, one_takes_a_cached_group, axes, used)[1]
+
+
+def one_is_only_slow(world):
+    from layoutmath.mpi.engine import waiting
+
+    comm, mesh = make(one_node(3)), lm.Mesh({"tp": 2})
+    group = comm.along(mesh, "tp")
+    with mock.patch.object(waiting, "PATIENCE", 0.02):
+        if group is not None:
+            time.sleep(0.15 * comm.rank)
+            comm.along(mesh, "tp").barrier()  # rank 0 sends a notice
+        time.sleep(0.15 * (comm.rank == 0))
+        return comm.along(lm.Mesh({"x": 3}), "x").size
+
+
+def test_a_slow_rank_is_no_standoff(ranks):
+    assert one_node(3).run(ranks, one_is_only_slow) == [3, 3, 3]

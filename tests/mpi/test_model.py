@@ -1,7 +1,9 @@
 """`prepare_model` on real ranks, against the reference's shards of the whole arrays."""
 
+import re
 from unittest import mock
 
+import ml_dtypes
 import numpy as np
 import pytest
 from hypothesis import given
@@ -134,3 +136,68 @@ def check_fault(comm, fault):
 def test_one_ranks_fault_is_every_ranks_error(ranks, fault, message):
     (error,) = set(one_node(3).run(ranks, check_fault, fault))
     assert message in error
+
+
+def check_casts(comm):
+    """Odd sizes make messages end inside elements."""
+    mesh, rng = lm.Mesh({"tp": comm.size}), np.random.default_rng(0)
+    rows, columns = lm.Layout(mesh, ("tp",), uneven="ceil"), lm.Layout(mesh, (None, "tp"), uneven="pad")
+    sources = {"a": "int8", "b": "float32", "c": ml_dtypes.float8_e4m3fn, "d": "float16", "e": "float64"}
+    wholes = {name: (9 * rng.standard_normal((301, 263))).astype(dtype) for name, dtype in sources.items()}
+    shards = {name: rows.shard(whole, comm.rank) for name, whole in wholes.items()}
+    for dst_dtypes, targets in [
+        ("bfloat16", dict.fromkeys("bde", ml_dtypes.bfloat16)),
+        ({"b": "float64", "c": "float32", "a": "int8"}, {"b": "float64", "c": "float32"}),
+    ]:
+        move = comm.prepare_model(dict.fromkeys(sources, (301, 263)), sources, rows, columns, dst_dtypes=dst_dtypes)
+        expected = {n: columns.shard(x.astype(targets.get(n, x.dtype)), comm.rank) for n, x in wholes.items()}
+        assert_same(move(shards), expected)
+        assert_same(move(shards, out={name: np.ones_like(x, order="F") for name, x in expected.items()}), expected)
+    for dst_dtypes, message in [
+        ("int8", "dst_dtypes is int8, but a cast is to one of"),
+        ({"a": "float32"}, "the tensor is int8, and only real floats are cast"),
+        ({"z": "float32"}, "dst_dtypes has 'z', which shapes lacks"),
+        ("float16" if comm.rank == 1 else None, "dst_dtypes is {'b': 'float16', 'e': 'float16'} on rank 1"),
+    ]:
+        with pytest.raises(lm.LayoutError, match=re.escape(message)):
+            comm.prepare_model(dict.fromkeys(sources, (3, 3)), sources, rows, columns, dst_dtypes=dst_dtypes)
+
+
+def test_a_move_casts_on_the_way(ranks, path):
+    path.run(ranks, check_casts)
+
+
+def staged_bytes(comm, src, dst):
+    first, second = (lm.Layout(lm.Mesh({}, ranks=[rank])) for rank in range(2))
+    return comm.prepare_model({"w": (100,)}, src, first, second, dst_dtypes=dst)._exchange.program.staging
+
+
+@pytest.mark.parametrize(("src", "dst"), [("float32", "bfloat16"), ("bfloat16", "float32")])
+def test_the_smaller_dtype_travels(ranks, src, dst):
+    assert one_node(2, False).run(ranks, staged_bytes, src, dst) == [200, 200]
+
+
+def check_subset(comm):
+    rows, columns = layouts(comm)
+    wholes = {"a": marked((3, 3)), "b": -marked((3, 6)), "c": marked((3, 3)) + 1}
+    move = comm.prepare_model(
+        {name: x.shape for name, x in wholes.items()}, "f8", rows, columns, dst_dtypes={"c": "f4"}
+    )
+    shards = {name: rows.shard(whole, comm.rank) for name, whole in wholes.items()}
+    expected = move(shards)
+    assert_same(move({"b": shards["b"]}, names=["b"]), {"b": expected["b"]})
+    out = {name: np.zeros_like(shard) for name, shard in expected.items()}
+    move(shards, out=out, names=iter("cb"), async_op=True).wait()
+    assert_same(out, expected | {"a": np.zeros((3, 1))})
+    assert move(shards, names=[]) == {}
+    for names, message in [
+        ("a", "names must be a list"),
+        (["z"], "names has 'z'"),
+        (["ac"[comm.rank % 2]], "the list of names is"),
+    ]:
+        with pytest.raises((lm.LayoutError, TypeError), match=message):
+            move(shards, names=names)
+
+
+def test_some_of_the_names_move(ranks):
+    one_node(3).run(ranks, check_subset)

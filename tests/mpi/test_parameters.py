@@ -149,3 +149,40 @@ def norms_that_could_go_wrong(_):
 
 def test_norms_over_a_sharded_model_are_right_or_fail_on_all_its_ranks(ranks):
     one_node(4).run(ranks, norms_that_could_go_wrong)
+
+
+def tied_and_missing(comm):
+    from layoutmath.mpi import Parameters
+
+    parameters, gradient = Parameters(comm), np.array([2.0])
+    for name in ("embedding", "head"):
+        parameters.add(name, np.zeros(1))
+    given = dict.fromkeys(parameters, gradient) if comm.rank else {}
+    return parameters.average_gradients(given, missing="zero", norms=True)[1:]
+
+
+def test_tied_weights_count_once_also_where_a_rank_has_no_gradient(ranks):
+    assert one_node(2).run(ranks, tied_and_missing) == [((0, 2), 1)] * 2
+
+
+def sharded_optimizer(comm):
+    from layoutmath.mpi import Parameters
+
+    parameters, weights = Parameters(comm), {"w": np.arange(6.0).reshape(2, 3).T, "b": np.array([6.0, 7.0])}
+    for name, weight in weights.items():
+        parameters.add(name, weight, gradient=weight * comm.rank)
+    parameters.add("steps", np.zeros(1, int), kind="constant")
+    share = parameters.weight_share()
+    assert share.tolist() == [[6, 7, 0], [3, 1, 4], [2, 5]][comm.rank]
+    assert_same(parameters.reduce_scatter_gradients(), share)
+    parameters.all_gather_weights(share + parameters.reduce_scatter_gradients(op="sum", async_op=True).wait())
+    assert_same(weights, {"w": 4 * np.arange(6.0).reshape(2, 3).T, "b": np.array([24.0, 28.0])})
+    assert parameters.sum_gradients().arrays["b"].tolist() == [18, 21]
+    with pytest.raises(lm.LayoutError, match="all_gather_weights on rank 2: share is float64 of shape"):
+        parameters.all_gather_weights(np.ones(3))
+    with pytest.raises(lm.LayoutError, match=r"gradients\['w'\] has shape \(2, 3\), but its weight has \(3, 2\)"):
+        parameters.reduce_scatter_gradients({"w": np.ones((2, 3))}, missing="zero")
+
+
+def test_sums_and_flat_shares(ranks):
+    one_node(3).run(ranks, sharded_optimizer)

@@ -97,7 +97,7 @@ def bad_messages(comm):
             call()
     if comm.rank == 0:
         with pytest.raises(TypeError, match=r"x\[1\] must be a NumPy array"):
-            comm.send((np.ones(1), "text"), 1)
+            comm.send((np.ones(1), object()), 1)
         comm.send(np.arange(3), 1)
         return
     with pytest.raises(LayoutError, match=r"send on rank 0: x\[1\] must be a NumPy array"):

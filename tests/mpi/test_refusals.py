@@ -84,6 +84,13 @@ def bad_starts(comm):
     )
     with mock.patch.dict(os.environ, LAYOUTMATH_SHARED_MEMORY="off"):
         check([(bad, "LAYOUTMATH_SHARED_MEMORY is 'off', but must be 0 or 1", lambda: Communicator(MPI.COMM_SELF))])
+    for variable in ("WORLD_SIZE", "OMPI_COMM_WORLD_SIZE", "PMI_SIZE", "SLURM_STEP_NUM_TASKS"):
+        with (
+            mock.patch.object(MPI, "COMM_WORLD", MPI.COMM_SELF),
+            mock.patch.dict(os.environ, {variable: "2"}, clear=True),
+        ):
+            check([(bad, f"2 processes ({variable}=2), but MPI sees this one alone", Communicator)])
+            assert Communicator(MPI.COMM_SELF).size == 1
     with mock.patch.object(MPI, "Is_finalized", lambda: True):
         check([(bad, "MPI is not running", Communicator)])
     with mock.patch.object(MPI, "Query_thread", lambda: MPI.THREAD_FUNNELED):

@@ -56,11 +56,14 @@ def never_joined(comm):
         with pytest.raises(TimeoutError, match=r"Communicator\(\) on rank 0 has waited 0\.05 s for the other ranks"):
             Communicator(pair, timeout=0.05)
     comm.barrier()
-    if comm.rank == 1:
-        pair.Ibarrier().Wait()
+    if comm.rank == 1:  # it finds the first attempt, but nobody in it
+        with pytest.raises(TimeoutError):
+            Communicator(pair, timeout=0.05)
+    comm.barrier()
+    assert Communicator(pair, timeout=60).all_reduce(1) == 2
 
 
-def test_the_timeout_holds_from_the_start(ranks):
+def test_the_timeout_holds_from_the_start_and_ranks_may_try_again(ranks):
     one_node(2).run(ranks, never_joined)
 
 
@@ -135,17 +138,14 @@ def test_a_message_for_a_dropped_communicator_reaches_no_later_one(ranks):
     one_node(3, False).run(ranks, after_a_stray_message)
 
 
-class Interrupting(dict):
-    def __iter__(self):
-        raise KeyboardInterrupt
-
-
 def interrupted_between_headers_and_data(comm):
+    from layoutmath.mpi.collectives import headers
+
     pair = make(one_node(2))
     pair.barrier()
     if comm.rank == 0:
-        with pytest.raises(KeyboardInterrupt):
-            pair.broadcast({"w": np.ones(1)}, out=Interrupting())
+        with pytest.raises(KeyboardInterrupt), mock.patch.object(headers, "decode", side_effect=KeyboardInterrupt):
+            pair.broadcast({"w": np.ones(1)})
         with pytest.raises(lm.LayoutError, match="an earlier broadcast was cut short by KeyboardInterrupt"):
             pair.barrier()
     else:
@@ -271,6 +271,30 @@ def test_one_rank_can_end_the_job(last_words, status, printed):
     done = run_python(2, "-c", JOB.format(last_words), check=False)
     assert done.returncode == status
     assert printed in done.stderr
+
+
+LATE_RECEIVER = """
+import time, numpy as np
+from layoutmath.distributed import background
+from layoutmath.mpi import Communicator
+comm, background.GRACE = Communicator(), {}
+comm.barrier()
+if comm.rank == 0:
+    comm._point_to_point.timeout = 0.05
+    try:
+        comm.send(np.arange(1 << 22), 1)
+    except TimeoutError:
+        pass
+else:
+    time.sleep(0.7)
+    print((comm.recv(0) == np.arange(1 << 22)).all())
+"""
+
+
+@pytest.mark.parametrize("grace", [10, 0.01])
+def test_a_send_that_timed_out_outlives_its_senders_program(grace):
+    done = run_python(2, "-c", LATE_RECEIVER.format(grace))
+    assert (done.stdout, done.stderr) == ("True\n", "")
 
 
 def test_a_killed_job_leaves_no_files(tmp_path):

@@ -327,6 +327,75 @@ def test_outputs_that_share_memory(run):
     run(on_rank_aliases)
 
 
+def on_rank_push(over_mpi):
+    """All ranks train. Two servers of two ranks each want bfloat16, in DTensors on their own slices of the mesh."""
+    from layoutmath.mpi import Communicator
+
+    line, grid = DeviceMesh("cpu", [0, 1, 2, 3]), init_device_mesh("cpu", (2, 2), mesh_dim_names=("dp", "tp"))
+    generator = torch.Generator().manual_seed(0)
+    wholes = {"w": torch.randn(700, 501, generator=generator), "b": torch.randn(3, 5, generator=generator)}
+    wholes["steps"] = torch.arange(8).reshape(4, 2)
+    trainer = {name: distribute_tensor(x, line, [Shard(0)], src_data_rank=None) for name, x in wholes.items()}
+    expected = {name: x.bfloat16() if x.is_floating_point() else x for name, x in wholes.items()}
+    with torch.inference_mode():
+        server = {
+            name: distribute_tensor(0 * x, grid["tp"], [Shard(1)], src_data_rank=None) for name, x in expected.items()
+        }
+    with pytest.raises(lm.LayoutError, match="pass copies=True"):
+        describe(server)
+    _, dst_dtypes, dst = describe(server, copies=True)
+    prepare = Communicator().prepare_model if over_mpi else prepare_model
+    push = prepare(*describe(trainer), dst, dst_dtypes=dst_dtypes)
+
+    def arrived():
+        rank = grid["tp"].get_local_rank()
+        return [name for name, x in expected.items() if torch.equal(server[name].to_local(), x.chunk(2, 1)[rank])]
+
+    push(trainer, out=server, names=["b"])
+    assert arrived() == ["b"]
+    handle = push(trainer, out=server, async_op=True)
+    for _ in range(20):  # the job's own collectives go on meanwhile
+        dist.all_reduce(total := torch.ones(3))
+        assert total.eq(WORLD).all()
+    handle.wait()
+    assert arrived() == list(wholes)
+    back = prepare(*describe(server, copies=True), describe(trainer)[2], dst_dtypes="float32")(server)
+    assert torch.equal(back["w"], expected["w"].float().chunk(4)[dist.get_rank()])
+    with pytest.raises(lm.LayoutError, match="on rank 2: shards lacks"):
+        push({} if dist.get_rank() == 2 else trainer, async_op=True).wait()
+
+
+@pytest.mark.parametrize("over_mpi", [False, True])
+def test_a_push_that_casts_to_servers_on_slices_of_a_mesh(run, over_mpi):
+    run(on_rank_push, over_mpi)
+
+
+def on_rank_cast_sums():
+    local = torch.full((4, 40_000), [256.0, 1.0, 1.0, 2.5][dist.get_rank()])
+    for dtype, target, total in [(torch.float32, torch.bfloat16, 260), (torch.bfloat16, torch.float32, 260)]:
+        move = prepare_model({"w": local.shape}, dtype, COPIES.replace(partial="tp"), ROWS, dst_dtypes=target)
+        result = move({"w": local.to(dtype)})["w"]
+        assert result.dtype == target and result.eq(total).all()
+
+
+def test_partial_values_are_cast_once_they_are_reduced(run):
+    run(on_rank_cast_sums)
+
+
+def on_rank_beside_autograd():
+    x = torch.zeros(1, 4, requires_grad=True)
+    with pytest.warns(UserWarning, match="no gradient will flow back"):
+        reshard(x.exp(), (4, 4), ROWS, COLUMNS)
+    y = x.exp()
+    reshard(torch.ones(4, 1), (4, 4), COLUMNS, ROWS, out=y.detach())
+    with pytest.raises(RuntimeError, match="modified by an inplace operation"):
+        y.sum().backward()
+
+
+def test_autograd_hears_of_a_cut_graph_and_of_an_overwritten_tensor(run):
+    run(on_rank_beside_autograd)
+
+
 def faulty(fault, odd):
     """A call that is wrong on the rank where `odd` is true."""
     local, out = torch.ones(1, 4), torch.full((4, 1), 5.0)
@@ -455,7 +524,7 @@ def test_data_stays_on_its_device():
         {shard.tensor: torch.empty(shard.shape, dtype=torch.bfloat16, device="meta") for shard in plan._shards(1, side)}
         for side in (False, True)
     )
-    executor = Executor(plan, group, 1 << 20)
+    executor = Executor(plan, group, 1 << 20, [plan._table.kinds[0].dtype] * 2)
     executor.run(sources, targets, torch.empty(executor.staging, dtype=torch.uint8, device="meta"))
     assert [buffer.device.type for buffer, _, _ in posted] == ["meta"] * 6
 

@@ -18,7 +18,7 @@ from layoutmath.checkpoint.sinks.arrays import Arrays
 from layoutmath.checkpoint.sinks.comparison import check_assumptions, compare
 from layoutmath.checkpoint.storage import PathLike
 from layoutmath.core.arrays import as_output
-from layoutmath.core.overlaps import Tie, find_overlaps
+from layoutmath.core.overlaps import Alias, find_overlaps
 from layoutmath.distributed.group import as_group
 from layoutmath.errors import LayoutError
 
@@ -121,7 +121,7 @@ def _outputs(plan: CheckpointPlan, out: Mapping[str, Any]) -> dict[str, Array]:
     return arrays
 
 
-def _ties(arrays: Mapping[str, Array]) -> list[Tie]:
+def _ties(arrays: Mapping[str, Array]) -> list[Alias]:
     """Outputs that are one array. Those that overlap in any other way are refused."""
     names, listed = list(arrays), list(arrays.values())
     return find_overlaps(list(map(_addresses, listed)), 0, listed.__getitem__, lambda at: f"out[{names[at]!r}]")[1]
@@ -133,7 +133,7 @@ def _addresses(array: Array) -> tuple[int, int]:
     return first, first + (sum(map(abs, reaches)) + array.itemsize if array.size else 0)
 
 
-def _check_tie(executor: Executor, checkpoint: Checkpoint, placed: Sequence[Placed], rank: int, tie: Tie) -> None:
+def _check_tie(executor: Executor, checkpoint: Checkpoint, placed: Sequence[Placed], rank: int, tie: Alias) -> None:
     """Before the array is touched, see that both names would put the same into it."""
     name = placed[tie.first].name
     first, second = (

@@ -155,6 +155,18 @@ def clip(table, side, start, stop):
     return parts.to_array(), np.repeat(np.arange(boxes.shape[0]), counts)
 
 
+def packed_range(table, side, start, stop):
+    """Elements `start` to `stop` of one side in wire order, as parts: each an offset, shape, strides and place."""
+    cdef cnp.ndarray boxes = read_table(table)
+    cdef int which = read_side(side), loops = boxes.shape[1] // 3
+    counts, strides = boxes[:, 2:2 + loops], boxes[:, 2 + (1 + which) * loops:2 + (2 + which) * loops]
+    # The size of each box, then that of one turn of each of its loops.
+    sizes = np.cumprod(np.column_stack([counts, np.ones(len(counts), np.int64)])[:, ::-1], axis=1)[:, ::-1]
+    places = np.cumsum(sizes[:, 0]) - sizes[:, 0]
+    parts, _ = clip(np.column_stack([boxes[:, which], places, counts, strides, sizes[:, 1:]]), DST, start, stop)
+    return [(row[0], tuple(row[2:2 + loops]), tuple(row[2 + loops:2 + 2 * loops]), row[1]) for row in parts.tolist()]
+
+
 cdef int clip_box(_Rows parts, int64_t* box, int loops, int side, int64_t start, int64_t stop) except -1:
     """Split the loop with the longest stride: turns that lie inside stay together, and the others are split in turn."""
     cdef int64_t* strides = strides_of(box, loops, side)

@@ -56,31 +56,42 @@ cdef tuple look_up(dtype, str name):
     return KNOWN[dtype]
 
 
+cdef Cast find_cast(object dst_dtype, object src_dtype) except *:
+    cdef Cast how
+    cdef cnp.ndarray table
+    how.dst_type = look_up(dst_dtype, "dst")[0]
+    how.src_type, table = look_up(src_dtype, "src")
+    if how.dst_type == LM_CAST_F8:
+        raise LayoutError(f"dst has dtype {dst_dtype}, which needs a scale; a cast is to {', '.join(TYPES)}")
+    how.table = NULL if table is None else <float*>cnp.PyArray_DATA(table)
+    return how
+
+
+cdef int64_t run_cast(const Cast* how, char* dst, const char* src, int64_t n) noexcept nogil:
+    return lm_cast(lm_cast_job(dst, src, n, how.dst_type, how.src_type, how.table))
+
+
 def cast(dst, src):
     """Write the values of `src` into `dst`, in its dtype, and return how many finite ones became infinite.
 
     Both are C-contiguous, at any alignment, and have one shape.
     """
-    cdef cnp.ndarray target = as_output(dst, "dst"), source = as_array(src, "src"), table
-    cdef lm_cast_job job
-    cdef int64_t overflows
-    job.dst_type = look_up(target.dtype, "dst")[0]
-    job.src_type, table = look_up(source.dtype, "src")
-    if job.dst_type == LM_CAST_F8:
-        raise LayoutError(f"dst has dtype {target.dtype}, which needs a scale; a cast is to {', '.join(TYPES)}")
+    cdef cnp.ndarray target = as_output(dst, "dst"), source = as_array(src, "src")
+    cdef Cast how = find_cast(target.dtype, source.dtype)
+    cdef int64_t overflows, n = cnp.PyArray_SIZE(source)
     if not cnp.PyArray_SAMESHAPE(target, source):
         raise LayoutError(f"dst has shape {(<object>target).shape}, but src has {(<object>source).shape}")
     if not cnp.PyArray_IS_C_CONTIGUOUS(target) or not cnp.PyArray_IS_C_CONTIGUOUS(source):
         raise LayoutError("dst and src must be C-contiguous")
     if may_overlap(target, source):
         raise LayoutError("dst overlaps src; pass separate memory")
-    if job.dst_type == job.src_type:
+    if how.dst_type == how.src_type:
         np.copyto(target, source)
         return 0
-    job.dst, job.src, job.n = cnp.PyArray_BYTES(target), cnp.PyArray_BYTES(source), cnp.PyArray_SIZE(source)
-    job.table = NULL if table is None else <float*>cnp.PyArray_DATA(table)
+    cdef char* to = cnp.PyArray_BYTES(target)
+    cdef const char* origin = cnp.PyArray_BYTES(source)
     with nogil:
-        overflows = lm_cast(job)
+        overflows = run_cast(&how, to, origin, n)
     return overflows
 
 

@@ -6,15 +6,21 @@ are reduced as they come.
 """
 
 from collections.abc import Iterator, Sequence
-from itertools import product
+from itertools import accumulate, product
 from math import prod
+from operator import mul
 from typing import Any, NamedTuple
 
+import numpy as np
 import torch
+from numpy.typing import NDArray
 
+from layoutmath.core.kernels.boxes import SRC, packed_range, restride
+from layoutmath.core.libraries import TORCH
 from layoutmath.core.values import Box
 from layoutmath.distributed import gaps
 from layoutmath.distributed.group import TorchGroup
+from layoutmath.distributed.model_moves import wire_dtype
 from layoutmath.distributed.waves import in_waves, ring_distance
 from layoutmath.interop.torch.partial_values import Total
 from layoutmath.models.plans import ModelPlan
@@ -23,8 +29,7 @@ ALIGNMENT = 16  # of a piece in a message: the widest item
 LARGEST_MESSAGE = 4 << 20  # bytes: small enough to be still in the cache when it is sent
 ALONE = 256 << 10  # bytes from which a piece has a message to itself, so that if contiguous it needs no staging
 
-# Items move as integers, which every device can copy and which keep every bit.
-_INTEGERS = {1: torch.uint8, 2: torch.int16, 4: torch.int32, 8: torch.int64, 16: torch.complex128}
+as_integers = TORCH.as_integers
 
 
 class BoxEnd(NamedTuple):
@@ -39,8 +44,13 @@ class BoxEnd(NamedTuple):
         """These elements of a shard of any strides, as a view."""
         if shard.is_contiguous():
             return shard.as_strided(self.shape, self.strides, shard.storage_offset() + self.offset)
-        strides = [_in_memory(stride, shard) for stride in self.strides]
-        return shard.as_strided(self.shape, strides, shard.storage_offset() + _in_memory(self.offset, shard))
+        offset, _, *loops = restride(self.table(), SRC, shard.shape, shard.stride())[0].tolist()
+        return shard.as_strided(
+            self.shape, loops[len(self.shape) : 2 * len(self.shape)], shard.storage_offset() + offset
+        )
+
+    def table(self) -> NDArray[np.int64]:
+        return np.array([[self.offset, self.offset, *self.shape, *self.strides, *self.strides]], np.int64)
 
 
 class Message(NamedTuple):
@@ -67,7 +77,7 @@ class OwnTerm(NamedTuple):
 class Executor:
     """One rank's part in a plan. At most `staging` bytes of messages are open at once, the same cap on all ranks."""
 
-    def __init__(self, plan: ModelPlan, group: TorchGroup, staging: int) -> None:
+    def __init__(self, plan: ModelPlan, group: TorchGroup, staging: int, dst_dtypes: Sequence[np.dtype[Any]]) -> None:
         self._group, self._rank = group, group.ranks[group.rank]
         self._plans = [plan[name] for name in plan.names]
         self._copies: list[tuple[BoxEnd, BoxEnd]] = []
@@ -75,7 +85,14 @@ class Executor:
         self._reduced = {shard.tensor for shard in plan._shards(self._rank, True) if plan[shard.name].reduce}
         self._unfilled = _unfilled(plan, self._rank)
         limit = min(staging // 2, LARGEST_MESSAGE) // ALIGNMENT * ALIGNMENT  # a turn has a send and a receive
-        itemsizes = [plan._table.kinds[kind].dtype.itemsize for kind in plan._table.kind_of]
+        self._casts: dict[int, Any] = {}  # the dtype on the wire, of each tensor that is cast on the way
+        itemsizes = []
+        for tensor, (kind, dst) in enumerate(zip(plan._table.kind_of, dst_dtypes, strict=True)):
+            src = plan._table.kinds[kind].dtype
+            wire = wire_dtype(src, dst, self._plans[tensor].reduce is not None)
+            itemsizes.append(wire.itemsize)
+            if src != dst:
+                self._casts[tensor] = TORCH.torch_dtype(wire)
         places = {rank: place for place, rank in enumerate(group.ranks)}
         turns: list[tuple[tuple[int, int, int], int, Message | OwnTerm]] = []
         for receiving in (False, True):
@@ -109,13 +126,16 @@ class Executor:
             tensor: sources[tensor]
             for tensor, target in targets.items()
             if self._plans[tensor]._refreshes_ghosts and self._unfilled.get(tensor, []) is not None
+            if tensor not in self._casts
             if (sources[tensor].data_ptr(), sources[tensor].stride()) == (target.data_ptr(), target.stride())
         }
 
     def run(self, sources: dict[int, Any], targets: dict[int, Any], staging: Any) -> None:
         """Move the data between checked shards, given by tensor. No target may overlap a source, unless in place."""
-        totals = {tensor: Total(self._plans[tensor], targets[tensor]) for tensor in self._reduced}
-        sources, targets = ({tensor: as_integers(x) for tensor, x in side.items()} for side in (sources, targets))
+        totals = {
+            tensor: Total(self._plans[tensor], targets[tensor], self._casts.get(tensor)) for tensor in self._reduced
+        }
+        sources, targets = self._as_moved(sources), self._as_moved(targets)
         targets.update({tensor: total.accumulator for tensor, total in totals.items()})
         self._zero_gaps(targets)
         for end in self._staying:
@@ -142,6 +162,10 @@ class Executor:
             for part in [targets[tensor]] if slabs is None else [targets[tensor].narrow(*slab) for slab in slabs]:
                 part.zero_()
 
+    def _as_moved(self, shards: dict[int, Any]) -> dict[int, Any]:
+        """Views, which may be written even if they are of inference tensors. Only a cast needs to know the dtype."""
+        return {tensor: x.view(x.dtype) if tensor in self._casts else as_integers(x) for tensor, x in shards.items()}
+
     def _open(
         self, wave: list[Message | OwnTerm], sources: dict[int, Any], targets: dict[int, Any], staging: Any
     ) -> tuple[list[Any], list[tuple[int, BoxEnd, Any]]]:
@@ -153,14 +177,17 @@ class Executor:
                 continue
             shards = targets if message.receiving else sources
             views = [end.of(shards[end.tensor]) for end, _, _ in message.pieces]
-            is_operand = message.receiving and message.pieces[0][0].tensor in self._reduced
-            if len(views) == 1 and views[0].is_contiguous() and not is_operand:
+            first = message.pieces[0][0].tensor
+            is_operand = message.receiving and first in self._reduced
+            is_cast = self._casts.get(first, views[0].dtype) != views[0].dtype
+            if len(views) == 1 and views[0].is_contiguous() and not is_operand and not is_cast:
                 buffer = views[0].as_strided((views[0].numel(),), (1,)).view(torch.uint8)
             else:
                 buffer = staging[used : used + message.nbytes]
                 used += _aligned(message.nbytes)
                 for view, (end, start, stop) in zip(views, message.pieces, strict=True):
-                    slot = buffer[start:stop].view(_INTEGERS[(stop - start) // view.numel()]).view(view.shape)
+                    dtype = self._casts.get(end.tensor) or TORCH.integer_dtype((stop - start) // view.numel())
+                    slot = buffer[start:stop].view(dtype).view(view.shape)
                     if message.receiving:
                         arrivals.append((message.term, end, slot))
                     else:
@@ -196,10 +223,6 @@ def _unfilled(plan: ModelPlan, rank: int) -> dict[int, list[gaps.Slab] | None]:
     return found
 
 
-def as_integers(tensor: Any) -> Any:
-    return tensor.view(_INTEGERS[tensor.element_size()])
-
-
 def same_bits(first: Any, second: Any) -> bool:
     views = [torch.view_as_real(x) if x.element_size() > 8 else x for x in (first, second)]
     return bool(torch.equal(*map(as_integers, views)))
@@ -209,15 +232,6 @@ def _aligned(nbytes: int) -> int:
     return -(-nbytes // ALIGNMENT) * ALIGNMENT
 
 
-def _in_memory(count: int, shard: Any) -> int:
-    """An offset or a stride in C order, as one in the shard's memory."""
-    distance = 0
-    for length, stride in zip(reversed(shard.shape), reversed(shard.stride()), strict=True):
-        count, index = divmod(count, length)
-        distance += index * stride
-    return distance
-
-
 def _end_of(tensor: int, box: Box, receiving: bool) -> BoxEnd:
     offset, strides = (box.dst_offset, box.dst_strides) if receiving else (box.src_offset, box.src_strides)
     loops = [loop for loop, length in enumerate(box.shape) if length > 1]
@@ -225,17 +239,16 @@ def _end_of(tensor: int, box: Box, receiving: bool) -> BoxEnd:
 
 
 def _split(end: BoxEnd, most: int) -> Iterator[BoxEnd]:
-    """Parts of at most `most` elements, in order."""
-    if prod(end.shape) <= most:
+    """Parts of at most `most` elements, in order, and where possible of whole rows."""
+    size = prod(end.shape)
+    if size <= most:
         yield end
         return
-    tensor, offset, (length, *inner), strides = end
-    step = most // prod(inner)
-    for start in range(0, length, step or 1):
-        if step:
-            yield BoxEnd(tensor, offset + start * strides[0], (min(step, length - start), *inner), strides)
-        else:
-            yield from _split(BoxEnd(tensor, offset + start * strides[0], tuple(inner), strides[1:]), most)
+    row = max(length for length in accumulate(reversed(end.shape), mul, initial=1) if length <= most)
+    step = most // row * row
+    for start in range(0, size, step):
+        for offset, shape, strides, _ in packed_range(end.table(), SRC, start, start + step):
+            yield BoxEnd(end.tensor, offset, shape, strides)
 
 
 def _pack(ends: Sequence[BoxEnd], itemsizes: Sequence[int], limit: int) -> Iterator[list[tuple[BoxEnd, int, int]]]:

@@ -13,10 +13,12 @@ _COMBINE = {"sum": torch.add, "mean": torch.add, "prod": torch.mul, "max": torch
 class Total:
     """A new shard while its terms arrive. `accumulator` is the shard itself, unless it needs a wider dtype."""
 
-    def __init__(self, plan: Plan, shard: Any) -> None:
+    def __init__(self, plan: Plan, shard: Any, dtype: Any = None) -> None:
+        """`dtype` is that of the terms, if the shard has another."""
+        self._dtype = shard.dtype if dtype is None else dtype
         self._op, self._terms, self._shard = str(plan.reduce), plan.terms, shard
-        wide = _wide(shard.dtype)
-        if wide == shard.dtype and not shard.is_inference():
+        wide = _wide(self._dtype)
+        if wide == self._dtype == shard.dtype and not shard.is_inference():
             self.accumulator = shard
         else:
             self.accumulator = torch.empty(shard.shape, dtype=wide, device=shard.device)
@@ -25,7 +27,7 @@ class Total:
 
     def add(self, term: int, part: Any, bits: Any) -> None:
         """Reduce a term into `part` of the accumulator. `bits` are its values, as integers of their size."""
-        values = bits.view(self._shard.dtype)
+        values = bits.view(self._dtype)
         if term == 0 and self._terms is not None:
             part.copy_(values)
         else:
@@ -36,7 +38,8 @@ class Total:
             self.accumulator /= self._terms
         if self.accumulator is not self._shard:
             with torch.inference_mode(self._shard.is_inference()):
-                self._shard.copy_(self.accumulator)
+                is_cast = self._dtype != self._shard.dtype
+                self._shard.copy_(self.accumulator.to(self._dtype) if is_cast else self.accumulator)
 
 
 def _wide(dtype: Any) -> Any:

@@ -1,6 +1,5 @@
 """Accept users' tensors as a rank's shards: of the right kind, and with no output on the memory of another tensor."""
 
-from types import SimpleNamespace
 from typing import Any
 
 import numpy as np
@@ -8,17 +7,14 @@ import torch
 from numpy.typing import NDArray
 from torch.distributed._functional_collectives import AsyncCollectiveTensor
 
-from layoutmath.core.arrays import as_output
-from layoutmath.core.overlaps import Tie, find_overlaps
+from layoutmath.core.arrays import check_writable
+from layoutmath.core.libraries import TORCH
+from layoutmath.core.libraries.dlpack import array_at
+from layoutmath.core.overlaps import Alias, find_overlaps
 from layoutmath.errors import LayoutError
 from layoutmath.models.plans import Shard
 
-
-def torch_dtype(dtype: np.dtype[Any]) -> Any:
-    found = getattr(torch, dtype.name, None)
-    if not isinstance(found, torch.dtype) or not dtype.isnative:
-        raise LayoutError(f"dtype is {dtype}, which torch lacks")
-    return found
+torch_dtype = TORCH.torch_dtype
 
 
 def accept(value: Any, shard: Shard, device: Any, name: str, *, writing: bool = False) -> Any:
@@ -35,33 +31,30 @@ def accept(value: Any, shard: Shard, device: Any, name: str, *, writing: bool = 
     if value.device != device:
         raise LayoutError(f"{name} is on the device '{value.device}', not on '{device}'; move it, or pass device=")
     value = value.wait() if isinstance(value, AsyncCollectiveTensor) else value
-    if type(value := value.detach()) is not torch.Tensor:
+    if type(value.detach()) is not torch.Tensor:
         raise TypeError(
             f"{name} is a {type(value).__name__}, whose memory may not hold its values; pass a plain tensor"
         )
-    if not writing:
-        return value.resolve_conj().resolve_neg()
-    if value.is_conj() or value.is_neg():
-        raise LayoutError(f"{name} is a lazily conjugated or negated view, which cannot be written in place")
-    if not value.is_contiguous():
-        as_output(_footprint(value), name)
+    value = TORCH.accept(value, name, writing).detach()
+    if writing and not value.is_contiguous():
+        check_writable(_footprint(value), name)
     return value
 
 
-def separate(sources: dict[int, Any], targets: dict[int, Any], names: dict[int, str]) -> list[Tie]:
-    """Replace each source that a target overlaps by a copy, and the second target of each tie by a new tensor."""
+def separate(sources: dict[int, Any], targets: dict[int, Any], names: dict[int, str]) -> list[Alias]:
+    """Replace each source that a target overlaps by a copy, and the second of two aliased targets by a new tensor."""
     read, written = ([key for key, x in side.items() if x.numel()] for side in (sources, targets))
     keys, tensors = read + written, [*map(sources.__getitem__, read), *map(targets.__getitem__, written)]
-    overlapped, ties = find_overlaps(
+    overlapped, aliases = find_overlaps(
         list(map(_extent, tensors)), len(read), lambda i: _footprint(tensors[i]), lambda i: names[keys[i]]
     )
     for index in overlapped:
         sources[keys[index]] = tensors[index].clone()
-    for first, second, both in ties:
+    for first, second, both in aliases:
         if tensors[first].dtype != tensors[second].dtype:
             raise LayoutError(f"{both} overlap in memory; give each its own")
         targets[keys[second]] = torch.empty_like(tensors[second])
-    return [Tie(keys[first], keys[second], both) for first, second, both in ties]
+    return [Alias(keys[first], keys[second], both) for first, second, both in aliases]
 
 
 def _extent(tensor: Any) -> tuple[int, int]:
@@ -72,11 +65,5 @@ def _extent(tensor: Any) -> tuple[int, int]:
 def _footprint(tensor: Any) -> NDArray[Any]:
     """An array with the tensor's addresses, for NumPy to reason about overlap. Never read it: it may be on a GPU."""
     itemsize = tensor.element_size()
-    interface = {
-        "version": 3,
-        "data": (tensor.data_ptr(), False),
-        "typestr": f"|V{itemsize}",
-        "shape": tuple(tensor.shape),
-        "strides": tuple(stride * itemsize for stride in tensor.stride()),
-    }
-    return np.asarray(SimpleNamespace(__array_interface__=interface))
+    strides = [stride * itemsize for stride in tensor.stride()]
+    return array_at(tensor.data_ptr(), tensor.shape, strides, np.dtype(f"V{itemsize}"), True, tensor)

@@ -4,11 +4,12 @@ cimport cython
 cimport numpy as cnp
 from libc.stdint cimport uint64_t
 
-from layoutmath.core.arrays cimport as_array, like
+from layoutmath.core.arrays cimport as_operand, footprint
 from layoutmath.core.kernels.reduce cimport op_code
 from layoutmath.mpi.collectives.prepared cimport Reshard
-from layoutmath.mpi.engine.arguments cimport as_arrays, flatten, frozen, match, outline, read_rank, rebuild, signature
+from layoutmath.mpi.engine.arguments cimport as_operands, deliver_all, devices_of, frozen, read_rank, signature
 from layoutmath.mpi.engine.exchange cimport Engine, Exchange
+from layoutmath.mpi.engine.trees cimport flatten, match, unflatten
 
 from layoutmath.core.checks import as_ints
 from layoutmath.distributed.calls import Call
@@ -16,8 +17,11 @@ from layoutmath.errors import LayoutError
 from layoutmath.mpi.collectives import reductions, resharding
 from layoutmath.mpi.collectives.buckets import read_rule
 from layoutmath.mpi.engine.arguments import read_axis
+from layoutmath.mpi.engine.plain_values import DEVICES
 
 cnp.import_array()
+
+cdef dict plain_devices = DEVICES
 
 
 def all_reduce(Engine engine, x, op, out, buckets):
@@ -37,13 +41,16 @@ def all_reduce(Engine engine, x, op, out, buckets):
 cpdef reduction(Engine engine, str name, x, op, out, buckets, root, shares):
     """`all_reduce`, `reduce` to `root`, or `reduce_scatter` by the `(axis, counts, displs)` in `shares`."""
     cdef Exchange exchange = None
-    cdef list values = None, arrays = None
-    cdef Py_ssize_t index
+    cdef list leaves, arrays = None, devices = None
     cdef bint has_result = True
     engine.begin(name)
     try:
-        structure, values = flatten(x, "x")
-        arrays = as_arrays(structure, values, "x")
+        structure, leaves = flatten(x, "x")
+        for leaf in leaves:
+            if not cnp.PyArray_CheckExact(leaf) and type(leaf) in plain_devices:
+                leaves = reductions.read_numbers(structure, leaves, op, engine.size)
+                break
+        arrays = as_operands(structure, leaves, "x")
         if name == "reduce":
             root = read_rank(root, "root", engine.size)
             has_result = root == engine.rank
@@ -57,20 +64,26 @@ cpdef reduction(Engine engine, str name, x, op, out, buckets, root, shares):
             engine.remember(key, exchange)
         if structure is None and name == "all_reduce":
             engine.last_all_reduce, engine.last_op = exchange, op
-        arrays += match(structure, out if has_result else None, "out")
+        if shares is not None and shares[0] is None:
+            structure, leaves = None, [reductions.first_array(leaves)]
+        if not has_result:
+            arrays += [None] * len(leaves)
+        elif out is None:
+            devices = devices_of(leaves)
+            arrays += devices
+        else:
+            arrays += match(structure, out, "out")
     except Exception as error:
         engine.refuse(name, error)
     exchange.execute(arrays)
-    if out is not None or not has_result:
+    if devices is None:
         return out if has_result else None
-    for index in range(len(values)):
-        values[index] = like(arrays[len(values) + index], values[index])
-    return rebuild(structure, values)
+    return unflatten(structure, deliver_all(arrays[len(exchange.inputs):], devices))
 
 
 cdef tuple read_shares(axis, counts, displs):
     return (
-        read_axis(axis),
+        None if axis is None else read_axis(axis),
         None if counts is None else as_ints(counts, "counts"),
         None if displs is None else as_ints(displs, "displs"),
     )
@@ -81,39 +94,48 @@ cdef class EarlierCall:
     """How a move went. `number` is that of its check, which is the same on all ranks and never comes again."""
 
     cdef Exchange exchange
-    cdef object unflatten
+    cdef list devices
+    cdef object assemble
     cdef uint64_t number
 
 
 def move(Engine engine, str name, agree_on, x, out, tuple options):
     """A collective whose receivers need not know the shapes. `agree_on(engine, x, out, *options)` exchanges headers.
 
-    A rank whose arguments are like those of an earlier call guesses that the others' are too, and shows that
-    call's number in the consistency check. If all show the same one, no header need travel.
+    A rank whose arguments are like those of an earlier call guesses that the others' are too, and shows that call's
+    number in the consistency check. If all show the same one, no header need travel.
     """
     cdef EarlierCall earlier = None
-    cdef list inputs = [], outputs = [], arrays = None
+    cdef list leaves, inputs = None, outputs = None, arrays = None
     engine.begin(name)
     try:
-        key = name, frozen(options), outline(x, inputs, 2), outline(out, outputs, 2)
-        inputs = as_arrays(None, inputs, "x")
-        key = key, signature(inputs), signature(as_arrays(None, outputs, "out"))
+        structure, leaves = flatten(x, "x")
+        inputs = as_operands(None, leaves, "x")
+        key = name, frozen(options), structure, signature(inputs), tuple(devices_of(leaves))
+        if out is not None:
+            structure, outputs = flatten(out, "out")
+            key = key, structure, signature([as_operand(leaf, "out", False) for leaf in outputs])
         earlier = engine.cache.get(key)
     except Exception:  # `agree_on` says what is wrong, if anything is
         key = None
     if earlier is not None:
         arrays = inputs if earlier.exchange.inputs else []
-        arrays += outputs if outputs and earlier.exchange.outputs else [None] * len(earlier.exchange.outputs)
+        if earlier.exchange.outputs:
+            arrays += earlier.devices if out is None else outputs
     if earlier is None or not earlier.exchange.guess(arrays, earlier.number):
         earlier = EarlierCall()
-        earlier.exchange, arrays, earlier.unflatten = agree_on(engine, x, out, *options)
+        earlier.exchange, inputs, outputs, earlier.assemble = agree_on(engine, x, out, *options)
+        earlier.devices = outputs if out is None else None
+        arrays = inputs + outputs
         earlier.exchange.execute(arrays)
         earlier.number = engine.transport.call
         if key is not None:
             engine.remember(key, earlier)
-    if earlier.unflatten is None:
+    if earlier.assemble is None:
         return None
-    return earlier.unflatten(x, arrays[len(earlier.exchange.inputs):]) if out is None else out
+    if out is not None:
+        return out
+    return earlier.assemble(x, deliver_all(arrays[len(earlier.exchange.inputs):], earlier.devices))
 
 
 def reshard(Engine engine, local, out, shape, dtype, src, dst, op, over, axes):
@@ -123,7 +145,7 @@ def reshard(Engine engine, local, out, shape, dtype, src, dst, op, over, axes):
         if dtype is None and local is None:
             raise LayoutError("local is None, so the dtype is unknown; pass dtype= on ranks outside the mesh of src")
         if dtype is None:
-            dtype = as_array(local, "local").descr
+            dtype = footprint(as_operand(local, "local", False)).descr
         found = find_reshard(engine, (shape, dtype, src, dst, op, over, axes))
     except Exception as error:
         engine.refuse("reshard", error)

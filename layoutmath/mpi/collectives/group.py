@@ -21,8 +21,8 @@ class MpiGroup(Group):
 
     def all_gather_bytes(self, data: bytes) -> list[bytes]:
         array = np.frombuffer(data, np.uint8)
-        exchange, arrays, _ = movement.gather(self.engine, array, None, "all_gather", None, None, False)
-        return [result.tobytes() for result in exchange.run(arrays[:1], arrays[1:])]
+        exchange, inputs, outputs, _ = movement.gather(self.engine, array, None, "all_gather", None, None, False)
+        return [result.tobytes() for result in exchange.run(inputs, outputs)]
 
     def check(self, call: Call) -> None:
         self.engine.check(call)

@@ -2,7 +2,6 @@
 
 import json
 import struct
-import sys
 from collections.abc import Callable, Iterable, Sequence
 from functools import lru_cache
 from typing import Any, NamedTuple
@@ -10,17 +9,20 @@ from typing import Any, NamedTuple
 import numpy as np
 from numpy.typing import NDArray
 
-from layoutmath.core.arrays import as_dtype, like
+from layoutmath.core.arrays import as_dtype
+from layoutmath.core.libraries import find_device
+from layoutmath.core.libraries.base import Device
 from layoutmath.distributed.calls import Call
 from layoutmath.mpi.collectives import algorithms
-from layoutmath.mpi.engine.arguments import as_arrays, flatten, names, rebuild, signature
+from layoutmath.mpi.engine import trees
+from layoutmath.mpi.engine.arguments import as_operands, devices_of, signature
 from layoutmath.mpi.engine.exchange import Engine, Exchange
+from layoutmath.mpi.engine.plain_values import PLAIN_VALUES
 from layoutmath.mpi.engine.steps import Region, Spec, Step, Vector
 
 # A record is a header's length, the length of the longest header that its sender has, and as much as fits of it.
 _LENGTHS = struct.Struct("<qq")
 _USUAL_RECORD = 128  # bytes
-_KINDS = {"list": list, "tuple": tuple, "dict": dict}
 _BYTE = np.dtype(np.uint8)
 _encoded: dict[Any, bytes] = {}
 
@@ -29,45 +31,63 @@ class Header(NamedTuple):
     structure: Any
     shapes: tuple[tuple[int, ...], ...]
     dtypes: tuple[np.dtype[Any], ...]
-    tensors: tuple[bool, ...]  # whether each array was a torch tensor
+    labels: tuple[tuple[str, str] | None, ...]  # of each leaf's device on the sender
 
     def specs(self, name: str) -> list[Spec]:
-        return [Spec(*entry) for entry in zip(names(self.structure, name), self.shapes, self.dtypes, strict=True)]
+        entries = zip(trees.names(self.structure, name), self.shapes, self.dtypes, strict=True)
+        return [Spec(entry, shape, dtype) for entry, shape, dtype in entries]
 
-    def unflatten(self, arrays: list[Any]) -> Any:
-        """Received arrays in the sender's structure, and as tensors where they were, if this process uses torch too."""
-        if any(self.tensors) and "torch" in sys.modules:
-            tensor = sys.modules["torch"].empty(0)
-            arrays = [like(array, tensor) if was else array for array, was in zip(arrays, self.tensors, strict=True)]
-        return rebuild(self.structure, arrays)
+    def outputs(self, out: Any, name: str, own: Sequence[Device | None] = ()) -> list[Any]:
+        """The leaves of `out`. Without it, a device like the sender's for each, and if possible one of `own`."""
+        if out is not None:
+            return trees.match(self.structure, out, name)
+        if not any(self.labels):
+            return list(self.labels)
+        devices = {label: _find_device(label, own) for label in set(self.labels)}
+        return [devices[label] for label in self.labels]
+
+    def assemble(self, leaves: list[Any]) -> Any:
+        return trees.unflatten(self.structure, leaves)
 
 
-def read(x: Any, name: str) -> tuple[bytes, list[NDArray[Any]]]:
-    """The header of an argument, and its arrays."""
-    structure, values = flatten(x, name)
-    arrays = as_arrays(structure, values, name)
-    key = (structure, signature(arrays), *map(type, values))
+def _find_device(label: tuple[str, str] | None, own: Sequence[Device | None]) -> Device | None:
+    if label is None:
+        return None
+    if label[0] == PLAIN_VALUES.name:
+        return PLAIN_VALUES.find_device(label[1])
+    return next((device for device in own if device is not None and device.label == label), None) or find_device(label)
+
+
+class Outgoing(NamedTuple):
+    header: bytes
+    operands: list[Any]
+    devices: list[Device | None]
+
+
+def read(x: Any, name: str) -> Outgoing:
+    structure, leaves = trees.flatten(x, name)
+    operands, devices = as_operands(structure, leaves, name), devices_of(leaves)
+    key = (structure, signature(operands), *devices)
     header = _encoded.get(key)
     if header is None:
         entries = [
-            [array.shape, _encode_dtype(array.dtype), not isinstance(value, np.ndarray | np.generic)]
-            for array, value in zip(arrays, values, strict=True)
+            [operand.shape, _encode_dtype(operand.dtype), None if device is None else device.label]
+            for operand, device in zip(operands, devices, strict=True)
         ]
         if len(_encoded) >= 1024:
             _encoded.clear()
-        text = json.dumps([structure and [structure[0].__name__, structure[1]], entries], separators=(",", ":"))
-        header = _encoded[key] = text.encode()
-    return header, arrays
+        header = _encoded[key] = json.dumps([trees.to_json(structure), entries], separators=(",", ":")).encode()
+    return Outgoing(header, operands, devices)
 
 
 @lru_cache(maxsize=1024)
 def decode(header: bytes) -> Header:
     structure, entries = json.loads(header)
     return Header(
-        structure and (_KINDS[structure[0]], tuple(structure[1]) if structure[0] == "dict" else structure[1]),
-        tuple(tuple(entry[0]) for entry in entries),
-        tuple(_decode_dtype(entry[1]) for entry in entries),
-        tuple(entry[2] for entry in entries),
+        trees.from_json(structure),
+        tuple(tuple(shape) for shape, _, _ in entries),
+        tuple(_decode_dtype(dtype) for _, dtype, _ in entries),
+        tuple(None if label is None else tuple(label) for _, _, label in entries),
     )
 
 

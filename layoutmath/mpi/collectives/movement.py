@@ -12,25 +12,28 @@ from layoutmath.core.checks import as_ints
 from layoutmath.distributed.calls import Call
 from layoutmath.errors import LayoutError
 from layoutmath.mpi.collectives import algorithms, buckets, headers
-from layoutmath.mpi.engine.arguments import describe, flatten, match, names, read_axis, read_rank
+from layoutmath.mpi.engine.arguments import read_axis, read_rank
 from layoutmath.mpi.engine.exchange import Engine, Exchange
+from layoutmath.mpi.engine.plain_values import DEVICES, PLAIN_VALUES
 from layoutmath.mpi.engine.steps import Region, Spec, Step, Vector, slab, whole
+from layoutmath.mpi.engine.trees import describe, flatten, match, names
 
 _ALL_TO_ALL = Call("all_to_all")
 
 
 class Agreed(NamedTuple):
-    """`unflatten(x, the output arrays)` is the result of a call without `out`. It is None on a rank that gets none."""
+    """`assemble(x, the new leaves)` is the result of a call without `out`. It is None on a rank that gets none."""
 
     exchange: Exchange
-    arrays: list[Any]  # the inputs, then the outputs
-    unflatten: Callable[[Any, list[Any]], Any] | None
+    inputs: list[Any]
+    outputs: list[Any]  # the leaves of `out`, or else the devices for new ones
+    assemble: Callable[[Any, list[Any]], Any] | None
 
 
 def broadcast(engine: Engine, x: Any, out: Any, root: Any, rule: Any) -> Agreed:
     with engine.checking("broadcast"):
         root, rule = read_rank(root, "root", engine.size), buckets.read_rule(rule, engine.bucket_mb, "broadcast")
-        text, arrays = headers.read(x, "x") if engine.rank == root else (b"", [])
+        text, arrays, own = headers.read(x, "x") if engine.rank == root else (b"", [], [])
     call = Call("broadcast", (("root", root), ("buckets", rule)))
     text = headers.broadcast(engine, call, text, root)
     with engine.checking("broadcast"):
@@ -41,8 +44,8 @@ def broadcast(engine: Engine, x: Any, out: Any, root: Any, rule: Any) -> Agreed:
             inputs = header.specs("x") if engine.rank == root else []
             outputs = header.specs("out") if written else []
             exchange = engine.remember(key, build_broadcast(engine, call, inputs, outputs, root, rule))
-        targets = match(header.structure, out, "out") if written else []
-    return Agreed(exchange, arrays + targets, lambda x, results: header.unflatten(results) if written else x)
+        targets = header.outputs(out, "out", own) if written else []
+    return Agreed(exchange, arrays, targets, lambda x, results: header.assemble(results) if written else x)
 
 
 def build_broadcast(
@@ -67,19 +70,22 @@ def gather(engine: Engine, x: Any, out: Any, name: str, root: Any, axis: Any, ru
         axis = None if axis is None else read_axis(axis)
         root = read_rank(root, "root", engine.size) if name == "gather" else None
         rule = buckets.read_rule(rule, engine.bucket_mb, "all_gather")
-        text, arrays = headers.read(x, "x")
+        text, arrays, own = headers.read(x, "x")
         header = headers.decode(text)
+        if axis is not None and any(device is not None and device.library is PLAIN_VALUES for device in own):
+            raise TypeError("x has Python values, which cannot be joined along an axis; leave axis out to get a list")
     call = Call(name, (("x", describe(header.structure)), ("root", root), ("axis", axis), ("buckets", rule)))
     texts = headers.all_gather(engine, call, text)
     with engine.checking(name):
         key = (call, texts)
         exchange = engine.cache.get(key) or engine.remember(key, _build_gather(engine, call, texts, root, axis, rule))
         if root not in (None, engine.rank):
-            return Agreed(exchange, arrays, None)
-        arrays += match(header.structure, out, "out") if axis is not None else _match_each(texts, out)
-    if axis is None:
-        return Agreed(exchange, arrays, lambda _, results: _unflatten_each(texts, results))
-    return Agreed(exchange, arrays, lambda _, results: header.unflatten(results))
+            return Agreed(exchange, arrays, [], None)
+        if axis is None:
+            targets = _outputs_of_each(texts, out, own)
+            return Agreed(exchange, arrays, targets, lambda _, results: _assemble_each(texts, results))
+        targets = own if out is None else match(header.structure, out, "out")
+    return Agreed(exchange, arrays, targets, lambda _, results: header.assemble(results))
 
 
 def _build_gather(
@@ -126,7 +132,7 @@ def _join(pieces: list[list[Spec]], outs: list[str], axis: int) -> tuple[list[Sp
 
 def all_to_all(engine: Engine, x: Any, out: Any) -> Agreed:
     with engine.checking("all_to_all"):
-        sent, arrays = _read_each(x, engine.size)
+        sent, arrays, own = _read_each(x, engine.size)
     texts = headers.all_to_all(engine, _ALL_TO_ALL, sent)
     with engine.checking("all_to_all"):
         key = (_ALL_TO_ALL, sent, texts)
@@ -136,14 +142,14 @@ def all_to_all(engine: Engine, x: Any, out: Any) -> Agreed:
             outputs, receives = _lay_out(texts, "out", len(inputs))
             step = algorithms.direct(engine.rank, dict(enumerate(sends)), dict(enumerate(receives)))
             exchange = engine.remember(key, Exchange(engine, _ALL_TO_ALL, inputs, outputs, [step]))
-        targets = _match_each(texts, out)
-    return Agreed(exchange, arrays + targets, lambda _, results: _unflatten_each(texts, results))
+        targets = _outputs_of_each(texts, out, own)
+    return Agreed(exchange, arrays, targets, lambda _, results: _assemble_each(texts, results))
 
 
 def scatter(engine: Engine, x: Any, out: Any, root: Any, axis: Any, counts: Any) -> Agreed:
     with engine.checking("scatter"):
         root = read_rank(root, "root", engine.size)
-        text, arrays = _read_scattered(x, engine.size, axis, counts) if engine.rank == root else (b"", [])
+        text, arrays, own = _read_scattered(x, engine.size, axis, counts) if engine.rank == root else (b"", [], [])
     call = Call("scatter", (("root", root),))
     text = headers.broadcast(engine, call, text, root)
     with engine.checking("scatter"):
@@ -151,8 +157,8 @@ def scatter(engine: Engine, x: Any, out: Any, root: Any, axis: Any, counts: Any)
         header, exchange = engine.cache.get(key) or engine.remember(key, _build_scatter(engine, call, text, root))
         if counts is not None and engine.rank != root:
             _check_counts(list(as_ints(counts, "counts")), text)
-        targets = match(header.structure, out, "out")
-    return Agreed(exchange, arrays + targets, lambda _, results: header.unflatten(results))
+        targets = header.outputs(out, "out", own)
+    return Agreed(exchange, arrays, targets, lambda _, results: header.assemble(results))
 
 
 def _check_counts(counts: list[int], text: bytes) -> None:
@@ -161,18 +167,18 @@ def _check_counts(counts: list[int], text: bytes) -> None:
         raise LayoutError(f"counts is {counts!r:.160}, but {given!r:.160} on the root; pass the root's, or none")
 
 
-def _read_scattered(x: Any, size: int, axis: Any, counts: Any) -> tuple[bytes, list[Any]]:
+def _read_scattered(x: Any, size: int, axis: Any, counts: Any) -> headers.Outgoing:
     """A line of JSON for the axis and the counts, null for a list; then the header of the array or of each piece."""
     if isinstance(x, list | tuple):
         if counts is not None or read_axis(axis):
             raise LayoutError("x is a list, which is divided already; axis and counts are for one array")
-        texts, arrays = _read_each(x, size)
-        return b"\n".join([b"null", *texts]), arrays
-    if flatten(x, "x")[0] is not None:
+        texts, arrays, devices = _read_each(x, size)
+        return headers.Outgoing(b"\n".join([b"null", *texts]), arrays, devices)
+    if flatten(x, "x")[0] is not None or type(x) in DEVICES:
         raise TypeError(f"x must be an array, or a list with an entry for each rank, not {type(x).__name__}")
-    text, arrays = headers.read(x, "x")
-    shares = f"[{read_axis(axis)},{'null' if counts is None else list(map(int, as_ints(counts, 'counts')))}]"
-    return shares.encode() + b"\n" + text, arrays
+    outgoing = headers.read(x, "x")
+    shares = json.dumps([read_axis(axis), None if counts is None else as_ints(counts, "counts")])
+    return outgoing._replace(header=shares.encode() + b"\n" + outgoing.header)
 
 
 def _build_scatter(engine: Engine, call: Call, text: bytes, root: int) -> tuple[headers.Header, Exchange]:
@@ -207,13 +213,14 @@ def _entries(x: Any, name: str, size: int) -> Sequence[Any]:
     return x
 
 
-def _read_each(x: Any, size: int) -> tuple[tuple[bytes, ...], list[Any]]:
-    texts, arrays = [], []
+def _read_each(x: Any, size: int) -> tuple[tuple[bytes, ...], list[Any], list[Any]]:
+    texts, arrays, devices = [], [], []
     for rank, entry in enumerate(_entries(x, "x", size)):
-        text, its_arrays = headers.read(entry, f"x[{rank}]")
-        texts.append(text)
-        arrays += its_arrays
-    return tuple(texts), arrays
+        outgoing = headers.read(entry, f"x[{rank}]")
+        texts.append(outgoing.header)
+        arrays += outgoing.operands
+        devices += outgoing.devices
+    return tuple(texts), arrays, devices
 
 
 def _lay_out(texts: Sequence[bytes], name: str, first_buffer: int) -> tuple[list[Spec], list[list[Region]]]:
@@ -227,19 +234,19 @@ def _lay_out(texts: Sequence[bytes], name: str, first_buffer: int) -> tuple[list
     return specs, regions
 
 
-def _match_each(texts: Sequence[bytes], out: Any) -> list[Any]:
+def _outputs_of_each(texts: Sequence[bytes], out: Any, own: Sequence[Any]) -> list[Any]:
     entries = [None] * len(texts) if out is None else _entries(out, "out", len(texts))
     targets = []
     for rank, (text, entry) in enumerate(zip(texts, entries, strict=True)):
         if entry is None and out is not None:
             raise TypeError(f"out[{rank}] must be an array, not None")
-        targets += match(headers.decode(text).structure, entry, f"out[{rank}]")
+        targets += headers.decode(text).outputs(entry, f"out[{rank}]", own)
     return targets
 
 
-def _unflatten_each(texts: Sequence[bytes], arrays: list[Any]) -> list[Any]:
+def _assemble_each(texts: Sequence[bytes], arrays: list[Any]) -> list[Any]:
     results, start = [], 0
     for header in map(headers.decode, texts):
-        results.append(header.unflatten(arrays[start : start + len(header.shapes)]))
+        results.append(header.assemble(arrays[start : start + len(header.shapes)]))
         start += len(header.shapes)
     return results

@@ -6,12 +6,15 @@ from typing import Any, NamedTuple
 
 import numpy as np
 
+from layoutmath.core.arrays import as_array
 from layoutmath.core.cuts import Cut
+from layoutmath.core.kernels.cast import cast
 from layoutmath.core.plan import Plan
 from layoutmath.core.scatter import add_boxes
 from layoutmath.mpi.collectives import algorithms
 from layoutmath.mpi.collectives.algorithms import SMALL
 from layoutmath.mpi.collectives.pieces import PeerBoxes, by_peer
+from layoutmath.mpi.engine.staging import write_range
 from layoutmath.mpi.engine.steps import SCRATCH, Receive, Reducer, Region, Send, Step, Topology, Vector
 
 _ALIGNMENT = 16  # bytes: the widest item
@@ -133,8 +136,19 @@ class UnevenSums:
         self._sums.append((tensor, terms))
 
     def __call__(self, arrays: Sequence[Any], scratch: Any) -> None:
-        """Add up, once the copies have arrived."""
+        """Add up, once the copies have arrived. That is done on the host, and in the dtype of the terms."""
         for tensor, terms in self._sums:
-            arrived = scratch[: self._used].view(tensor.dtype)
-            sources = [(arrays[tensor.src] if term.peer == self._rank else arrived, term.boxes) for term in terms]
-            add_boxes(arrays[tensor.dst], sources)
+            arrived, out = scratch[: self._used].view(tensor.dtype), arrays[tensor.dst]
+            own = None if arrays[tensor.src] is None else as_array(arrays[tensor.src], "local")
+            sources: Any = [(own if term.peer == self._rank else arrived, term.boxes) for term in terms]
+            if isinstance(out, np.ndarray) and out.dtype == tensor.dtype:
+                add_boxes(out, sources)
+                continue
+            total = add_boxes(np.empty(out.shape, tensor.dtype), sources)
+            if out.dtype != tensor.dtype:
+                uncast, total = total, np.empty(out.shape, out.dtype)
+                cast(total, uncast)
+            if isinstance(out, np.ndarray):
+                out[...] = total
+            elif out.size:
+                write_range(out, 0, total.reshape(-1))

@@ -6,6 +6,6 @@ from layoutmath.mpi.engine.exchange cimport Exchange
 @cython.final
 cdef class Reshard:
     cdef Exchange exchange
-    cdef object template  # the kind of array to return where there is no input to go by
+    cdef object device  # of the result, where there is no input to go by
 
     cdef object run(self, local, out)

@@ -2,7 +2,7 @@
 
 cimport cython
 
-from layoutmath.core.arrays cimport like
+from layoutmath.core.arrays cimport deliver, device_of
 from layoutmath.mpi.engine.exchange cimport Exchange
 
 from functools import partial
@@ -25,8 +25,8 @@ cdef class Reshard:
            [3, 4, 5]])
     """
 
-    def __cinit__(self, Exchange exchange not None, template):
-        self.exchange, self.template = exchange, template
+    def __cinit__(self, Exchange exchange not None, device):
+        self.exchange, self.device = exchange, device
 
     @property
     def src_shape(self):
@@ -46,7 +46,12 @@ cdef class Reshard:
     cdef object run(self, local, out):
         cdef list arrays = [local, out]
         self.exchange.engine.begin(self.exchange.name)
-        self.exchange.execute(arrays)
-        if out is not None or arrays[1] is None:
+        if out is not None:
+            self.exchange.execute(arrays)
             return out
-        return like(arrays[1], self.template if local is None else local)
+        try:
+            device = arrays[1] = self.device if local is None else device_of(local)
+        except Exception:  # `execute` says what is wrong with `local`
+            device = None
+        self.exchange.execute(arrays)
+        return None if arrays[1] is None else deliver(arrays[1], device)

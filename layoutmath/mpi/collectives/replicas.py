@@ -10,7 +10,7 @@ from layoutmath.distributed.model_moves import check_meshes, pick, table_fields
 from layoutmath.models.plans import Shard
 from layoutmath.models.replicas import primaries_of
 from layoutmath.models.tables import Table, read_table
-from layoutmath.mpi.collectives import algorithms, entries, resharding, whole_models
+from layoutmath.mpi.collectives import algorithms, entries, whole_models
 from layoutmath.mpi.collectives.group import MpiGroup
 from layoutmath.mpi.engine.arguments import read_rank
 from layoutmath.mpi.engine.exchange import Engine, Exchange
@@ -36,7 +36,7 @@ def broadcast(engine: Engine, shards: Any, out: Any, shapes: Any, dtypes: Any, l
             shards = {name: value for name, value in shards.items() if name not in unread}
         sources = pick(shards, primary, table.names, "shards")
         targets = None if out is None else pick(out, held, table.names, "out")
-    results = whole_models.run_by_tensor(exchange, sources, targets, held, resharding.result_template(dtypes))
+    results = whole_models.run_by_tensor(exchange, sources, targets, held, whole_models.device_for_dtypes(dtypes))
     return {shard.name: results[shard.tensor] for shard in held} if out is None else out
 
 

@@ -1,7 +1,6 @@
 """Plans as exchanges: one tensor's for `reshard` and `prepare`, or many tensors' together."""
 
-import sys
-from collections.abc import Hashable, Mapping, Sequence
+from collections.abc import Hashable, Sequence
 from typing import Any, NamedTuple
 
 import numpy as np
@@ -9,9 +8,11 @@ import numpy as np
 from layoutmath.core.arrays import as_dtype
 from layoutmath.core.checks import as_ints
 from layoutmath.core.layout import Layout
+from layoutmath.core.libraries import device_for_dtype
 from layoutmath.core.plan import Plan, plan
 from layoutmath.distributed import gaps
 from layoutmath.distributed.calls import Call
+from layoutmath.distributed.model_moves import wire_dtype
 from layoutmath.distributed.partial_values import with_reduction
 from layoutmath.mpi.collectives import algorithms, pieces
 from layoutmath.mpi.collectives.group import MpiGroup
@@ -29,6 +30,12 @@ class PlannedTensor(NamedTuple):
     dtype: np.dtype[Any]
     local: str = "local"
     out: str = "out"
+    dst_dtype: np.dtype[Any] | None = None  # if it is cast on the way
+
+    @property
+    def wire_dtype(self) -> np.dtype[Any]:
+        dst_dtype = self.dtype if self.dst_dtype is None else self.dst_dtype
+        return wire_dtype(self.dtype, dst_dtype, self.plan.reduce is not None)
 
 
 def plan_nodes(engine: Engine) -> tuple[int, ...] | None:
@@ -51,10 +58,10 @@ def build(engine: Engine, call: Call, tensors: Sequence[PlannedTensor], staging:
     staying: list[Receive] = []
     fused: dict[Hashable, list[Reduced]] = {}
     uneven = UnevenSums(rank)
-    in_place = all(tensor.plan._refreshes_ghosts for tensor in tensors)
+    in_place = all(t.plan._refreshes_ghosts and (t.dst_dtype is None or t.dst_dtype == t.dtype) for t in tensors)
     known: dict[int, tuple[list[pieces.PeerBoxes], list[pieces.PeerBoxes]]] = {}  # equal layouts share a plan
     for index, (tensor, output) in enumerate(zip(tensors, outputs, strict=True)):
-        plan, src, dst, itemsize = tensor.plan, index, len(tensors) + index, tensor.dtype.itemsize
+        plan, src, dst, itemsize = tensor.plan, index, len(tensors) + index, tensor.wire_dtype.itemsize
         if id(plan) not in known:
             known[id(plan)] = pieces.pieces_of(plan, rank)
         outgoing, incoming = known[id(plan)]
@@ -99,7 +106,8 @@ def _spec(
 ) -> Spec | Absent:
     if rank not in layout.mesh:
         return Absent(f"{name} must be None on a rank that is outside the mesh of {side}")
-    return Spec(name, layout.local_shape(shape, rank), tensor.dtype)
+    dtype = tensor.dtype if side == "src" or tensor.dst_dtype is None else tensor.dst_dtype
+    return Spec(name, layout.local_shape(shape, rank), dtype, None if dtype == tensor.wire_dtype else tensor.wire_dtype)
 
 
 def plan_reshard(
@@ -109,7 +117,7 @@ def plan_reshard(
     group = MpiGroup(engine)
     group.check_layout(src, "src")
     group.check_layout(dst, "dst")
-    template = result_template(dtype)
+    device = device_for_dtype(dtype)
     shape, dtype = as_ints(shape, "shape"), as_dtype(dtype, "dtype")
     axes = None if axes is None else as_ints(axes, "axes", -64)
     if op is not None:
@@ -118,11 +126,4 @@ def plan_reshard(
     planned = plan(shape, src, dst, axes=axes, nodes=plan_nodes(engine))
     fields = {"shape": shape, "dtype": dtype, "reduce": op, "src": src, "dst": dst, "axes": axes}
     call = Call("reshard", tuple(fields.items()))
-    return Reshard(build(engine, call, [PlannedTensor(planned, dtype)]), template)
-
-
-def result_template(dtypes: Any) -> Any:
-    """What results are like on a rank that has no input to go by: tensors, if the dtypes are torch's."""
-    torch = sys.modules.get("torch")
-    first = next(iter(dtypes.values()), None) if isinstance(dtypes, Mapping) else dtypes
-    return torch.empty(0) if torch is not None and isinstance(first, torch.dtype) else None
+    return Reshard(build(engine, call, [PlannedTensor(planned, dtype)]), device)

@@ -6,8 +6,10 @@ from typing import Any, final
 
 import numpy as np
 
-from layoutmath.core.arrays import like
-from layoutmath.core.overlaps import BrokenTieError
+from layoutmath.core.arrays import deliver, device_of
+from layoutmath.core.libraries import device_for_dtype
+from layoutmath.core.libraries.base import Device
+from layoutmath.core.overlaps import BrokenAliasError
 from layoutmath.distributed.calls import Call
 from layoutmath.distributed.model_moves import MODEL_CALL, ModelMove, ModelSpec, read_model
 from layoutmath.models.plans import Shard
@@ -25,8 +27,9 @@ _FINISHED = Call("the end of a model's move")
 class ModelReshard(ModelMove):
     """The move of a model that `Communicator.prepare_model` has planned. All ranks call it together, again and again.
 
-    `move(shards, out=None, async_op=False)` takes this rank's shards under `src` by name, and returns those under
-    `dst`: new arrays, or the dict `out` with its arrays filled. `plan` is the `ModelPlan`.
+    `move(shards, out=None, names=None, async_op=False)` takes this rank's shards under `src` by name, as arrays or
+    DTensors, and returns those under `dst`: new arrays, or the dict `out` with its arrays filled. With `names`, only
+    those tensors move. `plan` is the `ModelPlan`.
 
     >>> import numpy as np, layoutmath as lm
     >>> from layoutmath.mpi import Communicator
@@ -36,54 +39,67 @@ class ModelReshard(ModelMove):
     ({'bias': (2,)}, {'bias': array([1., 1.])})
     """
 
-    def __init__(self, group: MpiGroup, spec: ModelSpec, template: Any) -> None:
+    _group: MpiGroup
+
+    def __init__(self, group: MpiGroup, spec: ModelSpec, device: Device | None) -> None:
         super().__init__(group, spec, Call(MODEL_CALL, spec.fields()), resharding.plan_nodes(group.engine))
-        table = spec.table
         tensors = [
-            resharding.PlannedTensor(self.plan[name], table.kinds[kind].dtype, f"shards[{name!r}]", f"out[{name!r}]")
-            for name, kind in zip(table.names, table.kind_of, strict=True)
+            resharding.PlannedTensor(self.plan[name], dtype, f"shards[{name!r}]", f"out[{name!r}]", dst_dtype=dst_dtype)
+            for name, dtype, dst_dtype in zip(self.plan.names, spec.src_dtypes(), spec.dst_dtypes, strict=True)
         ]
         self._exchange = resharding.build(group.engine, self._call, tensors, spec.staging_bytes)
-        self._template = template
+        self._device = device
 
-    def __call__(
-        self, shards: Mapping[str, Any], *, out: Mapping[str, Any] | None = None, async_op: bool = False
-    ) -> Any:
-        if async_op:
-            return self._group.submit(self._run, shards, out)
-        return self._run(shards, out)
+    def _with_spec(self, spec: ModelSpec) -> "ModelReshard":
+        return ModelReshard(self._group, spec, self._device)
 
     def _transfer(self, sources: dict[int, Any], targets: dict[int, Any] | None) -> dict[int, Any]:
-        return run_by_tensor(self._exchange, sources, targets, self._outputs, self._template)
+        return run_by_tensor(self._exchange, sources, targets, self._outputs, self._device)
 
 
-def prepare(group: MpiGroup, shapes: Any, dtypes: Any, src: Any, dst: Any, axes: Any, staging: Any) -> ModelReshard:
+def prepare(
+    group: MpiGroup, shapes: Any, dtypes: Any, src: Any, dst: Any, axes: Any, staging: Any, dst_dtypes: Any
+) -> ModelReshard:
     with group.checking("prepare_model"):
-        spec = read_model(group, shapes, dtypes, src, dst, axes, staging)
-        move = ModelReshard(group, spec, resharding.result_template(dtypes))
+        spec = read_model(group, shapes, dtypes, src, dst, axes, staging, dst_dtypes)
+        move = ModelReshard(group, spec, device_for_dtypes(dtypes) or device_for_dtypes(dst_dtypes))
     group.check(move._call._replace(name="prepare_model"))
     return move
 
 
+def device_for_dtypes(dtypes: Any) -> Device | None:
+    return device_for_dtype(next(iter(dtypes.values()), None) if isinstance(dtypes, Mapping) else dtypes)
+
+
 def run_by_tensor(
-    exchange: Exchange, sources: dict[int, Any], targets: dict[int, Any] | None, outputs: Sequence[Shard], template: Any
+    exchange: Exchange,
+    sources: dict[int, Any],
+    targets: dict[int, Any] | None,
+    outputs: Sequence[Shard],
+    device: Device | None,
 ) -> dict[int, Any]:
-    """Run an exchange that has an input and an output for each tensor of a model, and return this rank's `outputs`."""
-    engine, tensors = exchange.engine, range(len(exchange.inputs))
+    """Run an exchange that has an input and an output for each tensor of a model, and return this rank's `outputs`.
+
+    New ones are like the first of `sources`, or without any are on `device`.
+    """
+    engine, tensors, written = exchange.engine, range(len(exchange.inputs)), targets or {}
     with engine.checking(exchange.call.name):
-        written = _allocate(outputs) if targets is None else targets
+        if targets is None:
+            device = device_of(next(iter(sources.values()))) if sources else device
+            written = {shard.tensor: device for shard in outputs}
+            if device is None or device.on_host:
+                written |= _allocate(outputs, device)
     try:
         results = exchange.run([sources.get(tensor) for tensor in tensors], [written.get(tensor) for tensor in tensors])
-    except BrokenTieError as error:
+    except BrokenAliasError as error:
         engine.refuse(exchange.call.name, error)
     engine.check(_FINISHED)
     if targets is not None:
         return targets
-    template = next(iter(sources.values()), template)
-    return {shard.tensor: like(results[shard.tensor], template) for shard in outputs}
+    return {shard.tensor: deliver(results[shard.tensor], device) for shard in outputs}
 
 
-def _allocate(shards: Sequence[Shard]) -> dict[int, Any]:
+def _allocate(shards: Sequence[Shard], device: Device | None) -> dict[int, Any]:
     """New arrays by tensor, but for those that the exchange may as well make.
 
     Page faults cost more than the move. Arrays of a few megabytes get few huge pages each, so they share blocks.
@@ -94,6 +110,8 @@ def _allocate(shards: Sequence[Shard]) -> dict[int, Any]:
     left = sum(size for _, size in sharing)
     block, used = np.empty(0, np.uint8), 0
     for shard, size in sharing:
+        if device is not None:
+            device.library.check_dtype(shard.dtype, device)
         if used + size > len(block):
             block, used = np.empty(min(left, BLOCK), np.uint8), 0
         arrays[shard.tensor] = np.ndarray(shard.shape, shard.dtype, block, used)

@@ -1,68 +1,52 @@
-"""Read a collective's arguments: one array or a list, tuple or dict of them, and the numbers that go with it.
-
-The *structure* of such an argument is None for one array, `(list, length)`, `(tuple, length)` or `(dict, sorted keys)`.
-"""
+"""Read a collective's arguments: the leaves of its tree, and the numbers that go with them."""
 
 cimport numpy as cnp
 from libc.stdint cimport uint64_t
 
-from layoutmath.core.arrays cimport Span as Extent, as_array, span
+from layoutmath.core.arrays cimport ByteRange, as_operand, byte_range, deliver, device_of, footprint
 from layoutmath.core.checks cimport MAX_SIZE, read_int
 from layoutmath.core.kernels.reduce cimport op_code, reduction_of
-
-from collections.abc import Mapping
+from layoutmath.mpi.engine.trees cimport names
 
 from layoutmath.core.layout import Layout
+from layoutmath.core.libraries import TORCH
 from layoutmath.errors import LayoutError
+from layoutmath.mpi.engine.plain_values import DEVICES, PLAIN_VALUES
 
 cnp.import_array()
 
 cdef extern from "numpy/arrayobject.h":
     const int NPY_HALF, NPY_USERDEF
 
-
-cpdef tuple flatten(object x, str name):
-    """The structure of `x`, and its values in order."""
-    if cnp.PyArray_CheckExact(x):
-        return None, [x]
-    if isinstance(x, (list, tuple)):
-        return (list if isinstance(x, list) else tuple, len(x)), list(x)
-    if not isinstance(x, Mapping):
-        return None, [x]
-    if not all([isinstance(key, str) for key in x]) and not all([type(key) is int for key in x]):
-        raise TypeError(f"the keys of {name} must be all strings or all integers, not {list(x)!r:.200}")
-    keys = tuple(sorted(x))
-    return (dict, keys), [x[key] for key in keys]
+cdef dict plain_devices = DEVICES
 
 
-cpdef list match(object structure, object out, str name):
-    """The values of `out`, which must have this structure; or, if it is None, as many Nones."""
-    if out is None:
-        return [None] if structure is None else [None] * (len(structure[1]) if structure[0] is dict else structure[1])
-    given, values = flatten(out, name)
-    if given != structure and (given is None or structure is None or given[1] != structure[1]):
-        raise LayoutError(f"{name} is {describe(given):.200}, but must be {describe(structure):.200}")
-    for index, value in enumerate(values):
-        if value is None:
-            raise TypeError(f"{names(structure, name)[index]} must be an array, not None")
-    return values
-
-
-cpdef object rebuild(object structure, list values):
-    """The inverse of `flatten`."""
-    if structure is None:
-        return values[0]
-    return dict(zip(structure[1], values)) if structure[0] is dict else structure[0](values)
-
-
-cpdef list as_arrays(object structure, list values, str name):
+cpdef list as_operands(object structure, list leaves, str name):
+    """Each leaf as an ndarray or a `DeviceArray`, to be read."""
     try:
-        return [as_array(value, name) for value in values]
+        return [leaf_operand(leaf, name) for leaf in leaves]
     except (TypeError, LayoutError):
         if structure is None:
             raise
-    # Naming each entry takes longer than accepting it, so that waits until one is known to be bad.
-    return [as_array(value, entry) for value, entry in zip(values, names(structure, name))]
+    # Naming each leaf takes longer than accepting it, so that waits until one is known to be bad.
+    return [leaf_operand(leaf, entry) for leaf, entry in zip(leaves, names(structure, name))]
+
+
+cdef inline object leaf_operand(object leaf, str name):
+    if not cnp.PyArray_CheckExact(leaf) and type(leaf) in plain_devices:
+        return PLAIN_VALUES.footprint(leaf, name)
+    return as_operand(leaf, name, False)
+
+
+cpdef list devices_of(list leaves):
+    """For each leaf that has been accepted, where a result like it goes."""
+    return [
+        None if cnp.PyArray_CheckExact(leaf) else plain_devices.get(type(leaf)) or device_of(leaf) for leaf in leaves
+    ]
+
+
+cpdef list deliver_all(list results, object devices):
+    return [deliver(result, device) for result, device in zip(results, devices)]
 
 
 cpdef uint64_t signature(list arrays) except? 0:
@@ -70,24 +54,14 @@ cpdef uint64_t signature(list arrays) except? 0:
     cdef uint64_t state = 0
     cdef cnp.ndarray array
     cdef int axis
-    for array in arrays:
+    for operand in arrays:
+        array = footprint(operand)
         state = mix(state, array.descr.type_num << 8 | array.ndim)
         if not is_simple(array.descr):
             state = mix(state, hash(repr(array.descr)))
         for axis in range(array.ndim):
             state = mix(state, array.shape[axis])
     return state
-
-
-cdef object outline(object x, list values, int depth):
-    """The structure of an argument that nests to `depth`, and the types in it, for a key. Values go on `values`."""
-    if x is None:
-        return None
-    if depth and (type(x) is list or type(x) is tuple or type(x) is dict):
-        structure, entries = flatten(x, "")
-        return structure, *[outline(entry, values, depth - 1) for entry in entries]
-    values.append(x)
-    return type(x)
 
 
 cdef object frozen(object option):
@@ -98,17 +72,17 @@ cdef object frozen(object option):
         return tuple([frozen(entry) for entry in option])
     if isinstance(option, cnp.ndarray):
         return frozenset([(option.dtype, frozen(option.tolist()))])
-    if isinstance(option, (cnp.dtype, bool, float, type, cnp.generic, range)) or type(option).__name__ == "dtype":
+    if isinstance(option, (cnp.dtype, bool, float, type, cnp.generic, range)) or TORCH.owns_dtype(option):
         return frozenset([(type(option), option)])
     raise TypeError
 
 
 def extents(list arrays):
     """The addresses at which each array starts and stops."""
-    cdef Extent extent
+    cdef ByteRange extent
     found = []
     for array in arrays:
-        extent = span(<cnp.ndarray?>array)
+        extent = byte_range(footprint(array))
         found.append((extent.start, extent.stop))
     return found
 
@@ -125,23 +99,6 @@ cdef inline uint64_t mix(uint64_t state, uint64_t word) noexcept:
     state = (state + word + 1) * 0x9E3779B97F4A7C15ULL
     state = (state ^ state >> 32) * 0xD6E8FEB86659FD93ULL
     return state ^ state >> 32
-
-
-def describe(structure):
-    """A structure in words. Lists and tuples read the same, so that ranks may mix them."""
-    if structure is None:
-        return "one array"
-    if structure[0] is dict:
-        return f"a dict with the keys {[key if type(key) is int else str(key) for key in structure[1]]}"
-    return f"a list of length {structure[1]}"
-
-
-def names(structure, str name):
-    """What errors call each value of the argument `name`."""
-    if structure is None:
-        return [name]
-    keys = structure[1] if structure[0] is dict else range(structure[1])
-    return [f"{name}[{key if type(key) is int else str(key)!r}]" for key in keys]
 
 
 cpdef int read_rank(value, str name, int size) except -1:

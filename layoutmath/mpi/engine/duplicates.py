@@ -5,6 +5,7 @@ of a rank that timed out. That would hang the later one, or be taken for its dat
 before it is freed, and is never freed if a message has turned up by then.
 """
 
+import sys
 from collections import deque
 from collections.abc import Iterator
 from contextlib import contextmanager
@@ -21,8 +22,15 @@ _short = False  # whether MPI has just run out
 class Duplicate(MPI.Intracomm):
     """It goes to rest with its last user."""
 
+    _is_finalizing = staticmethod(sys.is_finalizing)  # by then, this module's names may be gone
+    _is_ours = False  # mpi4py gives this class to whatever is derived from one, without calling `__init__`
+
+    def __init__(self, comm: MPI.Intracomm) -> None:
+        self._is_ours = True
+
     def __del__(self) -> None:
-        _resting.append(MPI.Intracomm(self))
+        if self._is_ours and not self._is_finalizing() and self != MPI.COMM_NULL:
+            _resting.append(MPI.Intracomm(self))
 
 
 def give_back(keep: int = RESTING) -> None:

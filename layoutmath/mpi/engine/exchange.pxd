@@ -2,7 +2,7 @@ cimport cython
 cimport numpy as cnp
 from libc.stdint cimport int64_t, uint64_t
 
-from layoutmath.core.arrays cimport Span as Extent
+from layoutmath.core.arrays cimport ByteRange
 from layoutmath.mpi.engine.program cimport Program
 from layoutmath.mpi.engine.transport cimport Transport
 
@@ -17,8 +17,10 @@ cdef class Engine:
     cdef object last_all_reduce, last_op  # the exchange of the latest all_reduce of one array, and its op
     cdef object connect, explain
     cdef cnp.ndarray workspace
-    cdef str unusable
-    cdef bint busy, ever_async
+    cdef readonly str unusable  # why, if it is
+    cdef readonly bint busy
+    cdef readonly uint64_t calls_begun  # it rises alike on all ranks, as each sets about a part of a collective
+    cdef bint ever_async
 
     cpdef int begin(self, str name) except -1
     cdef bint run(self, Program program, uint64_t digest, str name, list arrays) except -1
@@ -28,7 +30,7 @@ cdef struct Buffer:
     const int64_t* shape
     int ndim  # -1 if this rank has no such array
     size_t nbytes
-    Extent extent  # of the array that was last found to overlap no other
+    ByteRange extent  # of the array that was last found to overlap no other
 
 
 @cython.final
@@ -43,13 +45,14 @@ cdef class Exchange:
     cdef bint in_place, apart
     cdef list dtypes
     cdef Buffer* buffers
-    cdef Extent* sorted_extents
+    cdef ByteRange* sorted_extents
 
+    cdef int set_casts(self, Py_ssize_t index, stored, wire) except -1
     cdef int execute(self, list arrays) except -1
     cdef bint guess(self, list arrays, uint64_t number) except -1
     cdef list bind(self, list arrays)
     cdef bint is_as_before(self, list arrays) noexcept
     cdef bint fits(self, cnp.ndarray array, Py_ssize_t index) noexcept
-    cdef cnp.ndarray accept(self, object value, Py_ssize_t index)
-    cdef bint may_overlap(self, list arrays) noexcept
+    cdef object accept(self, object value, Py_ssize_t index)
+    cdef bint may_overlap(self, list arrays) except -1
     cdef list pull_apart(self, list arrays)

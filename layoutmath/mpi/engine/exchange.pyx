@@ -12,11 +12,13 @@ check that fails with a guess in it is made again, and then nobody guesses.
 
 cimport cython
 cimport numpy as cnp
+from cpython.object cimport PyObject
 from libc.stdint cimport int64_t, uint64_t
 from libc.stdlib cimport qsort
 
-from layoutmath.core.arrays cimport Span as Extent, as_array, as_output, empty, span
-from layoutmath.core.kernels.copy cimport view_of
+from layoutmath.core.arrays cimport ByteRange, allocate_on, as_operand, byte_range, empty, footprint
+from layoutmath.core.kernels.cast cimport find_cast
+from layoutmath.core.kernels.copy cimport view_of, view_of_buffer
 from layoutmath.mpi.engine.arguments cimport is_simple
 from layoutmath.mpi.engine.cursors cimport BOUNCE
 from layoutmath.mpi.engine.program cimport Program
@@ -24,10 +26,12 @@ from layoutmath.mpi.engine.transport cimport AGREED, GUESS_FLAG, REFUSAL, WRONG_
 
 import numpy as np
 
+from layoutmath.core.libraries.base import Device
 from layoutmath.distributed.background import CallQueue
 from layoutmath.distributed.calls import Refusal, name_ranks
 from layoutmath.errors import LayoutError
-from layoutmath.mpi.engine.overlaps import check_ties, separate
+from layoutmath.mpi.engine.overlaps import check_aliases, separate
+from layoutmath.mpi.engine.staging import DeviceStaging
 from layoutmath.mpi.engine.steps import STEP_STAGING, Absent
 from layoutmath.mpi.engine.waiting import abandoned, require_threads
 
@@ -62,11 +66,15 @@ cdef class Engine:
         if self.busy:
             raise LayoutError(f"{name}: another thread is using this communicator; give each thread its own")
         if self.transport is None:
+            self.busy = True
+            self.calls_begun += 1
             try:
                 self.routes, self.transport = self.connect(name)
             except BaseException as error:
                 self.cut_short(name, error)
                 raise
+            finally:
+                self.busy = False
         return 0
 
     def checking(self, str name):
@@ -76,6 +84,7 @@ cdef class Engine:
 
     def refuse(self, str name, error):
         """Fail the check that the other ranks are making, and raise what they raise."""
+        self.begin(name)
         self.run(Program((), 0, self.routes, self.rank, 0, 0), REFUSAL, name, [])
         cause = None if isinstance(error, (LayoutError, TypeError)) else error
         raise self.explain(self, Refusal(name, error)) from cause
@@ -124,16 +133,25 @@ cdef class Engine:
         cdef Py_ssize_t index
         self.begin(name)  # again: reading the arguments may have let another thread in
         self.busy = True
-        for index in range(len(arrays)):
-            if arrays[index] is not None:
-                program.views[index] = view_of(<cnp.ndarray>arrays[index])
+        self.calls_begun += 1
         try:
+            staging = None
+            for index in range(len(arrays)):
+                operand = arrays[index]
+                if cnp.PyArray_CheckExact(operand):
+                    program.views[index] = view_of(<cnp.ndarray>operand)
+                    program.conversions[index].staging = NULL
+                elif operand is not None:
+                    staging = staging or DeviceStaging(arrays, program.cursor_count)
+                    program.views[index] = view_of_buffer(NULL, operand.dtype.itemsize)
+                    program.conversions[index].staging = <PyObject*>staging
             if self.workspace.shape[0] < program.workspace_bytes():
                 self.workspace = np.empty(program.workspace_bytes(), np.uint8)
             workspace = cnp.PyArray_BYTES(self.workspace)
             with nogil:
                 outcome = program.run(self.transport, digest, workspace)
                 if outcome == WRONG_GUESS and not digest & GUESS_FLAG:
+                    self.calls_begun += 1
                     outcome = program.run(self.transport, digest, workspace)
             return outcome == AGREED
         except BaseException as error:
@@ -185,7 +203,7 @@ cdef class Exchange:
         self.dtypes = [None if isinstance(spec, Absent) else spec.dtype for spec in specs]
         self.program = Program(steps, len(specs), engine.routes, engine.rank, engine.message_bytes, staging)
         self.buffers = <Buffer*>self.program.allocate(len(specs), sizeof(Buffer))
-        self.sorted_extents = <Extent*>self.program.allocate(len(self.outputs), sizeof(Extent))
+        self.sorted_extents = <ByteRange*>self.program.allocate(len(self.outputs), sizeof(ByteRange))
         cdef int64_t* shape
         for index, spec in enumerate(specs):
             self.buffers[index].ndim = -1 if isinstance(spec, Absent) else len(spec.shape)
@@ -194,40 +212,51 @@ cdef class Exchange:
                 for axis, length in enumerate(spec.shape):
                     shape[axis] = length
                 self.buffers[index].nbytes = spec.nbytes % 2**63
+                if spec.wire_dtype is not None:
+                    self.set_casts(index, spec.dtype, spec.wire_dtype)
+
+    cdef int set_casts(self, Py_ssize_t index, stored, wire) except -1:
+        """An output may be read too, to pass on what was reduced into it. That is never so for a float8."""
+        self.program.conversions[index].casts = True
+        if index >= len(self.inputs):
+            self.program.conversions[index].store = find_cast(stored, wire)
+        if index < len(self.inputs) or wire.itemsize > 1:
+            self.program.conversions[index].load = find_cast(wire, stored)
+        return 0
 
     def run(self, inputs, outputs):
-        """Run, and return the output arrays. Those given as None are allocated, unless this rank has none."""
+        """Run, and return the outputs as operands. For None or a `Device` one is made, if this rank has one."""
         cdef list arrays = [*inputs, *outputs]
         self.engine.begin(self.name)
         self.execute(arrays)
         return arrays[len(self.inputs):]
 
     cdef int execute(self, list arrays) except -1:
-        """`run`, after `engine.begin`, on one list of all buffers. Each output in it is replaced by its ndarray."""
-        cdef list ties = None
+        """`run`, after `engine.begin`, on one list of all buffers. Each output in it is replaced by its operand."""
+        cdef list aliases = None
         try:
-            ties = self.bind(arrays)
+            aliases = self.bind(arrays)
         except Exception as error:
             self.engine.refuse(self.name, error)
         if not self.engine.run(self.program, self.digest, self.name, arrays):
             raise self.engine.explain(self.engine, self.call)
         if self.epilogue is not None:
             self.epilogue(arrays, self.engine.workspace[2 * BOUNCE:])
-        if ties:
-            check_ties(ties, arrays)
+        if aliases:
+            check_aliases(aliases, arrays)
         return 0
 
     cdef bint guess(self, list arrays, uint64_t number) except -1:
         """`execute` if all ranks guess this `number`, and return whether they did. It is no error if not."""
-        cdef list ties
+        cdef list aliases
         try:
-            ties = self.bind(arrays)
+            aliases = self.bind(arrays)
         except Exception:
             return False
         if not self.engine.run(self.program, 2 * number + GUESS_FLAG, self.name, arrays):
             return False
-        if ties:
-            check_ties(ties, arrays)
+        if aliases:
+            check_aliases(aliases, arrays)
         return True
 
     cdef list bind(self, list arrays):
@@ -235,7 +264,7 @@ cdef class Exchange:
         cdef Py_ssize_t index, first_output = len(self.inputs)
         cdef bint any_given = False
         cdef Buffer* buffer
-        cdef list ties = None
+        cdef list aliases = None
         if len(arrays) != first_output + len(self.outputs):
             raise ValueError(f"this exchange takes {first_output} inputs and {len(self.outputs)} outputs")
         if self.apart and self.is_as_before(arrays):
@@ -243,16 +272,19 @@ cdef class Exchange:
         for index in range(len(arrays)):
             value, buffer = arrays[index], &self.buffers[index]
             if buffer.ndim < 0:
-                if value is not None:
+                if value is not None and type(value) is not Device:
                     raise LayoutError((self.inputs + self.outputs)[index].error)
+                arrays[index] = None
             elif index >= first_output and value is None:
                 arrays[index] = empty(buffer.shape, buffer.ndim, self.dtypes[index])
+            elif index >= first_output and type(value) is Device:
+                arrays[index] = allocate_on(value, self.outputs[index - first_output].shape, self.dtypes[index])
             else:
                 arrays[index] = self.accept(value, index)
                 any_given |= index >= first_output
         if any_given and self.may_overlap(arrays):
-            ties = self.pull_apart(arrays)
-        return ties
+            aliases = self.pull_apart(arrays)
+        return aliases
 
     cdef bint is_as_before(self, list arrays) noexcept:
         """Whether the arrays are plainly right, and fill the very memory that was last found to be apart."""
@@ -284,7 +316,7 @@ cdef class Exchange:
             and cnp.PyArray_IS_C_CONTIGUOUS(array)
         )
 
-    cdef cnp.ndarray accept(self, object value, Py_ssize_t index):
+    cdef object accept(self, object value, Py_ssize_t index):
         cdef bint writing = index >= len(self.inputs)
         cdef const Buffer* buffer = &self.buffers[index]
         cdef cnp.dtype dtype = <cnp.dtype>self.dtypes[index]
@@ -296,25 +328,28 @@ cdef class Exchange:
         spec = self.outputs[index - len(self.inputs)] if writing else self.inputs[index]
         if value is None:
             raise LayoutError(f"{spec.name} is None, but must be {dtype} of shape {spec.shape}")
-        array = as_output(value, spec.name) if writing else as_array(value, spec.name)
+        operand = as_operand(value, spec.name, writing)
+        array = footprint(operand)
         if array.descr != dtype or not has_shape(array, buffer):
             raise LayoutError(
                 f"{spec.name} is {array.descr} of shape {(<object>array).shape}, "
                 f"but must be {dtype} of shape {spec.shape}"
             )
+        if operand is not array:
+            return operand
         return array.view()  # the program borrows its strides, which nobody else must be able to change
 
-    cdef bint may_overlap(self, list arrays) noexcept:
+    cdef bint may_overlap(self, list arrays) except -1:
         """Whether an output's addresses meet another array's, not counting an input that it may replace in place."""
         cdef Py_ssize_t index, count = 0, first_output = len(self.inputs)
-        cdef Extent extent
+        cdef ByteRange extent
         for index in range(len(arrays)):
             if self.buffers[index].ndim < 0:
                 continue
             if self.in_place and index < first_output and is_same(arrays[index], arrays[first_output + index]):
-                extent = Extent(0, 0)
+                extent = ByteRange(0, 0)
             else:
-                extent = span(<cnp.ndarray>arrays[index])
+                extent = byte_range(footprint(arrays[index]))
             self.apart &= extent.start == self.buffers[index].extent.start
             self.apart &= extent.stop == self.buffers[index].extent.stop
             self.buffers[index].extent = extent
@@ -324,7 +359,7 @@ cdef class Exchange:
         if self.apart:
             return False
         if count > 1:
-            qsort(self.sorted_extents, count, sizeof(Extent), by_start)
+            qsort(self.sorted_extents, count, sizeof(ByteRange), by_start)
         for index in range(1, count):
             if self.sorted_extents[index].start < self.sorted_extents[index - 1].stop:
                 return True
@@ -354,11 +389,11 @@ cdef inline bint has_shape(cnp.ndarray array, const Buffer* buffer) noexcept:
     return True
 
 
-cdef inline bint is_same(object first, object second) noexcept:
+cdef inline bint is_same(object first, object second) except -1:
     """Whether two arrays of one shape and dtype, of which the second may be None, have each element in one place."""
     if first is second or second is None:
         return first is second
-    cdef cnp.ndarray a = <cnp.ndarray>first, b = <cnp.ndarray>second
+    cdef cnp.ndarray a = footprint(first), b = footprint(second)
     cdef int axis
     for axis in range(a.ndim):
         if a.shape[axis] > 1 and a.strides[axis] != b.strides[axis]:
@@ -367,10 +402,10 @@ cdef inline bint is_same(object first, object second) noexcept:
 
 
 cdef int by_start(const void* a, const void* b) noexcept nogil:
-    return ((<Extent*>a).start > (<Extent*>b).start) - ((<Extent*>a).start < (<Extent*>b).start)
+    return ((<ByteRange*>a).start > (<ByteRange*>b).start) - ((<ByteRange*>a).start < (<ByteRange*>b).start)
 
 
-cdef bint meets_any(Extent extent, const Extent* others, Py_ssize_t count) noexcept:
+cdef bint meets_any(ByteRange extent, const ByteRange* others, Py_ssize_t count) noexcept:
     """`others` are sorted and apart."""
     cdef Py_ssize_t middle, low = 0, high = count
     while low < high:

@@ -3,7 +3,7 @@ from libc.stdint cimport int64_t, uint64_t
 
 from layoutmath.core.kernels.copy cimport Stores, View
 from layoutmath.core.kernels.reduce cimport Reduction
-from layoutmath.mpi.engine.cursors cimport PackCursor, Region
+from layoutmath.mpi.engine.cursors cimport Conversion, PackCursor, Region
 from layoutmath.mpi.engine.transport cimport Link, Transport
 
 cdef enum Action:
@@ -42,8 +42,9 @@ cdef struct Progress:  # of a task of the current wave
 cdef class Program:
     cdef readonly int64_t scratch, staging  # bytes
     cdef View* views  # one for each buffer, which the caller fills, and one for the scratch
+    cdef Conversion* conversions  # likewise
     cdef list blocks
-    cdef Py_ssize_t buffer_count, wave_count
+    cdef Py_ssize_t buffer_count, wave_count, cursor_count
     cdef Wave* waves
     cdef const Wave* current  # NULL until the consistency check is over
     cdef Stores stores  # for the copies of the wave that was started last

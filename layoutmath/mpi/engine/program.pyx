@@ -2,12 +2,23 @@
 
 cimport cython
 cimport numpy as cnp
+from cpython.object cimport PyObject
 from libc.stdint cimport int64_t, uint64_t
 from libc.string cimport memset
 
 from layoutmath.core.kernels.copy cimport CACHED, DST_SIDE, SRC_SIDE, View, box_middle, stores_for, view_of_buffer
 from layoutmath.core.kernels.reduce cimport accumulate, begin, finish, op_code, reduce_terms, reduction_of
-from layoutmath.mpi.engine.cursors cimport BOUNCE, PackCursor, Region, borrow, copy_some, rewind, stretch, transfer
+from layoutmath.mpi.engine.cursors cimport (
+    BOUNCE,
+    Conversion,
+    PackCursor,
+    Region,
+    borrow,
+    copy_some,
+    rewind,
+    stretch,
+    transfer,
+)
 from layoutmath.mpi.engine.transport cimport AGREED, Link, Transport
 
 from layoutmath.mpi.engine.steps import IN_FLIGHT, SCRATCH, Send, count_bytes, message_size, split_step
@@ -29,6 +40,7 @@ cdef class Program:
         self.blocks = []
         self.buffer_count = buffers
         self.views = <View*>self.allocate(buffers + 1, sizeof(View))
+        self.conversions = <Conversion*>self.allocate(buffers + 1, sizeof(Conversion))
         node_of, message = topology.node_of, 0
 
         def cost(peer, length):
@@ -63,12 +75,14 @@ cdef class Program:
             self.staging = max(self.staging, staged)
             most_tasks, most_links = max(most_tasks, wave.task_count), max(most_links, links)
 
+        self.cursor_count = 2 * most_tasks
         self.links = <Link*>self.allocate(most_links, sizeof(Link))
         self.operands = <const void**>self.allocate(most_links + 1, sizeof(void*))
         self.progress = <Progress*>self.allocate(most_tasks, sizeof(Progress))
         cdef char* carry = <char*>self.allocate(2 * most_tasks, largest_item)
         for i in range(most_tasks):
             self.progress[i].cursor.views = self.progress[i].own.views = self.views
+            self.progress[i].cursor.conversions = self.progress[i].own.conversions = self.conversions
             self.progress[i].cursor.carry = carry + 2 * i * largest_item
             self.progress[i].own.carry = carry + (2 * i + 1) * largest_item
             self.progress[i].own.side = SRC_SIDE
@@ -84,10 +98,14 @@ cdef class Program:
         cdef Region* first = <Region*>self.allocate(len(regions), sizeof(Region))
         cdef Region* region = first
         cdef cnp.ndarray table
-        for buffer, start, size, itemsize, table in regions:
+        regions = tuple(regions)
+        self.blocks.append(regions)
+        for source in regions:
+            buffer, start, size, itemsize, table = source
             if not size or not itemsize:
                 continue
             region.buffer, region.start, region.size, region.itemsize = buffer, start, size, itemsize
+            region.source = <PyObject*>source
             largest_item[0] = max(largest_item[0], region.itemsize)
             if buffer == SCRATCH:
                 region.buffer = self.buffer_count
@@ -167,7 +185,7 @@ cdef class Program:
             rewind(&progress.own, task.own)
             progress.cursor.side = SRC_SIDE if task.action == SEND else DST_SIDE
             progress.links, progress.left = link, task.size
-            if task.stays and self.views[task.own.buffer].data == self.views[task.regions.buffer].data:
+            if task.stays and same_memory(&self.views[task.own.buffer], &self.views[task.regions.buffer]):
                 progress.left = 0
             for i in range(task.peer_count):
                 transport.connect(link, task.peers[i], task.action == SEND, task.size)
@@ -269,6 +287,11 @@ cdef class Program:
         return sorted(ranks)
 
 
+cdef inline bint same_memory(const View* a, const View* b) noexcept nogil:
+    """The view of a device's array has no address."""
+    return a.data != NULL and a.data == b.data
+
+
 cdef inline int64_t middle_of(const Region* region) noexcept nogil:
     return box_middle(region.boxes, region.loops, DST_SIDE) if region.boxes else region.start + region.size // 2
 
@@ -293,7 +316,7 @@ cdef inline void combine(const Task* task, char* out, const void** operands, int
             accumulate(&task.how, out, operands[i], n)
 
 
-cdef inline const char* read(PackCursor* cursor, int64_t n, char* bounce) noexcept nogil:
+cdef inline const char* read(PackCursor* cursor, int64_t n, char* bounce) except NULL nogil:
     """The next `n` bytes: where they lie, or else gathered in `bounce`."""
     cdef char* data = borrow(cursor, n)
     if not data:
@@ -301,7 +324,7 @@ cdef inline const char* read(PackCursor* cursor, int64_t n, char* bounce) noexce
     return data or bounce
 
 
-cdef int64_t zero_some(PackCursor* cursor, int64_t n, char* bounce) noexcept nogil:
+cdef int64_t zero_some(PackCursor* cursor, int64_t n, char* bounce) except -1 nogil:
     n = stretch(cursor, n)
     cdef char* data = borrow(cursor, n)
     memset(data or bounce, 0, n)

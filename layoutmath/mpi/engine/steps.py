@@ -36,11 +36,19 @@ class Topology:
 
 
 class Spec(NamedTuple):
-    """The array that a buffer must be. `name` is how errors call it."""
+    """The array that a buffer must be. `name` is how errors call it.
+
+    With a `wire_dtype`, its elements are cast to or from that as they are read or written, and its regions count so.
+    """
 
     name: str
     shape: tuple[int, ...]
     dtype: np.dtype[Any]
+    wire_dtype: np.dtype[Any] | None = None
+
+    @property
+    def wire_itemsize(self) -> int:
+        return (self.dtype if self.wire_dtype is None else self.wire_dtype).itemsize
 
     @property
     def nbytes(self) -> int:
@@ -123,7 +131,7 @@ class Vector:
 
 def whole(buffer: int, spec: Spec) -> Region:
     """All of an array."""
-    return Region(buffer, 0, prod(spec.shape), spec.dtype.itemsize)
+    return Region(buffer, 0, prod(spec.shape), spec.wire_itemsize)
 
 
 def slab(buffer: int, spec: Spec, axis: int, start: int, length: int) -> Region:
@@ -131,11 +139,11 @@ def slab(buffer: int, spec: Spec, axis: int, start: int, length: int) -> Region:
     outer, inner = prod(spec.shape[:axis]), prod(spec.shape[axis + 1 :])
     size = outer * length * inner
     if outer == 1 or not size:
-        return Region(buffer, start * inner, size, spec.dtype.itemsize)
+        return Region(buffer, start * inner, size, spec.wire_itemsize)
     counts = [*spec.shape[:axis], length, *spec.shape[axis + 1 :]]
     strides = [prod(spec.shape[dim + 1 :]) if count > 1 else 0 for dim, count in enumerate(counts)]
     box = [start * inner, start * inner, *counts, *strides, *strides]
-    return Region(buffer, 0, size, spec.dtype.itemsize, np.array([box], np.int64))
+    return Region(buffer, 0, size, spec.wire_itemsize, np.array([box], np.int64))
 
 
 def count_bytes(regions: Iterable[Region]) -> int:

@@ -6,6 +6,7 @@ from mpi4py import MPI
 from layoutmath.mpi.engine.steps import Topology
 
 GROUP_TAG: int
+NOTICE_TAG: int
 FIRST_FREE_TAG: int
 
 def share_bytes(ranks: int) -> int: ...

@@ -24,6 +24,8 @@ from layoutmath.mpi.engine.cursors cimport PackCursor, borrow, fill
 import numpy as np
 from mpi4py import MPI
 
+from layoutmath.mpi.engine.waiting import note_wait
+
 cdef extern from "layoutmath/mpi/engine/signals.h" nogil:
     void raise_signal "lm_raise"(Signal* signal, uint64_t stamp, uint64_t value) noexcept
     uint64_t stamp_of "lm_stamp"(Signal* signal) noexcept
@@ -34,7 +36,7 @@ cdef extern from "<sched.h>" nogil:
     int sched_yield() noexcept
 
 cdef enum:
-    CHECK_TAG, DATA_TAG, MEETING_TAG, UNUSED_TAG, TAG_COUNT
+    CHECK_TAG, DATA_TAG, MEETING_TAG, STANDOFF_TAG, UNUSED_TAG, TAG_COUNT
 
 cdef enum:
     # Each of these is a pair of signals, for odd and even calls: no rank is ever more than one check ahead of another.
@@ -52,7 +54,7 @@ cdef enum:
 cdef double POLL_EVERY = 2e-4, SLEEP_AFTER = 5e-3  # seconds of waiting
 cdef object BYTE = MPI.BYTE
 
-GROUP_TAG, FIRST_FREE_TAG = MEETING_TAG, TAG_COUNT
+GROUP_TAG, NOTICE_TAG, FIRST_FREE_TAG = MEETING_TAG, STANDOFF_TAG, TAG_COUNT
 
 
 def share_bytes(int ranks):
@@ -307,6 +309,7 @@ cdef class Transport:
         self.comm.Iprobe(MPI.ANY_SOURCE, UNUSED_TAG)
         if self.timeout is not None and idle > self.timeout:
             raise TimeoutError
+        note_wait(idle)
         return 0
 
 

@@ -1,6 +1,7 @@
 """Waiting for MPI under a timeout, and how a job ends when something goes wrong."""
 
 import atexit
+import ctypes
 import os
 import sys
 import time
@@ -8,13 +9,17 @@ from collections.abc import Callable
 from contextlib import suppress
 from functools import cache
 from typing import Any, NoReturn
+from weakref import WeakSet
 
 from mpi4py import MPI
 
-from layoutmath.distributed.background import finish_calls
+from layoutmath.distributed import background
 from layoutmath.errors import LayoutError
 
+PATIENCE = 5.0  # seconds of waiting, after which the `watchers` are asked whether it is in vain
+watchers: WeakSet[Any] = WeakSet()
 abandoned: list[Any] = []  # holds for ever what MPI may still read or write after a call was cut short
+undelivered: set[Any] = set()  # each communicator's `PointToPoint`, if it has a send that was cut short
 
 
 def require_threads() -> None:
@@ -33,10 +38,17 @@ def wait_until(is_done: Callable[[], object], timeout: float | None, who: str, w
         waited = time.monotonic() - start
         if timeout is not None and waited > timeout:
             raise TimeoutError(f"{who} has waited {timeout:g} s for {what}")
+        note_wait(waited)
         if waited > 0.02:
             time.sleep(1e-4)
         else:
             os.sched_yield()
+
+
+def note_wait(seconds: float) -> None:
+    if seconds > PATIENCE:
+        for watcher in list(watchers):
+            watcher.on_long_wait()
 
 
 def wait_for(request: MPI.Request, timeout: float | None, who: str, what: str) -> None:
@@ -74,6 +86,12 @@ def abort_on_uncaught_exception() -> None:
 
 @atexit.register
 def _finish_calls() -> None:
-    """MPI must not be finalized under a thread that is still using it."""
-    if not finish_calls() and not MPI.Is_finalized():
+    """MPI must not be finalized under a thread that is still using it, nor lose memory that it has yet to send."""
+    if MPI.Is_finalized():
+        return
+    if not background.finish_calls():
         abort(1)
+    with suppress(TimeoutError):
+        wait_until(lambda: sum(not sender.is_idle() for sender in undelivered) == 0, background.GRACE, "", "")
+    # Python frees its objects before MPI is finalized, and the other ranks may ask for these until then.
+    ctypes.pythonapi.Py_IncRef(ctypes.py_object((abandoned, undelivered)))

@@ -1,0 +1,5 @@
+cpdef tuple flatten(object x, str name)
+cpdef object unflatten(object structure, list leaves)
+cpdef list match(object structure, object out, str name)
+cpdef str describe(object structure)
+cpdef list names(object structure, str name)
