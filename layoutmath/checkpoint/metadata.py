@@ -107,7 +107,8 @@ class TensorKind:
 
 
 @lru_cache(maxsize=1024)
-def _kind(dtype: Dtype, shape: Shape, placement: Placement, ranks: tuple[int, ...]) -> TensorKind:
+def shared_kind(dtype: Dtype, shape: Shape, placement: Placement, ranks: Sequence[int]) -> TensorKind:
+    """Of tensors that have a row for each of `ranks`, which is a tuple or a range."""
     return TensorKind(dtype, shape, (ShardSet(placement, {rank: row for row, rank in enumerate(ranks)}),))
 
 
@@ -166,7 +167,7 @@ class Tensor:
 
 def stored_tensor(name: str, dtype: Dtype, shape: Shape, placement: Placement, shards: Mapping[int, Address]) -> Tensor:
     """A tensor from the address of each rank's shard. Replicas, and shards without elements, may be left out."""
-    return Tensor(name, _kind(dtype, shape, placement, tuple(shards)), ShardTable.of(list(shards.values())))
+    return Tensor(name, shared_kind(dtype, shape, placement, tuple(shards)), ShardTable.of(list(shards.values())))
 
 
 class Opaque(NamedTuple):
@@ -174,6 +175,7 @@ class Opaque(NamedTuple):
 
     what: str
     state: bool = False
+    tree: Any = None  # as it was pickled, if it can go back to the trainer that saved it
 
 
 @dataclass

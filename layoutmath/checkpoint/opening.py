@@ -70,6 +70,7 @@ def open_checkpoint(
     partial: bool = False,
     outline: bool = False,
     option: str = "--from",
+    needs_optimizer: bool = False,
 ) -> Checkpoint:
     """The arguments are those of a `Source`."""
     given = locate(path)
@@ -81,6 +82,7 @@ def open_checkpoint(
     if format is None:
         raise LayoutError(f"{location} has no weight files")
     source = Source(location, model_folder(location, model), wanted, spec, option, partial, outline, origin)
+    source.needs_optimizer = needs_optimizer
     checkpoint = format.read(source)
     check_unchanged(source.origin)
     checkpoint._origin = replace(

@@ -19,6 +19,7 @@ from layoutmath.checkpoint.sinks.comparison import check_assumptions
 from layoutmath.checkpoint.sinks.files import Writer
 from layoutmath.checkpoint.storage import PathLike, locate
 from layoutmath.checkpoint.training import checkpoints as training
+from layoutmath.checkpoint.training.state import WEIGHTS
 from layoutmath.distributed.group import as_group
 from layoutmath.errors import LayoutError
 from layoutmath.models.batches import distinct
@@ -111,10 +112,15 @@ def reshard(
         rank = None if rank is None else integer_option(rank, "rank")
         destination = locate(output) if rank is None else locate(output) / f"rank_{rank}"
         wanted = opening.Skip(skip)
-        checkpoint = opening.open_checkpoint(source, src, model, wanted, partial=rank is not None)
+        needs_optimizer = only not in (None, WEIGHTS) or bool(format and formats.writer_of(format).resumes)
+        checkpoint = opening.open_checkpoint(
+            source, src, model, wanted, partial=rank is not None, needs_optimizer=needs_optimizer
+        )
         wanted.warn_of_unused(checkpoint)
         checkpoint._origin.skipped = wanted.has_matched
         writes = formats.writer_of(format or formats.default_for(checkpoint.format))
+        if dst is not None and not writes.takes_layouts:
+            raise LayoutError(f"{format} has whole tensors, which its reader splits as it needs; leave out --to")
         checkpoint = _cast(writes.prepare(training.only(checkpoint, only)), dtype, keep_dtype)
         origin = checkpoint._origin
         placing.check_state(checkpoint)

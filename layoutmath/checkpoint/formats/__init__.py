@@ -31,6 +31,7 @@ class Registration(NamedTuple):
 
 
 TORCH_FILES = ("*.pt", "*.pth", "*.bin", "*.ckpt", "*.pth.tar", "*.bin.index.json")
+_DEEPSPEED_FILES = ("latest", "latest_universal", "*_model_states.pt", "*_optim_states.pt")
 
 # The first that detects a checkpoint reads it.
 FORMATS = (
@@ -38,6 +39,7 @@ FORMATS = (
     Registration("distcp", "dcp", (".metadata", "__*.metadata"), ("*.distcp",)),
     Registration("layoutmath", "native", ("layoutmath.json", "layoutmath.rank.json")),
     Registration("unified", "mindspore_unified", ("param_name_map.json",)),
+    Registration("deepspeed", "deepspeed", _DEEPSPEED_FILES, writes=True, replaceable=False),
     Registration("orbax", "orbax", ("_metadata", "_checkpoint_metadata"), replaceable=False),
     Registration("meta-llama", "meta_llama", ("consolidated.*.pth",), replaceable=False),
     Registration("torch", "torch_save", TORCH_FILES, replaceable=False),

@@ -32,6 +32,7 @@ class Source:
     outline: bool = False  # whether it is only for planning, so that a record of the files will do in place of them
     origin: Origin = field(default_factory=Origin)
     applied: Sharding | None = None  # whose transforms are still to be undone
+    needs_optimizer: bool = False  # whether a copy of the weights alone, beside a trainer's files, will not do
 
     @property
     def folder(self) -> Location:
@@ -125,6 +126,8 @@ class Format:
 
     name: str
     appears_whole = False  # whether a checkpoint that is there is known to have been finished
+    resumes = False  # whether what it writes has the optimizer's state, for a trainer to resume from
+    takes_layouts = True  # whether it can write anything but whole tensors
 
     def detect(self, location: Location) -> bool:
         """Whether it reads this folder or file. It is asked where a name matches its marks, and for unknown files."""

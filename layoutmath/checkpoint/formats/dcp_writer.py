@@ -36,6 +36,7 @@ class DcpWriter(Format):
     """Each shard is an archive of its own, and a rank's archives follow each other. The values end the first file."""
 
     name = "dcp"
+    resumes = True
 
     def keeps_shards(self) -> bool:
         return self.name == DcpWriter.name  # the formats that build on this one rearrange the tensors

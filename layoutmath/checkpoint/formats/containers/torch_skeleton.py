@@ -6,7 +6,7 @@ once its bytes have passed, so it stands twice after them: in a descriptor, and 
 
 import struct
 import zlib
-from collections.abc import Hashable, Mapping
+from collections.abc import Hashable, Iterator, Mapping
 from dataclasses import dataclass
 from math import prod
 from typing import Any, NamedTuple
@@ -64,6 +64,13 @@ class Skeleton:
             for position in positions:
                 struct.pack_into("<I", data, position, crcs[gap.key])
         return bytes(data)
+
+    def after_gaps(self, crcs: Mapping[Any, int]) -> Iterator[tuple[int, bytes]]:
+        """What follows each gap, with the CRCs, and its offset in the whole archive."""
+        data, filled = self.with_crcs(crcs), 0
+        for gap, stop in zip(self.gaps, [*(gap.position for gap in self.gaps[1:]), len(data)], strict=False):
+            filled += gap.size
+            yield gap.position + filled, data[gap.position : stop]
 
 
 def torch_dtype(dtype: Dtype) -> Global:
