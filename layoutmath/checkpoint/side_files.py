@@ -110,14 +110,15 @@ def _left_behind(
     folder: Location, step: Location, files: Mapping[str, Location], passed_over: Collection[Location]
 ) -> list[str]:
     """A folder of which nothing is read or carried is named as a whole. So is a name that several ranks have."""
-    entered = {parent for file in (*passed_over, *files.values()) for parent in file.path.parents}
+    accounted = {*passed_over, *files.values()}
+    entered = {parent for file in accounted for parent in file.path.parents}
     left: dict[str, None] = {}
 
     def visit(home: Location, name: str, shown: str) -> None:
         """`name` is what the files in `home` would be carried under."""
         for child in home.children():
             is_rank = folders.RANK_FOLDER.fullmatch(child.name) is not None
-            if child in passed_over or child.matches(*_LITTER) or name + child.name in files:
+            if child in accounted or child.matches(*_LITTER) or name + child.name in files:
                 continue
             if child.path in entered:
                 inner = "" if child == step or is_rank else f"{name}{child.name}/"

@@ -75,8 +75,9 @@ def diff(
         if not 0 <= float(tolerance) < np.inf:
             raise LayoutError(f"{name} is {tolerance}, but must be finite and not negative")
     executor, wanted = Executor(memory, threads), opening.Skip(skip)
-    first = opening.open_checkpoint(source, src, model, wanted)
-    second = opening.open_checkpoint(other, dst, model, wanted, option="--to")
+    needs_optimizer = training.is_of_optimizer(only)
+    first = opening.open_checkpoint(source, src, model, wanted, needs_optimizer=needs_optimizer)
+    second = opening.open_checkpoint(other, dst, model, wanted, option="--to", needs_optimizer=needs_optimizer)
     wanted.warn_of_unused(first, second)
     first, second = training.only(first, only), training.only(second, only)
     for side in (first, second):

@@ -19,7 +19,6 @@ from layoutmath.checkpoint.sinks.comparison import check_assumptions
 from layoutmath.checkpoint.sinks.files import Writer
 from layoutmath.checkpoint.storage import PathLike, locate
 from layoutmath.checkpoint.training import checkpoints as training
-from layoutmath.checkpoint.training.state import WEIGHTS
 from layoutmath.distributed.group import as_group
 from layoutmath.errors import LayoutError
 from layoutmath.models.batches import distinct
@@ -112,7 +111,7 @@ def reshard(
         rank = None if rank is None else integer_option(rank, "rank")
         destination = locate(output) if rank is None else locate(output) / f"rank_{rank}"
         wanted = opening.Skip(skip)
-        needs_optimizer = only not in (None, WEIGHTS) or bool(format and formats.writer_of(format).resumes)
+        needs_optimizer = training.is_of_optimizer(only) or bool(format and formats.writer_of(format).resumes)
         checkpoint = opening.open_checkpoint(
             source, src, model, wanted, partial=rank is not None, needs_optimizer=needs_optimizer
         )

@@ -50,6 +50,11 @@ def with_parameters(checkpoint: Checkpoint, tensors: dict[str, Tensor], ties: di
     return replace(result, values={}, _origin=replace(checkpoint._origin, keys={}, ties=ties, selected=True))
 
 
+def is_of_optimizer(kind: str | None) -> bool:
+    """Whether `only` needs more than the weights for this kind."""
+    return kind not in (None, WEIGHTS)
+
+
 def only(checkpoint: Checkpoint, kind: str | None) -> Checkpoint:
     """One tensor of this kind for each parameter, under the model's own name; or, for `None`, everything as it is."""
     if kind is None:

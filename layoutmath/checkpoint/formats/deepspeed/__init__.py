@@ -4,7 +4,8 @@
 - `model_states` reads what the engine saves beside the optimizer, and puts the training state together.
 - `flat_buffers` says where each parameter lies in the ranks' flat buffers, as a layout.
 - `zero` reads the optimizer from those buffers, and `universal` from a folder for each parameter.
-- `writer` lays out such folders.
+- `steps` tells the files of one save from those of another.
+- `engine_state` gives any trainer's state the form that the engine expects, and `writer` lays out its files.
 """
 
 from dataclasses import replace

@@ -28,7 +28,7 @@ from layoutmath.errors import LayoutError
 from layoutmath.models.batches import Batches
 
 OF_TWO_SAVES = "so the files are of different saves"
-LOSS_SCALER = "loss_scaler"
+CONFIG, LOSS_SCALER = "ds_config", "loss_scaler"
 # These describe the files, and mean nothing once the tensors are whole.
 BOOKKEEPING = frozenset(
     {
@@ -75,13 +75,6 @@ class ModelStates:
         steps, skipped = self.saved.get("global_steps"), self.saved.get("skipped_steps", 0)
         return steps - skipped if type(steps) is int and type(skipped) is int else None
 
-    def setting(self, key: str) -> Any:
-        """One of the configuration's `zero_optimization`."""
-        match self.saved.get("ds_config"):
-            case {"zero_optimization": dict(settings)}:
-                return settings.get(key)
-        return None
-
     def groups(self, file: TorchFile, saved: object) -> list[dict[str, Any]]:
         """The optimizer's groups, which list flat buffers by number, with the names of the parameters in those."""
         found = []
@@ -118,7 +111,7 @@ class ModelStates:
     def _leaves(self, value: Any, keys: Keys) -> Iterator[tuple[str, tuple[Keys, Any]]]:
         """What is not plain data, such as a scheduler's table by step, is kept as it was pickled for the writer."""
         name = ".".join(map(str, keys))
-        if keys == ("ds_config",):
+        if keys == (CONFIG,):
             yield name, (keys, value)
         elif isinstance(value, dict) and value and all(isinstance(key, str) for key in value):
             for key, inner in value.items():
@@ -193,6 +186,14 @@ class ModelStates:
                 if not np.array_equal(weight, rounded, equal_nan=True):
                     return name
         return None
+
+
+def zero_setting(config: object, key: str) -> Any:
+    """One of a configuration's `zero_optimization`, or None."""
+    match config:
+        case {"zero_optimization": dict(settings)}:
+            return settings.get(key)
+    return None
 
 
 def checked_parts(buffer: FlatBuffer, parts: Sequence[tuple[TorchFile, Any]], what: str) -> tuple[Dtype, ShardTable]:

@@ -7,7 +7,7 @@ from typing import Any
 from layoutmath.checkpoint.formats.base import Source
 from layoutmath.checkpoint.formats.common.torch_files import TorchFile
 from layoutmath.checkpoint.formats.deepspeed import files
-from layoutmath.checkpoint.formats.deepspeed.model_states import ModelStates
+from layoutmath.checkpoint.formats.deepspeed.model_states import CONFIG, ModelStates, zero_setting
 from layoutmath.checkpoint.formats.deepspeed.steps import Count, check_against_model, count_of, same_count
 from layoutmath.checkpoint.metadata import Shape, Tensor
 from layoutmath.checkpoint.parsing import blame, expect
@@ -16,13 +16,16 @@ from layoutmath.checkpoint.training.state import MASTER, STEP, TrainingState
 from layoutmath.checkpoint.transforms import reshape
 from layoutmath.errors import LayoutError
 
+SPARE_GROUP: dict[str, Any] = {"params": []}
+
 
 def read_state(source: Source, model: ModelStates) -> TrainingState[Tensor]:
     home = source.location / files.PARAMETERS
     common = TorchFile(source.open(home / files.OPTIMIZER_STATE))
     with blame(common):
         saved = expect(common.tree, dict, "what it holds")
-    state: TrainingState[Tensor] = TrainingState(groups=model.groups(common, saved.get("param_groups", [])))
+    groups = model.groups(common, saved.get("param_groups", []))
+    state: TrainingState[Tensor] = TrainingState(groups=[group for group in groups if group != SPARE_GROUP])
     folders = {child.name: child for child in home.children() if child.is_dir()}
     counts = [count_of(common, group[STEP]) for group in state.groups if STEP in group]
     for number, shapes in enumerate(model.shapes):
@@ -36,7 +39,7 @@ def read_state(source: Source, model: ModelStates) -> TrainingState[Tensor]:
     model.complete(state, saved)
     # What is not trained has a folder too, with a float32 copy of what the module has.
     source.explain(folder / f"{files.MASTER_STEM}.pt" for name, folder in folders.items() if name in state.weights)
-    if model.setting("round_robin_gradients") and (name := model.stale_master(state)):
+    if zero_setting(model.saved.get(CONFIG), "round_robin_gradients") and (name := model.stale_master(state)):
         raise LayoutError(
             f"{home}: the master of {name!r} is not its weight, since ds_to_universal scrambles a run with"
             " round_robin_gradients; convert the ZeRO checkpoint that this was made from"

@@ -72,8 +72,8 @@ def _read_rank(file: TorchFile, model: ModelStates) -> _Rank:
                 f"its partition_count is {stated!r:.40}, but {model.file} is of {model.ranks} ranks; the files are of"
                 " different saves, or of experts or MiCS, which layoutmath does not read"
             )
-        masters = saved.get("fp32_flat_groups", saved.get("single_partition_of_fp32_groups"))
-        if len(expect(masters, list, "its masters")) != len(model.shapes):
+        masters = expect(saved.get("fp32_flat_groups", saved.get("single_partition_of_fp32_groups")), list, "masters")
+        if len(masters) != len(model.shapes):
             raise LayoutError(
                 f"it has {len(masters)} flat buffers, and {model.file} {len(model.shapes)}, {OF_TWO_SAVES}"
             )
@@ -82,7 +82,8 @@ def _read_rank(file: TorchFile, model: ModelStates) -> _Rank:
             step = {STEP: saved["base_optimizer_state_step"]} if "base_optimizer_state_step" in saved else {}
             groups = [{**step, "params": [number]} for number in range(len(inner))]
             inner = {"state": dict(enumerate(inner)), "param_groups": groups}
-        tables = expect(expect(inner, dict, "its optimizer's state").get("state"), dict, "its optimizer's state")
+        inner = expect(inner, dict, "its optimizer's state")
+        tables = expect(inner.get("state"), dict, "its optimizer's state")
         states = [
             {**expect(tables.get(number, {}), dict, "a flat buffer's state"), MASTER: master}
             for number, master in enumerate(masters)
