@@ -13,6 +13,7 @@ from hypothesis import strategies as st
 
 import layoutmath as lm
 from layoutmath import checkpoint
+from tests.checkpoint import deepspeed_files
 from tests.checkpoint.containers.archives import View, torch_save, without_crcs
 from tests.checkpoint.files import BFLOAT16, SAMPLES, arange, assert_same, put, read, tp, write
 from tests.checkpoint.test_orbax import save as save_orbax
@@ -80,6 +81,15 @@ def orbax(folder):
     return ARRAYS
 
 
+def deepspeed(folder):
+    groups = [{"w": (5, 3)}]
+    deepspeed_files.save(folder, 3, 2, groups=groups, encode=lambda tree: without_crcs(torch_save(tree)))
+    tensors = deepspeed_files.contents(groups)
+    states = {kind: tensors[kind]["w"] for kind in deepspeed_files.KINDS} | {"step": arange(start=2)}
+    weights = {f"model.{name}": weight for name, weight in tensors["weights"].items()}
+    return weights | {f"optimizer.state.w.{kind}": state for kind, state in states.items()}
+
+
 # For each format: what makes its sample in a new folder, and returns the tensors that are in it.
 MAKERS = {
     "safetensors": safetensors,
@@ -91,6 +101,7 @@ MAKERS = {
     "torch": torch,
     "meta-llama": meta_llama,
     "orbax": orbax,
+    "deepspeed": deepspeed,
 }
 
 

@@ -79,7 +79,7 @@ def reshard(
     for rank folders that we did not write. With `dst` each rank gets `output/rank_N/`; without, tensors are whole.
 
     - `format`: `"safetensors"` or `"ckpt"`, by default `"ckpt"` only if the source is; `"huggingface"`, a folder that
-      transformers loads; or what a trainer resumes from, such as `"dcp"`.
+      transformers loads; or what a trainer resumes from, such as `"dcp"` or `"deepspeed"`.
     - `only`: one tensor for each parameter, under the model's own name: `"weights"`, `"master"`, or a state of the
       optimizer, such as `"exp_avg"`.
     - `dtype`, `keep_dtype`: cast floating tensors, but for the names in the output that match these glob patterns.
