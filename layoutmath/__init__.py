@@ -27,7 +27,7 @@ from layoutmath.core.transfers import Transfer, Transfers
 from layoutmath.core.values import Box, Collective, Cost, Piece, Propagation
 from layoutmath.errors import LayoutError
 
-__version__ = "0.1.0"
+__version__ = "0.2.0"
 
 __all__ = [
     "Box",

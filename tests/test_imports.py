@@ -18,7 +18,7 @@ LAYERS = [
     {"distributed"},
     {"models", "capi", "__init__"},
     {"core"},
-    {"text"},
+    {"text", "files"},
     {"errors"},
 ]
 DEPTH = {part: depth for depth, parts in enumerate(LAYERS) for part in parts}
@@ -59,9 +59,6 @@ def test_a_wrong_import_is_seen(part, source):
     assert [allowed(part, imported) for imported in parts_imported(source)] == [False]
 
 
-STILL_IN_A_CIRCLE = ["layoutmath.pipeline.events"]
-
-
 def module_of(path):
     return ".".join(path.relative_to(PACKAGE.parent).with_suffix("").parts).removesuffix(".__init__")
 
@@ -87,8 +84,6 @@ def test_no_modules_import_each_other_in_a_circle():
     for path in PACKAGE.rglob("*"):
         if path.suffix in (".py", ".pyx", ".pxd"):
             sources[module_of(path)] = sources.get(module_of(path), "") + path.read_text()
-    for module in STILL_IN_A_CIRCLE:
-        del sources[module]
     assert find_circle(sources) is None
 
 

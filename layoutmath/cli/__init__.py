@@ -4,6 +4,8 @@ Each subcommand is a module of this package, named in `COMMANDS`. Its docstring 
 declares its options, and `run(arguments)` does the work and returns the exit status. If it has `refuse(words)`, that
 is called when the arguments cannot be read, and `FAILURE` is its exit status after an error, if not 1. Only the module
 of the subcommand that was asked for is imported, so that none pays for another's dependencies.
+
+A subcommand's `EXAMPLES` end its help.
 """
 
 import argparse
@@ -13,11 +15,13 @@ import io
 import os
 import signal
 import sys
+import textwrap
 import threading
 import warnings
 from collections.abc import Iterator, Sequence
 from typing import NoReturn
 
+import layoutmath
 from layoutmath.cli.text import printable
 from layoutmath.errors import LayoutError
 
@@ -33,6 +37,12 @@ COMMANDS: dict[str, str] = {
     "show": "a layout or a plan, as a coloured grid or a picture",
     "schedule": "compare, check, balance and draw pipeline schedules",
 }
+EXAMPLES = """
+layoutmath show 8x6 dp=2,tp=2:tp,_                 who holds what
+layoutmath reshard MODEL OUT --to tp=4             split a Hugging Face model for four ranks
+layoutmath schedule --stages 4 --micro-batches 8   compare the pipeline schedules
+layoutmath reshard --help                          a command's options, and more examples
+"""
 
 
 class _Parser(argparse.ArgumentParser):
@@ -40,14 +50,24 @@ class _Parser(argparse.ArgumentParser):
         self.exit(2, f"{self.prog}: error: {printable(message)} (see {self.prog} --help)\n")
 
 
+def _epilog(examples: str) -> str:
+    return "examples:" + textwrap.indent(examples, "  ")
+
+
 def _parser(chosen: str | None) -> argparse.ArgumentParser:
-    parser = _Parser(prog="layoutmath", description="Which rank holds which part of a tensor, and what must move.")
+    parser = _Parser(
+        prog="layoutmath",
+        description="Which rank holds which part of a tensor, and what must move.",
+        epilog=_epilog(EXAMPLES),
+        formatter_class=argparse.RawDescriptionHelpFormatter,
+    )
+    parser.add_argument("--version", action="version", version=f"layoutmath {layoutmath.__version__}")
     subparsers = parser.add_subparsers(metavar="COMMAND", required=True)
     for name, summary in COMMANDS.items():
         subparser = subparsers.add_parser(name, help=summary, formatter_class=argparse.RawDescriptionHelpFormatter)
         if name == chosen:
             module = importlib.import_module(f"{__name__}.{name}")
-            subparser.description = module.__doc__
+            subparser.description, subparser.epilog = module.__doc__, _epilog(module.EXAMPLES)
             subparser.set_defaults(run=module.run)
             module.add_arguments(subparser)
     return parser

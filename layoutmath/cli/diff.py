@@ -1,7 +1,5 @@
 """List every tensor and value that differs between two checkpoints, in any formats, layouts and dtypes.
 
-  layoutmath diff RUN EXPORTED --only weights --rtol 0.004     was a cast to bfloat16 all that happened?
-
 Elements a and b differ if |a - b| > ATOL + RTOL * |b|. NaN equals NaN.
 It exits with 0 if nothing differs, with 1 if something does, and with 2 if it cannot read them.
 """
@@ -15,6 +13,10 @@ from layoutmath.cli.checkpoints import add_only, add_resources, add_source, coun
 from layoutmath.cli.text import table
 
 DIFFERS, FAILURE = 1, 2
+EXAMPLES = """
+layoutmath diff STEP_1000 STEP_2000                         what has changed?
+layoutmath diff RUN EXPORTED --only weights --rtol 0.004    was a cast to bfloat16 all that happened?
+"""
 
 
 def add_arguments(parser: argparse.ArgumentParser) -> None:

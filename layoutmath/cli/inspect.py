@@ -10,6 +10,11 @@ from layoutmath.cli.text import printable, table
 from layoutmath.core.layout import Layout
 
 JSON_VERSION = 1
+EXAMPLES = """
+layoutmath inspect MODEL                          a Hugging Face folder, or one weight file
+layoutmath inspect RANKS --from strategy.json     MindSpore's rank folders
+layoutmath inspect RUN/step-1000 --json           for a script
+"""
 
 
 def add_arguments(parser: argparse.ArgumentParser) -> None:

@@ -12,6 +12,7 @@ from numpy.typing import ArrayLike
 from layoutmath.cli.grids import PALETTE, Grid, Scale, require_few
 from layoutmath.cli.text import printable
 from layoutmath.errors import LayoutError
+from layoutmath.files import replacing
 from layoutmath.pipeline import Simulation
 
 try:
@@ -34,17 +35,26 @@ TIMELINE_INCHES = 11
 LETTER_INCHES = 0.08
 
 
+def check_name(path: Path) -> None:
+    if path.suffix.lower() not in FORMATS:
+        raise LayoutError(f"the picture is named {path.name!r}, but must end in one of {', '.join(FORMATS)}")
+
+
+def check_blocks(blocks: int) -> None:
+    require_few(blocks, "blocks", MAX_BLOCKS)
+
+
 @contextmanager
 def canvas(path: Path, width: float, height: float) -> Iterator[Figure]:
     """A figure in the house style, written to `path` once it is drawn."""
+    check_name(path)
     suffix = path.suffix.lower()
-    if suffix not in FORMATS:
-        raise LayoutError(f"the picture is named {path.name!r}, but must end in one of {', '.join(FORMATS)}")
     with matplotlib.rc_context({"font.size": 9, "text.parse_math": False, "text.usetex": False, "svg.hashsalt": "-"}):
         figure, data = Figure(figsize=(width, height), layout="constrained"), BytesIO()
         yield figure
         figure.savefig(data, format=suffix[1:], dpi=110, metadata=FORMATS[suffix], bbox_inches="tight")
-    path.write_bytes(data.getvalue())
+    with replacing(path, "wb") as file:
+        file.write(data.getvalue())
 
 
 def add_boxes(axes: Axes, boxes: ArrayLike, colours: Sequence[str | tuple[float, ...]], outline: float) -> None:
@@ -70,7 +80,7 @@ def draw_grids(grids: Sequence[Grid], path: Path, title: str) -> None:
 
 
 def grid_inches(grid: Grid) -> tuple[float, float]:
-    """Near the tensor's proportions, but with room for the text."""
+    """Near the tensor's proportions, but with space for the text."""
     rows, columns = grid.rows.edges[-1], grid.columns.edges[-1]
     letters = max(len(cell.text) for row in grid.cells for cell in row)
     aspect = np.clip(rows / columns, 1 / 4, 4) ** 0.5
@@ -92,9 +102,9 @@ def draw_grid(axes: Axes, grid: Grid, width: float, height: float) -> None:
             if i and (grid.rows.ranks or grid.cells[i - 1][j] != cell):
                 borders.append([(left, top), (right, top)])
             # A label that is too wide for its cell is turned, and left out if that does not help.
-            room, length = ((right - left) * x_inches, (bottom - top) * y_inches), LETTER_INCHES * len(cell.text)
-            if max(room) > length and min(room) > 0.11:
-                turn = 0 if room[0] > length else 90
+            space, length = ((right - left) * x_inches, (bottom - top) * y_inches), LETTER_INCHES * len(cell.text)
+            if max(space) > length and min(space) > 0.11:
+                turn = 0 if space[0] > length else 90
                 axes.text((left + right) / 2, (top + bottom) / 2, cell.text, ha="center", va="center", rotation=turn)
     add_boxes(axes, boxes, colours, 0)
     axes.add_collection(LineCollection(borders, colors=INK, linewidths=0.8))
@@ -103,8 +113,8 @@ def draw_grid(axes: Axes, grid: Grid, width: float, height: float) -> None:
     mark(axes.yaxis, grid.rows, height / 0.15)
 
 
-def mark(axis: Axis, scale: Scale, room: float) -> None:
-    """Tick a scale's ranks, or as many of its edges as fit where there is `room` for so many labels."""
+def mark(axis: Axis, scale: Scale, space: float) -> None:
+    """Tick a scale's ranks, or as many of its edges as fit where there is `space` for so many labels."""
     axis.set_label_text(scale.name)
     if scale.ranks:
         axis.set_ticks(np.arange(len(scale.ranks)) + 0.5, scale.labels())
@@ -112,17 +122,17 @@ def mark(axis: Axis, scale: Scale, room: float) -> None:
         return
     ticks: list[int] = []
     for edge in scale.edges if scale.name else ():
-        if not ticks or (edge - ticks[-1]) * room >= scale.edges[-1]:
+        if not ticks or (edge - ticks[-1]) * space >= scale.edges[-1]:
             ticks.append(edge)
     axis.set_ticks(ticks, [str(tick) for tick in ticks])
 
 
-def draw_timelines(simulations: Sequence[Simulation], path: Path, limit: float | None) -> None:
+def draw_timelines(simulations: Sequence[Simulation], path: Path, limits: Sequence[float]) -> None:
     """Each schedule's blocks above its memory curves, all on one clock."""
-    require_few(sum(len(simulation.schedule) for simulation in simulations), "blocks", MAX_BLOCKS)
+    check_blocks(sum(len(simulation.schedule) for simulation in simulations))
     heights = [h for one in simulations for h in (np.clip(0.24 * one.schedule.stages, 0.6, 6), 0.8)]
     end_time = max(simulation.end_time for simulation in simulations) or 1
-    top = 1.08 * max(limit or 0, *(max(simulation.peak_memory) for simulation in simulations)) or 1
+    top = 1.08 * max(0, *limits, *(max(simulation.peak_memory) for simulation in simulations)) or 1
     with canvas(path, TIMELINE_INCHES + 1, sum(heights) + 0.45 * len(simulations) + 0.7) as figure:
         panels = figure.subplots(len(heights), sharex=True, height_ratios=heights)
         kinds = set()
@@ -130,7 +140,7 @@ def draw_timelines(simulations: Sequence[Simulation], path: Path, limit: float |
             kinds |= draw_blocks(timeline, simulation, TIMELINE_INCHES / end_time)
             draw_memory(memory, simulation)
             memory.set(ylim=(0, top), xlim=(0, end_time), ylabel="memory")
-            if limit is not None:
+            for limit in sorted(set(limits)):
                 memory.axhline(limit, color="crimson", linewidth=0.8, linestyle="--")
         panels[-1].set_xlabel("time (numbers are micro-batches; later chunks are darker)")
         legend = [Patch(color=PALETTE[index], label=name) for kind, (name, index) in KINDS.items() if kind in kinds]

@@ -1,9 +1,5 @@
 """Write a checkpoint in another layout. The output appears whole or not at all, and the source is never written to.
 
-  layoutmath reshard MODEL OUT --to tp=4                  split a GPT-2 or Llama model
-  layoutmath reshard OUT MERGED                           and merge it again
-  layoutmath reshard SRC DST --from a.json --to b.json    between MindSpore strategies
-
 Under mpiexec, the ranks share the work.
 """
 
@@ -22,6 +18,13 @@ from layoutmath.cli.checkpoints import LAYOUTS, add_only, add_resources, add_sou
 from layoutmath.cli.text import printable
 from layoutmath.core.kernels.cast import TARGETS
 from layoutmath.errors import LayoutError
+
+EXAMPLES = """
+layoutmath reshard MODEL OUT --to tp=4                         split a Hugging Face model
+layoutmath reshard OUT MERGED                                  and merge it again
+layoutmath reshard RUN OUT --format huggingface --model BASE   a training run, for transformers
+layoutmath reshard SRC DST --from a.json --to b.json           between MindSpore strategies
+"""
 
 
 def octal(text: str) -> int:

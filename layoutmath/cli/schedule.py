@@ -4,28 +4,31 @@ The table has the quickest schedule first, and those over --memory last. So that
 compare fairly, each cost is that of a stage's whole share of the model for one micro-batch, and its chunks divide it.
 Give one number, or one for each stage with commas between. Times and memory are plain numbers in units of your choice.
 Without --activation, memory is counted in micro-batches.
-
-  layoutmath schedule --stages 4 --micro-batches 8
-  layoutmath schedule --stages 8 --micro-batches 32 --activation 6 --parameters 30 --memory 80
-  layoutmath schedule 1f1b zbv --stages 4 --micro-batches 8 --forward 10,10,10,14 --latency 1 --picture step.png
-  layoutmath schedule --stages 16 --micro-batches 64 --model model.json --memory 40000
-  layoutmath schedule mine.csv --trace mine.json
 """
 
 import argparse
 import json
-from collections import Counter
+from collections.abc import Callable, Iterator
 from pathlib import Path
-from typing import Any, NamedTuple
 
 import numpy as np
+from numpy.typing import NDArray
 
 from layoutmath import LayoutError, pipeline
-from layoutmath.cli.text import table
-from layoutmath.pipeline.balancer import all_schedules, sized
-from layoutmath.pipeline.costs import read_cost, read_costs
-from layoutmath.pipeline.orders import NAMES
+from layoutmath.cli.schedule_table import Result, Row, as_row, as_text
+from layoutmath.pipeline.balancer import NO_LIMIT, ranking
+from layoutmath.pipeline.costs import read_delays, read_each, read_scale, scaled
+from layoutmath.pipeline.orders import NAMES, Recipe, placement_of
+from layoutmath.pipeline.schedules import from_recipe, read_recipes
+from layoutmath.pipeline.splitting.problem import Conditions
 
+EXAMPLES = """
+layoutmath schedule --stages 4 --micro-batches 8
+layoutmath schedule --stages 8 --micro-batches 32 --activation 6 --parameters 30 --memory 80
+layoutmath schedule 1f1b zbv --stages 4 --micro-batches 8 --forward 10,10,10,14 --latency 1,5,1 --picture step.png
+layoutmath schedule --stages 16 --micro-batches 64 --model model.json --memory 40000
+layoutmath schedule mine.csv --trace mine.json
+"""
 COSTS = {
     "forward": "time (default: 1)",
     "backward": "time (default: twice the forward)",
@@ -35,13 +38,7 @@ COSTS = {
     "parameters": "memory that is always held (default: 0)",
 }
 
-
-class Entry(NamedTuple):
-    """A row of the table."""
-
-    simulation: pipeline.Simulation
-    shortfall: float
-    balance: pipeline.Balance | None
+Candidate = pipeline.Schedule | Recipe  # a named schedule is built only when its turn comes
 
 
 def number(text: str) -> float:
@@ -53,8 +50,8 @@ def number(text: str) -> float:
         ) from None
 
 
-def numbers(text: str) -> list[float]:
-    return [number(word) for word in text.split(",")]
+def numbers(text: str) -> float | list[float]:
+    return [number(word) for word in text.split(",")] if "," in text else number(text)
 
 
 def add_arguments(parser: argparse.ArgumentParser) -> None:
@@ -65,12 +62,18 @@ def add_arguments(parser: argparse.ArgumentParser) -> None:
     sizes.add_argument("--micro-batches", type=int, metavar="N", help="likewise")
     sizes.add_argument("--chunks", type=int, metavar="N", help="where a schedule leaves it open (default: 2)")
     sizes.add_argument("--slices", type=int, metavar="N", help="of a micro-batch, for seqpipe")
+    sizes.add_argument("--forward-only", action="store_true", help="leave the backwards out, as in evaluation")
     costs = parser.add_argument_group("costs")
     for name, meaning in COSTS.items():
         costs.add_argument(f"--{name}", type=numbers, metavar="X", help=meaning)
     costs.add_argument("--model", type=Path, metavar="FILE", help="instead of those, layers to balance, as JSON")
-    costs.add_argument("--memory", type=number, metavar="X", help="the limit for each stage, in the unit of the others")
-    costs.add_argument("--latency", type=number, default=0.0, metavar="X", help="the time of a transfer (default: 0)")
+    for name, default, meaning in [
+        ("time-scale", 1.0, "a factor on the times of each micro-batch"),
+        ("activation-scale", 1.0, "a factor on the activation of each micro-batch"),
+        ("memory", None, "the limit for all stages or for each, in the unit of the others"),
+        ("latency", 0.0, "the time of a transfer, on all links or on that from each stage to the next (default: 0)"),
+    ]:
+        costs.add_argument(f"--{name}", type=numbers, default=default, metavar="X", help=meaning)
     costs.add_argument("--blocking", action="store_true", help="a transfer holds up both of its stages")
     output = parser.add_argument_group("output")
     output.add_argument("--json", action="store_true", help="print JSON instead of the table")
@@ -80,124 +83,158 @@ def add_arguments(parser: argparse.ArgumentParser) -> None:
 
 
 def run(arguments: argparse.Namespace) -> int:
-    inputs = [Path(word) for word in arguments.schedules if word not in NAMES] + [arguments.model]
-    for output in filter(None, [arguments.picture, arguments.trace, arguments.csv]):
-        if output.exists() and any(path and path.exists() and output.samefile(path) for path in inputs):
-            raise LayoutError(f"{output} is an input as well; write to another file")
-    limit = None if arguments.memory is None else read_cost(arguments.memory, "--memory")
-    entries = (balanced if arguments.model else simulated)(chosen_schedules(arguments), arguments, limit)
-    entries.sort(key=lambda entry: (entry.shortfall, entry.simulation.end_time, max(entry.simulation.peak_memory)))
-    best = entries[0]
-
-    print(json.dumps([as_json(entry) for entry in entries]) if arguments.json else as_text(entries), flush=True)
+    """Whatever can be refused is refused before the first named schedule is built."""
+    check_outputs(arguments)
+    candidates = chosen_schedules(arguments)
+    conditions = read_conditions(arguments, candidates[0])
+    if arguments.model:
+        candidates, score = balancing(arguments, candidates, conditions)
+    else:
+        score = simulating(arguments, candidates[0].stages, conditions)
+    for candidate in candidates:
+        placement = placement_of(candidate) if isinstance(candidate, Recipe) else candidate.placement
+        read_delays(arguments.latency, "--latency", placement)
     if arguments.picture:
-        from layoutmath.cli.pictures import draw_timelines
+        check_picture(arguments, candidates)
 
-        draw_timelines([entry.simulation for entry in entries], arguments.picture, limit)
-    if arguments.trace:
-        pipeline.write_trace(best.simulation, arguments.trace)
-    if best.shortfall:
-        raise LayoutError(
-            f"no schedule in the table fits in --memory {limit:g}; under the nearest, {lack(best)}. Fewer activations"
-            " are held with --chunks 1 --slices N, or with recompute, which --model chooses for each layer"
-        )
-    if arguments.csv:
-        pipeline.write_csv(best.simulation.schedule, arguments.csv)
+    rows: list[Row] = []
+    kept: list[Result] = []  # the best first. Only a picture needs the others.
+    for result in map(score, built(candidates, arguments.forward_only)):
+        rows.append(as_row(result, conditions.limits))
+        kept.append(result)
+        kept.sort(key=lambda result: ranking(result.simulation, result.shortfall))
+        if not arguments.picture:
+            del kept[1:]
+    rows.sort(key=lambda row: row.rank)
+    print(json.dumps([row.figures for row in rows]) if arguments.json else as_text(rows, kept[0].balance), flush=True)
+    write_outputs(arguments, kept, rows[0].lack)
     return 0
 
 
-def chosen_schedules(arguments: argparse.Namespace) -> list[pipeline.Schedule]:
-    stages, micro_batches, files = arguments.stages, arguments.micro_batches, []
+def check_outputs(arguments: argparse.Namespace) -> None:
+    inputs = [Path(word) for word in arguments.schedules if word not in NAMES] + [arguments.model]
+    outputs = [path for path in (arguments.picture, arguments.trace, arguments.csv) if path]
+    for i, output in enumerate(outputs):
+        if output.exists() and any(path and path.exists() and output.samefile(path) for path in inputs):
+            raise LayoutError(f"{output} is an input as well; write to another file")
+        if any(output.resolve() == other.resolve() for other in outputs[:i]):
+            raise LayoutError(f"{output} is given for two outputs; give each its own file")
+        if output.is_dir():
+            raise LayoutError(f"{output} is a folder; give the name of a file")
+        if not output.parent.is_dir():
+            raise LayoutError(f"{output}: there is no folder {output.parent}; create it first")
+
+
+def check_picture(arguments: argparse.Namespace, candidates: list[Candidate]) -> None:
+    from layoutmath.cli import pictures
+
+    pictures.check_name(arguments.picture)
+    forwards = sum(
+        one.stages * one.micro_batches * one.chunks * one.slices for one in candidates if isinstance(one, Recipe)
+    )
+    pictures.check_blocks(forwards if arguments.forward_only else 2 * forwards)  # split backwards make it more
+
+
+def write_outputs(arguments: argparse.Namespace, results: list[Result], lack: str) -> None:
+    best = results[0].simulation
+    limits = [] if arguments.memory is None else np.ravel(arguments.memory).tolist()
+    if arguments.picture:
+        from layoutmath.cli.pictures import draw_timelines
+
+        draw_timelines([result.simulation for result in results], arguments.picture, limits)
+    if arguments.trace:
+        pipeline.write_trace(best, arguments.trace)
+    if lack:
+        memory = ",".join(f"{limit:g}" for limit in limits)
+        raise LayoutError(
+            f"no schedule in the table fits in --memory {memory}; under the nearest, {lack}. Fewer activations are"
+            " held with --chunks 1 --slices N, or with recompute, which --model chooses for each layer"
+        )
+    if arguments.csv:
+        pipeline.write_csv(best.schedule, arguments.csv)
+
+
+def chosen_schedules(arguments: argparse.Namespace) -> list[Candidate]:
+    stages, micro_batches = arguments.stages, arguments.micro_batches
+    chosen: list[Candidate] = []
     for word in dict.fromkeys(word for word in arguments.schedules if word not in NAMES):
         if not Path(word).exists():
             raise LayoutError(f"{word!r:.200} is neither a file nor one of {', '.join(NAMES)}")
-        files.append(pipeline.read_csv(word, micro_batches=micro_batches))
-        if stages not in (None, files[-1].stages):
-            raise LayoutError(f"{word} has {files[-1].stages} stages, but the comparison is of {stages}")
-        stages, micro_batches = files[-1].stages, files[-1].micro_batches
+        chosen.append(pipeline.read_csv(word, micro_batches=micro_batches, forward_only=arguments.forward_only))
+        if stages not in (None, chosen[-1].stages):
+            raise LayoutError(f"{word} has {chosen[-1].stages} stages, but the comparison is of {stages}")
+        stages, micro_batches = chosen[-1].stages, chosen[-1].micro_batches
     if stages is None or micro_batches is None:
         raise LayoutError("give --stages and --micro-batches, or a CSV file")
     chunks = 2 if arguments.chunks is None else arguments.chunks
     sizes = stages, micro_batches, chunks, 1 if arguments.slices is None else arguments.slices
     if not arguments.schedules:
-        return all_schedules(*sizes)
-    built = [sized(name, *sizes) for name in NAMES if name in arguments.schedules]
+        return list(read_recipes(None, *sizes))
+    chosen += read_recipes([name for name in NAMES if name in arguments.schedules], *sizes)
     for option, given in (("chunks", arguments.chunks), ("slices", arguments.slices)):
-        served = sorted({getattr(schedule, option) for schedule in files + built})
+        served = sorted({getattr(schedule, option) for schedule in chosen})
         if given not in (None, *served):
             nearest = min(served, key=lambda size: abs(size - given))
             raise LayoutError(f"--{option} is {given}, but the nearest that these schedules can serve is {nearest}")
-    return files + built
+    return chosen
 
 
-def simulated(schedules: list[pipeline.Schedule], arguments: argparse.Namespace, limit: float | None) -> list[Entry]:
-    shares = {"forward": np.ones(1), "activation": np.ones(1)}
+def built(candidates: list[Candidate], forward_only: bool) -> Iterator[pipeline.Schedule]:
+    for candidate in candidates:
+        yield from_recipe(candidate, forward_only) if isinstance(candidate, Recipe) else candidate
+
+
+def read_conditions(arguments: argparse.Namespace, sizes: Candidate) -> Conditions:
+    limits = np.full(sizes.stages, NO_LIMIT)
+    if arguments.memory is not None:
+        limits = read_each(arguments.memory, "--memory", sizes.stages, "stages")
+    time_scale = read_scale(arguments.time_scale, "--time-scale", sizes.micro_batches)
+    activation_scale = read_scale(arguments.activation_scale, "--activation-scale", sizes.micro_batches)
+    return Conditions(limits, time_scale, activation_scale)
+
+
+def simulating(
+    arguments: argparse.Namespace, stages: int, conditions: Conditions
+) -> Callable[[pipeline.Schedule], Result]:
+    shares: dict[str, NDArray[np.float64]] = {"forward": np.ones(stages), "activation": np.ones(stages)}
     for name in COSTS:
         if (values := getattr(arguments, name)) is not None:
-            if len(values) not in (1, schedules[0].stages):
-                raise LayoutError(f"--{name} has {len(values)} numbers, but there are {schedules[0].stages} stages")
-            shares[name] = read_costs(values if len(values) > 1 else values[0], f"--{name}")
+            shares[name] = read_each(values, f"--{name}", stages, "stages")
     if "weight" in shares and np.any(shares["weight"] > shares.get("backward", 2 * shares["forward"])):
         raise LayoutError("--weight exceeds --backward, of which it is a part; that is twice --forward unless given")
-    entries = []
-    for schedule in schedules:
+
+    def score(schedule: pipeline.Schedule) -> Result:
         chunks = np.tile(np.bincount(schedule.placement), (schedule.chunks, 1))
         costs = {name: share / chunks for name, share in shares.items()}
-        result = pipeline.simulate(schedule, **costs, latency=arguments.latency, blocking=arguments.blocking)
-        peak = max(result.peak_memory)
-        entries.append(Entry(result, 0.0 if limit is None or peak <= limit * (1 + 1e-12) else peak - limit, None))
-    return entries
+        for name in costs.keys() - {"parameters"}:
+            table = scaled(costs[name], conditions.activation_scale if name == "activation" else conditions.time_scale)
+            costs[name] = table if len(table) > 1 else table[0]
+        simulation = pipeline.simulate(schedule, **costs, latency=arguments.latency, blocking=arguments.blocking)
+        fits = np.all(simulation.peak_memory <= conditions.limits * (1 + 1e-12))
+        return Result(simulation, 0.0 if fits else float(max(simulation.peak_memory - conditions.limits)), None)
+
+    return score
 
 
-def balanced(schedules: list[pipeline.Schedule], arguments: argparse.Namespace, limit: float | None) -> list[Entry]:
+def balancing(
+    arguments: argparse.Namespace, candidates: list[Candidate], conditions: Conditions
+) -> tuple[list[Candidate], Callable[[pipeline.Schedule], Result]]:
+    """The candidates that the model has layers enough for, and the way to score one."""
     from layoutmath.cli.model_file import read_model
 
     for name in COSTS:
         if getattr(arguments, name) is not None:
             raise LayoutError(f"--{name} and --model both give costs; put it in the model's file")
     model = read_model(arguments.model)
-    results = [
-        model.split(schedule, limit, arguments.latency, arguments.blocking)
-        for schedule in (schedules if arguments.schedules else model.possible(schedules))
-    ]
-    return [Entry(result.simulation, result.shortfall, result) for result in results]
+    recipes = [candidate for candidate in candidates if isinstance(candidate, Recipe)]
+    if arguments.schedules:
+        for recipe in recipes:
+            model.check_pieces(recipe.name, recipe.stages * recipe.chunks)
+    else:
+        candidates = list(model.possible(recipes))
 
+    def score(schedule: pipeline.Schedule) -> Result:
+        balance = model.split(schedule, conditions, arguments.latency, arguments.blocking)
+        return Result(balance.simulation, balance.shortfall, balance)
 
-def lack(entry: Entry) -> str:
-    return f"stage {np.argmax(entry.simulation.peak_memory)} lacks {entry.shortfall:g}" if entry.shortfall else ""
-
-
-def as_text(entries: list[Entry]) -> str:
-    rows = [["schedule", "chunks", "step", "idle", *pipeline.IdleParts._fields, "memory", ""]]
-    for entry in entries:
-        result = entry.simulation
-        shares = [f"{round(share, 3) + 0:.1%}" for share in (result.idle, *result.idle_parts)]
-        sizes = [str(result.schedule.chunks), f"{result.end_time:g}"]
-        rows.append([result.schedule.name, *sizes, *shares, f"{max(result.peak_memory):g}", lack(entry)])
-    text = table(rows, right=range(1, len(rows[0]) - 1))
-    return f"{text}\n\n{split_as_text(entries[0].balance)}" if entries[0].balance else text
-
-
-def split_as_text(balance: pipeline.Balance) -> str:
-    def describe(layers: range) -> str:
-        span = "none" if not layers else f"{layers[0]}" if len(layers) == 1 else f"{layers[0]}-{layers[-1]}"
-        chosen = Counter(balance.recompute[i] for i in layers)
-        options = [f"{count} {name}" for name, count in chosen.items() if name is not None]
-        return f"{span} ({', '.join(options)})" if options else span
-
-    rows = [["stage", "memory", *(f"chunk {chunk}" for chunk in range(len(balance.layers)))]]
-    for stage, peak in enumerate(balance.simulation.peak_memory):
-        rows.append([str(stage), f"{peak:g}", *(describe(row[stage]) for row in balance.layers)])
-    quality = "the best possible" if balance.optimal else "the best found"
-    return f"Layers (and recompute) for the first row, {quality}:\n{table(rows, right=(0, 1))}"
-
-
-def as_json(entry: Entry) -> dict[str, Any]:
-    result, balance = entry.simulation, entry.balance
-    data = {name: getattr(result.schedule, name) for name in ("name", "stages", "micro_batches", "chunks", "slices")}
-    data |= {"end_time": result.end_time, "idle": result.idle, "idle_parts": result.idle_parts._asdict()}
-    data |= {"peak_memory": result.peak_memory, "shortfall": entry.shortfall}
-    if balance:
-        data["layers"] = [[[layers.start, layers.stop] for layers in row] for row in balance.layers]
-        data |= {"recompute": balance.recompute, "optimal": balance.optimal}
-    return data
+    return candidates, score

@@ -3,14 +3,6 @@
 A layout is written as Python prints it, or in short as MESH:DIMS. In DIMS, _ leaves a dim whole, + joins one cut to
 the next, and options are those of Layout and Cut. A second layout may leave out "MESH:" to use the first one's mesh,
 but has its own options.
-
-  layoutmath show 8x6 dp=2,tp=2:tp,_
-  layoutmath show 10x6 dp=2,tp=2:tp+dp,uneven=ceil
-  layoutmath show 12x12 'r=2,c=2:r(cyclic=2),c(cyclic=3)' --picture cyclic.png
-  layoutmath show 8x6 tp=4:tp _,tp,uneven=balanced
-  layoutmath show 7x9x5 p=2,q=2:p,q,_,uneven=balanced p,_,q,uneven=balanced
-  layoutmath show 12 tp=2:tp 'tp=3,ranks=range(2,5):tp'
-  layoutmath show 8x6 "Layout(Mesh({'tp': 4}), ('tp',))"
 """
 
 import argparse
@@ -23,6 +15,16 @@ import layoutmath as lm
 from layoutmath.cli.grids import layout_grids, shard_shapes, to_text, traffic_grid
 from layoutmath.cli.notation import parse_layout
 from layoutmath.cli.text import printable
+
+EXAMPLES = """
+layoutmath show 8x6 dp=2,tp=2:tp,_
+layoutmath show 10x6 dp=2,tp=2:tp+dp,uneven=ceil
+layoutmath show 12x12 'r=2,c=2:r(cyclic=2),c(cyclic=3)' --picture cyclic.png
+layoutmath show 8x6 tp=4:tp _,tp,uneven=balanced
+layoutmath show 7x9x5 p=2,q=2:p,q,_,uneven=balanced p,_,q,uneven=balanced
+layoutmath show 12 tp=2:tp 'tp=3,ranks=range(2,5):tp'
+layoutmath show 8x6 "Layout(Mesh({'tp': 4}), ('tp',))"
+"""
 
 
 def integers(text: str) -> tuple[int, ...]:

@@ -1,14 +1,15 @@
-"""List the least source ranks whose files one target rank needs.
-
-layoutmath sources --from a.json --to b.json --rank 1        two MindSpore strategies tell that alone
-layoutmath sources SRC --from a.toml --to b.toml --rank 1    rule files need the shapes, from the headers of SRC
-layoutmath sources layoutmath.json --to tp=4 --rank 1        of our own output, the manifest is enough
-"""
+"""List the least source ranks whose files one target rank needs."""
 
 import argparse
 
 from layoutmath import checkpoint
 from layoutmath.cli.checkpoints import LAYOUTS, add_source
+
+EXAMPLES = """
+layoutmath sources --from a.json --to b.json --rank 1        two MindSpore strategies tell that alone
+layoutmath sources SRC --from a.toml --to b.toml --rank 1    rule files need the shapes, from the headers of SRC
+layoutmath sources layoutmath.json --to tp=4 --rank 1        of our own output, the manifest is enough
+"""
 
 
 def add_arguments(parser: argparse.ArgumentParser) -> None:

@@ -9,6 +9,12 @@ import argparse
 from layoutmath import checkpoint
 from layoutmath.cli.checkpoints import add_resources, add_source, counted, in_units
 
+EXAMPLES = """
+layoutmath verify SPLIT                           its checksums hold, and its replicas agree
+layoutmath verify MODEL SPLIT                     the two hold the same tensors
+layoutmath verify MODEL RANKS --to strategy.json  where OTHER does not record its layouts
+"""
+
 
 def add_arguments(parser: argparse.ArgumentParser) -> None:
     add_source(parser)

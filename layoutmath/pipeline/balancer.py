@@ -5,16 +5,17 @@ from dataclasses import dataclass
 from itertools import pairwise
 
 import numpy as np
+from numpy.typing import ArrayLike
 
-from layoutmath.core.checks import as_int
 from layoutmath.errors import LayoutError
-from layoutmath.pipeline.costs import read_cost
+from layoutmath.pipeline.clock import Clock
+from layoutmath.pipeline.costs import read_each, read_scale, scaled
 from layoutmath.pipeline.layers import Layer
-from layoutmath.pipeline.orders import FIXED_CHUNKS, NAMES
-from layoutmath.pipeline.problem import Problem
-from layoutmath.pipeline.schedules import Schedule, require_schedule, schedule
-from layoutmath.pipeline.search import Search
-from layoutmath.pipeline.simulator import Simulation, make_clock, simulate
+from layoutmath.pipeline.orders import Recipe
+from layoutmath.pipeline.schedules import Schedule, from_recipe, read_flag, read_recipes, require_schedule
+from layoutmath.pipeline.simulator import Costs, Simulation, make_clock, simulate_pieces
+from layoutmath.pipeline.splitting.problem import Conditions, Problem
+from layoutmath.pipeline.splitting.search import Search
 
 MAX_LAYERS = 1024
 NO_LIMIT = 1e100
@@ -26,11 +27,7 @@ PROOF_EFFORT = 60_000_000
 
 @dataclass(frozen=True)
 class Balance:
-    """A split of a model. `layers[chunk][stage]` is a range of indices into the model's layers.
-
-    `recompute` has each layer's chosen option, or None. `simulation` is the split's score, and has its schedule.
-    `optimal` says whether the search proved that no split is better. `shortfall` is the memory that the fullest stage
-    lacks: 0, except among the results of `compare`.
+    """A split of a model, from `balance` or `compare`.
 
     >>> from layoutmath import pipeline
     >>> s = pipeline.schedule("1f1b", stages=2, micro_batches=8)
@@ -40,10 +37,15 @@ class Balance:
     """
 
     layers: tuple[tuple[range, ...], ...]
+    """`layers[chunk][stage]` is a range of indices into the model's layers."""
     recompute: tuple[str | None, ...]
+    """Each layer's chosen option, or None."""
     simulation: Simulation
+    """The split's score, which also has its schedule."""
     optimal: bool
+    """Whether the search proved that no split is better."""
     shortfall: float
+    """The most memory that any stage lacks: 0, except among the results of `compare`."""
 
 
 def balance(
@@ -52,14 +54,19 @@ def balance(
     *,
     head: Layer | None = None,
     tail: Layer | None = None,
-    memory: float | None = None,
-    latency: float = 0.0,
+    memory: ArrayLike | None = None,
+    latency: ArrayLike = 0.0,
     blocking: bool = False,
+    time_scale: ArrayLike = 1.0,
+    activation_scale: ArrayLike = 1.0,
 ) -> Balance:
     """Find the split and the recompute options with the shortest step that keeps every stage within `memory`.
 
     The first piece also holds the `head` (an embedding) and the last the `tail` (the output and loss); those may be all
     that they hold. Every other piece gets a layer or more. If nothing fits, the error names a stage and its shortfall.
+
+    `memory` is one limit, or one for each stage. `latency` and `blocking` are those of `simulate`. Where micro-batches
+    differ, `time_scale[micro]` multiplies every layer's times, and `activation_scale[micro]` its activation.
 
     >>> from layoutmath import pipeline
     >>> layer = pipeline.Layer(forward=1, activation=10, recompute={"full": (1, 1)})
@@ -68,13 +75,16 @@ def balance(
     (('full', None, None, None), (22.0, 20.0))
     """
     require_schedule(schedule)
-    best = Model(layers, head, tail).split(schedule, memory, latency, blocking)
+    model = LayerList(layers, head, tail)
+    conditions = read_conditions(schedule, memory, time_scale, activation_scale)
+    best = model.split(schedule, conditions, latency, blocking)
     if best.shortfall:
-        peaks = best.simulation.peak_memory
+        stage = int(np.argmax(best.simulation.peak_memory - conditions.limits))
         proof = "nothing fits" if best.optimal else "the search found nothing that fits"
         raise LayoutError(
-            f"{proof} in memory={memory:g}: in the nearest split, stage {np.argmax(peaks)} needs {max(peaks):g},"
-            f" which is {best.shortfall:g} more; add memory, stages or a leaner recompute option"
+            f"{proof} in memory={conditions.limits[stage]:g}: in the nearest split, stage {stage} needs"
+            f" {best.simulation.peak_memory[stage]:g}, which is {best.shortfall:g} more; add memory, stages or a leaner"
+            " recompute option"
         )
     return best
 
@@ -88,41 +98,45 @@ def compare(
     slices: int = 1,
     head: Layer | None = None,
     tail: Layer | None = None,
-    memory: float | None = None,
-    latency: float = 0.0,
+    memory: ArrayLike | None = None,
+    latency: ArrayLike = 0.0,
     blocking: bool = False,
+    time_scale: ArrayLike = 1.0,
+    activation_scale: ArrayLike = 1.0,
+    forward_only: bool = False,
 ) -> list[Balance]:
     """Balance a model under every schedule, and rank them: the quickest first, and those that do not fit last.
 
     `chunks` and `slices` go to the schedules that leave them open. One with more pieces than there are layers is left
-    out, as is `seqpipe` without slices.
+    out, as is `seqpipe` without slices. The other arguments are those of `schedule` and `balance`.
 
     >>> from layoutmath import pipeline
     >>> ranking = pipeline.compare([pipeline.Layer(forward=1, activation=1)] * 8, stages=2, micro_batches=4, memory=8)
     >>> [(b.simulation.schedule.name, b.simulation.end_time, b.shortfall) for b in (ranking[0], ranking[-1])]
     [('zero_bubble', 50.0, 0.0), ('gpipe', 60.0, 8.0)]
     """
-    model = Model(layers, head, tail)
-    candidates = model.possible(all_schedules(stages, micro_batches, chunks, slices))
-    return sorted((model.split(candidate, memory, latency, blocking) for candidate in candidates), key=ranking)
+    model, forward_only = LayerList(layers, head, tail), read_flag(forward_only, "forward_only")
+    recipes = model.possible(read_recipes(None, stages, micro_batches, chunks, slices))
+    conditions = read_conditions(recipes[0], memory, time_scale, activation_scale)
+    results = [model.split(from_recipe(recipe, forward_only), conditions, latency, blocking) for recipe in recipes]
+    return sorted(results, key=lambda result: ranking(result.simulation, result.shortfall))
 
 
-def ranking(result: Balance) -> tuple[float, float, float]:
-    return result.shortfall, result.simulation.end_time, max(result.simulation.peak_memory)
+def ranking(simulation: Simulation, shortfall: float) -> tuple[float, float, float]:
+    return shortfall, simulation.end_time, max(simulation.peak_memory)
 
 
-def sized(name: str, stages: int, micro_batches: int, chunks: int, slices: int) -> Schedule:
-    """A schedule with as much of `chunks` and `slices` as it leaves open."""
-    chunks, slices = FIXED_CHUNKS.get(name, chunks), slices if name == "seqpipe" else 1
-    return schedule(name, stages=stages, micro_batches=micro_batches, chunks=chunks, slices=slices)
+def read_conditions(
+    sizes: Schedule | Recipe, memory: ArrayLike | None, time_scale: ArrayLike, activation_scale: ArrayLike
+) -> Conditions:
+    return Conditions(
+        np.full(sizes.stages, NO_LIMIT) if memory is None else read_each(memory, "memory", sizes.stages, "stages"),
+        read_scale(time_scale, "time_scale", sizes.micro_batches),
+        read_scale(activation_scale, "activation_scale", sizes.micro_batches),
+    )
 
 
-def all_schedules(stages: int, micro_batches: int, chunks: int, slices: int) -> list[Schedule]:
-    names = [name for name in NAMES if name != "seqpipe" or as_int(slices, "slices", 1) > 1]
-    return [sized(name, stages, micro_batches, chunks, slices) for name in names]
-
-
-class Model:
+class LayerList:
     """The head, the layers and the tail as one checked list."""
 
     def __init__(self, layers: Sequence[Layer], head: Layer | None, tail: Layer | None) -> None:
@@ -137,28 +151,36 @@ class Model:
             if layer.recompute and name in ends:
                 raise LayoutError(f"{name} has recompute options; to have one chosen, make it one of the layers")
         self.layers = [layer for layer in (head, *layers, tail) if layer is not None]
-        self.body = range(head is not None, len(self.layers) - (tail is not None))
+        first = 0 if head is None else 1
+        self.body = range(first, first + len(layers))
 
-    def possible(self, schedules: list[Schedule]) -> list[Schedule]:
-        """Those that there are layers enough for. If none, all of them, so that `split` says why."""
-        return [schedule for schedule in schedules if len(schedule.placement) <= len(self.layers)] or schedules
+    def possible(self, recipes: list[Recipe]) -> list[Recipe]:
+        """Those that there are layers enough for. If there is none, the error is about the first."""
+        enough = [recipe for recipe in recipes if recipe.stages * recipe.chunks <= len(self.layers)]
+        if not enough:
+            self.check_pieces(recipes[0].name, recipes[0].stages * recipes[0].chunks)
+        return enough
 
-    def split(self, schedule: Schedule, memory: float | None, latency: float, blocking: bool) -> Balance:
-        pieces = len(schedule.placement)
+    def check_pieces(self, name: str, pieces: int) -> None:
         if pieces > len(self.layers):
             raise LayoutError(
-                f"{schedule.name} cuts the model into {pieces} pieces, but it has only {len(self.layers)} layers, head"
-                " and tail included; use fewer stages or chunks"
+                f"{name} cuts the model into {pieces} pieces, but it has only {len(self.layers)} layers, head and tail"
+                " included; use fewer stages or chunks"
             )
-        problem = Problem(schedule, self.layers, NO_LIMIT if memory is None else read_cost(memory, "memory"))
-        search = Search(make_clock(schedule, latency, blocking), problem, problem.first_split())
+
+    def split(self, schedule: Schedule, conditions: Conditions, latency: ArrayLike, blocking: bool) -> Balance:
+        pieces = len(schedule.placement)
+        self.check_pieces(schedule.name, pieces)
+        clock = make_clock(schedule, latency, blocking)
+        problem = Problem(schedule, self.layers, conditions)
+        search = Search(clock, problem, problem.first_split())
         for smoothing in SMOOTHING:
             search.anneal(20 * pieces * len(self.layers), ANNEALING_EFFORT, smoothing)
         optimal = search.exhaust(PROOF_EFFORT)
         bounds, choices, shortfall = search.result()
 
         names = [options[choice] for options, choice in zip(problem.names, choices, strict=True)]
-        simulation = self.score(schedule, bounds, names, latency, blocking)
+        simulation = self.score(schedule, clock, conditions, bounds, names)
         body = [min(max(bound, self.body.start), self.body.stop) - self.body.start for bound in bounds]
         ranges = [range(start, stop) for start, stop in pairwise(body)] + [range(0)]  # the last for absent chunks
         return Balance(
@@ -166,17 +188,17 @@ class Model:
             recompute=tuple(names[self.body.start : self.body.stop]),
             simulation=simulation,
             optimal=optimal or (shortfall > 0 and schedule.chunks == 1),
-            shortfall=max(simulation.peak_memory) - problem.limit if shortfall else 0.0,
+            shortfall=float(max(simulation.peak_memory - conditions.limits)) if shortfall else 0.0,
         )
 
     def score(
-        self, schedule: Schedule, bounds: list[int], names: list[str | None], latency: float, blocking: bool
+        self, schedule: Schedule, clock: Clock, conditions: Conditions, bounds: list[int], names: list[str | None]
     ) -> Simulation:
         rows = []
         for layer, name in zip(self.layers, names, strict=True):
             recompute, activation = (0.0, layer.activation) if name is None else layer.recompute[name]
             rows.append((layer.forward, layer.backward, layer.weight, recompute, activation, layer.parameters))
-        tables = np.zeros((6, schedule.chunks, schedule.stages))
-        tables[:, schedule._chunk_of, np.array(schedule.placement)] = np.add.reduceat(np.array(rows), bounds[:-1]).T
-        costs = zip(("forward", "backward", "weight", "recompute", "activation", "parameters"), tables, strict=True)
-        return simulate(schedule, **dict(costs), latency=latency, blocking=blocking)
+        *times, activations, parameters = np.add.reduceat(np.array(rows), bounds[:-1]).T
+        forwards, backwards, weights, recomputes = (scaled(time, conditions.time_scale) for time in times)
+        costs = Costs(forwards, backwards, weights, recomputes, scaled(activations, conditions.activation_scale))
+        return simulate_pieces(schedule, clock, costs, parameters)

@@ -12,19 +12,22 @@ import numpy as np
 
 from layoutmath.core.checks import as_int
 from layoutmath.errors import LayoutError
-from layoutmath.pipeline.orders import BLOCK, KINDS, MAX_BLOCKS, MAX_COUNT
-from layoutmath.pipeline.schedules import Block, Message, Schedule, spell
+from layoutmath.pipeline.orders import BLOCK, KINDS, MAX_BLOCKS, MAX_COUNT, BlockTable
+from layoutmath.pipeline.schedules import Block, Message, Schedule, read_flag, spell
 
 FAULTS_SHOWN = 8
+TRANSFERS = "RECV_F", "SEND_F", "RECV_B", "SEND_B"
 ACTION = re.compile(r"([0-9]{1,9})([FBIW]|(?:SEND|RECV)_[FB])([0-9]{1,9})(?:/([0-9]{1,9}))?")
 PAIR = re.compile(r"\(\s*([^;\s]+)\s*;\s*([^;\s]+)\s*\)\s*OVERLAP_F_B")
 # torch's actions on sharded weights. They neither wait for a block nor hold one up.
-UNRELATED = re.compile(r"[0-9]+(UNSHARD|RESHARD|REDUCE_GRAD)")
-WORD = re.compile(r"\([^()]{0,80}\)\s?\S*|\S+")
+UNRELATED = re.compile(r"[0-9]+(UNSHARD|RESHARD)")
+REDUCTION = re.compile(r"([0-9]{1,9})REDUCE_GRAD")
+# Spaces, punctuation and quotes part the words, except within a fused pair.
+WORD = re.compile(r'\([^()]{0,80}\)\s?[^\s,;|"]*|[^\s,;|"]+')
 
 
 class Action(NamedTuple):
-    """A block, or one side of a transfer."""
+    """A block, one side of a transfer, or torch's reduction of a piece's gradients."""
 
     piece: int
     kind: str
@@ -32,21 +35,34 @@ class Action(NamedTuple):
     slice: int
 
     def __str__(self) -> str:
-        return spell(*self)
+        return f"{self.piece}{self.kind}" if self.kind == "REDUCE_GRAD" else spell(*self)
+
+    def other_side(self) -> Action:
+        """The receive of a send, or the send of a receive."""
+        side, way = self.kind.split("_")
+        onwards = 1 if way == "F" else -1
+        if side == "SEND":
+            return self._replace(piece=self.piece + onwards, kind=f"RECV_{way}")
+        return self._replace(piece=self.piece - onwards, kind=f"SEND_{way}")
 
 
 # What a stage starts in one go: an action, or a fused pair.
-Step = tuple[Action, ...]
+Entry = tuple[Action, ...]
 
 
 def check(
-    orders: Sequence[str | Sequence[str | Block | Message]], *, micro_batches: int | None = None, name: str = "custom"
+    orders: Sequence[str | Sequence[str | Block | Message]],
+    *,
+    micro_batches: int | None = None,
+    name: str = "custom",
+    forward_only: bool = False,
 ) -> Schedule:
     """Make a schedule from each stage's order, or raise a `LayoutError` that says what is wrong with them.
 
     An order is a list of blocks or of their printed forms, or one string of those. `2F5` is the forward of piece 2 for
     micro-batch 5, `2F5/1` its slice 1, and `(0F3;3B1)OVERLAP_F_B` a fused pair. Sends and receives may be left out;
-    any that are given are checked as ones that do not block. Without `micro_batches`, the highest one seen is the last.
+    any that are given are checked as torch runs them: they do not block, and pair up in order. Without `micro_batches`,
+    the highest one seen is the last. With `forward_only`, the backwards may be left out too, and are not kept.
 
     >>> from layoutmath import LayoutError, pipeline
     >>> pipeline.check(["0F0 0F1 0B0 0B1", "1F0 1B0 1F1 1B1"]).micro_batches
@@ -61,15 +77,16 @@ def check(
         raise TypeError(f"orders must be a list with an order for each stage, not {type(orders).__name__}")
     if not isinstance(name, str):
         raise TypeError(f"name must be a string, not {type(name).__name__} {name!r:.80}")
-    return assemble([read_order(order, f"orders[{stage}]") for stage, order in enumerate(orders)], micro_batches, name)
+    entries = [read_order(order, f"orders[{stage}]") for stage, order in enumerate(orders)]
+    return assemble(entries, micro_batches, name, forward_only)
 
 
-def read_order(order: str | Sequence[str | Block | Message], where: str) -> list[Step]:
+def read_order(order: str | Sequence[str | Block | Message], where: str) -> list[Entry]:
     if isinstance(order, str):
         return parse(order, where)
     if not isinstance(order, list | tuple):
         raise TypeError(f"{where} must be a string or a list of blocks, not {type(order).__name__} {order!r:.80}")
-    steps: list[Step] = []
+    steps: list[Entry] = []
     entries = enumerate(order)
     for i, entry in entries:
         if not isinstance(entry, str | Block | Message):
@@ -80,11 +97,14 @@ def read_order(order: str | Sequence[str | Block | Message], where: str) -> list
     return steps
 
 
-def parse(text: str, where: str) -> list[Step]:
+def parse(text: str, where: str) -> list[Entry]:
     """The steps in a piece of text, which `where` names in an error."""
-    steps = []
+    steps: list[Entry] = []
     for word in WORD.findall(text):
         if UNRELATED.fullmatch(word.upper()):
+            continue
+        if reduction := REDUCTION.fullmatch(word.upper()):
+            steps.append((Action(int(reduction[1]), "REDUCE_GRAD", 0, 0),))
             continue
         pair = PAIR.fullmatch(word.upper())
         matches = [ACTION.fullmatch(part) for part in (pair.groups() if pair else [word.upper()])]
@@ -99,12 +119,12 @@ def parse(text: str, where: str) -> list[Step]:
     return steps
 
 
-def assemble(orders: list[list[Step]], micro_batches: int | None, name: str) -> Schedule:
-    rules = Rules(orders, micro_batches)
-    if faults := list(islice(rules.faults(), FAULTS_SHOWN + 1)):
-        raise LayoutError("; ".join(faults[:FAULTS_SHOWN]) + ("; and more" if len(faults) > FAULTS_SHOWN else ""))
+def assemble(orders: list[list[Entry]], micro_batches: int | None, name: str, forward_only: bool) -> Schedule:
+    rules = Rules(orders, micro_batches, read_flag(forward_only, "forward_only"))
+    raise_faults(rules.faults())
     if cycle := rules.deadlock():
         raise LayoutError("deadlock: " + "; ".join(cycle))
+    raise_faults(chain(rules.crossed_messages(), rules.early_reductions()))
 
     records: list[tuple[int, ...]] = []
     offsets, warmups = [0], []
@@ -112,16 +132,23 @@ def assemble(orders: list[list[Step]], micro_batches: int | None, name: str) -> 
         blocks = [(a, a is not step[-1]) for step in order for a in step if a.kind in KINDS]
         records += [(a.micro, a.piece, a.slice, KINDS.index(a.kind), fused) for a, fused in blocks]
         offsets.append(len(records))
-        warmups.append(next(i for i, (action, _) in enumerate(blocks) if action.kind != "F") - 1)
+        warmups.append(next((i - 1 for i, (action, _) in enumerate(blocks) if action.kind != "F"), len(blocks)))
     placement = tuple(rules.placement[piece] for piece in range(rules.pieces))
-    arrays = np.array(records, BLOCK), np.array(offsets, np.int64), np.array(warmups, np.int64)
-    return Schedule._trusted(name, rules.micro_batches, rules.slices, *arrays, placement)
+    arrays = np.array(records, BLOCK), np.array(offsets, np.int64)
+    table = BlockTable(*arrays, placement, rules.micro_batches, rules.slices, not rules.has_backwards)
+    checked = Schedule._trusted(name, table, np.array(warmups, np.int64))
+    return checked._without_backwards() if forward_only else checked
+
+
+def raise_faults(faults: Iterator[str]) -> None:
+    if first := list(islice(faults, FAULTS_SHOWN + 1)):
+        raise LayoutError("; ".join(first[:FAULTS_SHOWN]) + ("; and more" if len(first) > FAULTS_SHOWN else ""))
 
 
 class Rules:
     """What a set of orders must hold, and what each of its actions waits for."""
 
-    def __init__(self, orders: list[list[Step]], micro_batches: int | None) -> None:
+    def __init__(self, orders: list[list[Entry]], micro_batches: int | None, forward_only: bool) -> None:
         if not 1 <= len(orders) <= MAX_COUNT:
             raise LayoutError(f"the schedule has {len(orders)} stages, but must have from 1 to {MAX_COUNT}")
         self.orders = orders
@@ -151,7 +178,9 @@ class Rules:
                 f"the schedule has {self.slices} slices and {blocks:,} blocks; the limits are {MAX_COUNT} and"
                 f" {MAX_BLOCKS:,}"
             )
-        self.has_transfers = blocks < len(self.counts)
+        kinds = {action.kind for action in self.counts}
+        self.has_transfers = not kinds.isdisjoint(TRANSFERS)
+        self.has_backwards = not forward_only or not kinds <= {"F", "SEND_F", "RECV_F", "REDUCE_GRAD"}
 
     def faults(self) -> Iterator[str]:
         """The repeated, missing and surplus actions. Lazy, as one mistyped number can leave a billion missing."""
@@ -160,16 +189,8 @@ class Rules:
                 yield f"stage {self.placement[action.piece]} repeats {action}, {count} times in all"
         for micro in range(self.micro_batches):
             for piece, part in product(range(self.pieces), range(self.slices)):
-                present = {
-                    kind
-                    for kind in (*KINDS, "RECV_F", "SEND_F", "RECV_B", "SEND_B")
-                    if (piece, kind, micro, part) in self.counts
-                }
-                needed = {"F", "B"} if "B" in present or not present & {"I", "W"} else {"F", "I", "W"}
-                if self.crosses(piece, piece - 1):
-                    needed |= {"RECV_F", "SEND_B"}
-                if self.crosses(piece, piece + 1):
-                    needed |= {"SEND_F", "RECV_B"}
+                present = {kind for kind in (*KINDS, *TRANSFERS) if (piece, kind, micro, part) in self.counts}
+                needed = self.needed(piece, is_split="B" not in present and not present.isdisjoint("IW"))
                 for kind in sorted(needed ^ present):
                     action, stage = Action(piece, kind, micro, part), self.placement[piece]
                     if kind in needed:
@@ -178,6 +199,45 @@ class Rules:
                         yield f"stage {stage} has {action}, whose work {action._replace(kind='B')} already does"
                     else:
                         yield f"stage {stage} has {action}, but that result does not cross between stages"
+
+    def needed(self, piece: int, *, is_split: bool) -> set[str]:
+        """The kinds of action that each slice needs on a piece."""
+        kinds = {"F", "I", "W"} if is_split else {"F", "B"}
+        if self.crosses(piece, piece - 1):
+            kinds |= {"RECV_F", "SEND_B"}
+        if self.crosses(piece, piece + 1):
+            kinds |= {"SEND_F", "RECV_B"}
+        return kinds if self.has_backwards else kinds & {"F", "RECV_F", "SEND_F"}
+
+    def crossed_messages(self) -> Iterator[str]:
+        """Messages have no tags, so a stage's nth receive from another gets that one's nth send, whatever its name."""
+        sent: dict[tuple[int, int], list[Action]] = defaultdict(list)  # by sender and receiver
+        received: dict[tuple[int, int], list[Action]] = defaultdict(list)
+        for action in self.counts:  # which keeps each stage's order
+            if action.kind in TRANSFERS:
+                stage, peer = self.placement[action.piece], self.placement[action.other_side().piece]
+                (sent[stage, peer] if action.kind.startswith("SEND") else received[peer, stage]).append(action)
+        for (sender, receiver), sends in sent.items():
+            for send, receive in zip(sends, received[sender, receiver], strict=True):
+                if send.other_side() != receive:
+                    yield (
+                        f"{receive} of stage {receiver} would get what {send} of stage {sender} sends, as messages pair"
+                        f" up in order; receive {send.other_side()} first"
+                    )
+                    break
+
+    def early_reductions(self) -> Iterator[str]:
+        """torch sums and scales a piece's gradients at its REDUCE_GRAD, so it misses what comes later."""
+        reduced: set[int] = set()
+        for action in self.counts:
+            if action.kind == "REDUCE_GRAD":
+                reduced.add(action.piece)
+            elif action.kind in ("B", "W") and action.piece in reduced:
+                stage = self.placement[action.piece]
+                yield f"stage {stage} has {action} after {action.piece}REDUCE_GRAD, which misses it"
+        if reduced:
+            for piece in sorted(self.placement.keys() - reduced):
+                yield f"stage {self.placement[piece]} is missing {piece}REDUCE_GRAD, which other pieces have"
 
     def crosses(self, piece: int, neighbour: int) -> bool:
         """Whether the orders should hold sends and receives between two pieces."""

@@ -28,41 +28,50 @@ cdef enum:
 cdef class Clock:
     """Times a checked schedule, as often as asked. It holds scratch space, so each thread needs its own.
 
-    With `blocking`, the stages follow the schedule's order of events, and each transfer holds up both its sides.
+    `delays[q]` has the times of the transfers from piece q to the next and back. Given the schedule's order of
+    `events`, the stages follow it, and each transfer holds up both its sides.
     """
 
-    def __cinit__(self, schedule, double latency=0, bint blocking=False):
-        self.blocks, self.offsets = schedule._blocks, schedule._offsets
-        self.latency, self.blocking = latency, blocking
-        if blocking:
-            self.events = schedule._events
-        self.placement = np.array(schedule.placement, np.int32)
+    def __cinit__(self, table, delays=None, events=None):
+        self.blocks, self.offsets, self.forward_only = table.blocks, table.offsets, table.forward_only
+        self.blocking = events is not None
+        if self.blocking:
+            self.events = events
+        self.placement = np.array(table.placement, np.int32)
         self.stages, self.pieces = self.offsets.shape[0] - 1, self.placement.shape[0]
-        self.slices, self.units = schedule.slices, schedule.slices * schedule.micro_batches
-        route = np.concatenate([self.placement, self.placement[::-1]])
-        self.next_stage = np.roll(route, -1)
-        self.delay = np.where(route == self.next_stage, 0.0, latency)
-        self.travellers = np.empty(self.units, "f8, i4, i4")
-        self.workers = np.empty(self.stages, "f8, i4, i4")
+        self.micro_batches, self.slices = table.micro_batches, table.slices
+        self.units = self.micro_batches * self.slices
+        self.next_stage = np.roll(np.concatenate([self.placement, self.placement[::-1]]), -1)
+        if delays is None:
+            delays = np.zeros((self.pieces - 1, 2))
+        if delays.shape != (self.pieces - 1, 2):
+            raise LayoutError(f"delays must have 2 entries between each two of {self.pieces} pieces")
+        self.delay = np.concatenate([delays[:, 0], [0.0], delays[::-1, 1], [0.0]])
+        self.progress = np.empty(self.units, "f8, i4, i4")
+        self.states = np.empty(self.stages, "f8, i4, i4")
         self.awake = np.empty(self.stages, np.int32)
 
-    def end_time(self, const double[:, ::1] durations not None):
-        """The step time, from a table of durations by piece and kind."""
+    def end_time(self, const double[:, :, ::1] durations not None):
+        """The step time, from durations by micro-batch, piece and kind. One micro-batch's may stand for all."""
         return checked_run(self, durations, NULL)
 
-    def timeline(self, const double[:, ::1] durations not None):
+    def timeline(self, const double[:, :, ::1] durations not None):
         """The step time, and every block's start."""
         start = np.empty(self.blocks.shape[0])
         cdef double[::1] starts = start
         return checked_run(self, durations, &starts[0]), start
 
-    def peaks(self, const double[::1] activation not None):
-        """By stage, the most that it ever holds, when a forward keeps `activation[piece]` until its B or W."""
-        if activation.shape[0] != self.pieces:
-            raise LayoutError(f"activation has {activation.shape[0]} entries for {self.pieces} pieces")
+    def peaks(self, const double[:, ::1] activation not None):
+        """By stage, the most that it ever holds, when a forward keeps `activation[micro, piece]` until its B or W.
+
+        Without backwards, a forward keeps it only while it runs.
+        """
+        cdef Py_ssize_t stride = stride_of(self, activation.shape[0], activation.shape[1], 1)
+        cdef const double* sizes = &activation[0, 0]
         result = np.empty(self.stages)
         cdef double[::1] peaks = result
         cdef double[KIND_COUNT] change = [1, -1, 0, -1]
+        cdef const Record* record
         cdef double level, peak
         cdef int64_t i
         cdef int stage
@@ -70,12 +79,15 @@ cdef class Clock:
             for stage in range(self.stages):
                 level = peak = 0
                 for i in range(self.offsets[stage], self.offsets[stage + 1]):
-                    level += change[self.blocks[i].kind] * activation[self.blocks[i].piece]
+                    record = &self.blocks[i]
+                    level += change[record.kind] * sizes[record.micro * stride + record.piece]
                     peak = max(peak, level)
+                    if self.forward_only:
+                        level = 0
                 peaks[stage] = peak
         return result
 
-    cdef double run(self, const double* durations, double* start, int32_t* cause) noexcept nogil:
+    cdef double run(self, Table durations, double* start, int32_t* cause) noexcept nogil:
         """The step time, or infinity if it never ends.
 
         Unless NULL, `start` takes every block's start and `cause` the block whose end it waited for, or -1.
@@ -83,30 +95,30 @@ cdef class Clock:
         cdef double latest = 0
         cdef int stage
         for stage in range(self.stages):
-            self.workers[stage] = Worker(0, self.offsets[stage], -1)
+            self.states[stage] = StageState(0, self.offsets[stage], -1)
         if self.blocking:
-            self.block(durations, start)
+            self.rendezvous(durations, start)
         else:
             self.overlap(durations, start, cause)
         for stage in range(self.stages):
-            latest = max(latest, self.workers[stage].free if self.workers[stage].awaited < 0 else INFINITY)
+            latest = max(latest, self.states[stage].free if self.states[stage].awaited < 0 else INFINITY)
         return latest
 
-    cdef void overlap(self, const double* durations, double* start, int32_t* cause) noexcept nogil:
+    cdef void overlap(self, Table durations, double* start, int32_t* cause) noexcept nogil:
         cdef const Record* blocks = &self.blocks[0]
-        cdef Traveller* travellers = &self.travellers[0]
-        cdef Worker* workers = &self.workers[0]
+        cdef Progress* progress = &self.progress[0]
+        cdef StageState* states = &self.states[0]
         cdef int pieces = self.pieces, slices = self.slices, awake = self.stages
         cdef int stage, i, j, stop, unit, step, awaited, previous, ahead
         cdef double now
         for unit in range(self.units):
-            travellers[unit] = Traveller(0, 0, -1)
+            progress[unit] = Progress(0, 0, -1)
         for stage in range(self.stages):
             self.awake[stage] = stage
         while awake:
             awake -= 1
             stage = self.awake[awake]
-            i, now, awaited = workers[stage].cursor, workers[stage].free, -1
+            i, now, awaited = states[stage].cursor, states[stage].free, -1
             while i < self.offsets[stage + 1]:
                 ahead = min(i + AHEAD, self.offsets[stage + 1])
                 prefetch(blocks + ahead)
@@ -117,68 +129,83 @@ cdef class Clock:
                 previous = i - 1 if i > self.offsets[stage] else -1
                 for j in range(i, stop):
                     unit = blocks[j].micro * slices + blocks[j].slice
-                    if blocks[j].kind != WEIGHT and travellers[unit].passes != position(&blocks[j], pieces):
+                    if blocks[j].kind != WEIGHT and progress[unit].passes != position(&blocks[j], pieces):
                         awaited = unit
                 if awaited >= 0:
                     break
                 for j in range(i, stop):
                     unit = blocks[j].micro * slices + blocks[j].slice
-                    if blocks[j].kind != WEIGHT and travellers[unit].arrival > now:
-                        now, previous = travellers[unit].arrival, travellers[unit].last
+                    if blocks[j].kind != WEIGHT and progress[unit].arrival > now:
+                        now, previous = progress[unit].arrival, progress[unit].last
                 for j in range(i, stop):
                     if start:
                         start[j] = now
                     if cause:
                         cause[j], previous = previous, j
-                    now += durations[blocks[j].piece * KIND_COUNT + blocks[j].kind]
+                    now += duration(durations, &blocks[j])
                 for j in range(i, stop):
                     if blocks[j].kind == WEIGHT:
                         continue
                     unit, step = blocks[j].micro * slices + blocks[j].slice, position(&blocks[j], pieces)
-                    travellers[unit] = Traveller(now + self.delay[step], step + 1, stop - 1)
-                    if workers[self.next_stage[step]].awaited == unit:
-                        workers[self.next_stage[step]].awaited = -1
+                    progress[unit] = Progress(now + self.delay[step], step + 1, stop - 1)
+                    if states[self.next_stage[step]].awaited == unit:
+                        states[self.next_stage[step]].awaited = -1
                         self.awake[awake] = self.next_stage[step]
                         awake += 1
                 i = stop
-            workers[stage] = Worker(now, i, awaited)
+            states[stage] = StageState(now, i, awaited)
 
-    cdef void block(self, const double* durations, double* start) noexcept nogil:
+    cdef void rendezvous(self, Table durations, double* start) noexcept nogil:
         cdef const Record* record
-        cdef Worker* worker
+        cdef StageState* state
         cdef int index, receiver
         cdef Py_ssize_t i
         for i in range(self.events.shape[0]):
             index, receiver = self.events[i, 0], self.events[i, 1]
             record = &self.blocks[index]
-            worker = &self.workers[self.placement[record.piece]]
+            state = &self.states[self.placement[record.piece]]
             if receiver >= 0:
-                worker.free = max(worker.free, self.workers[receiver].free) + self.latency
-                self.workers[receiver].free = worker.free
+                state.free = max(state.free, self.states[receiver].free) + self.delay[position(record, self.pieces)]
+                self.states[receiver].free = state.free
             else:
                 if start:
-                    start[index] = worker.free
-                worker.free += durations[record.piece * KIND_COUNT + record.kind]
+                    start[index] = state.free
+                state.free += duration(durations, record)
 
-    cdef double critical_path(self, const int32_t* cause, double* counts) noexcept nogil:
+    cdef double critical_path(self, const int32_t* cause, const double* scale, double* counts) noexcept nogil:
         """Count, by piece and kind, the chain of blocks that set the last run's time. Return its time in transfers.
 
-        Transfers must have overlapped. Under any other durations, the step takes at least as long as this chain does.
+        Each block counts `scale[micro]` times. Transfers must have overlapped. Under any other durations, the step
+        takes at least as long as this chain does.
         """
         cdef int stage, latest = 0, i
         cdef double travel = 0
         for stage in range(self.stages):
-            if self.workers[stage].free > self.workers[latest].free:
+            if self.states[stage].free > self.states[latest].free:
                 latest = stage
         for i in range(self.pieces * KIND_COUNT):
             counts[i] = 0
-        i, stage = self.offsets[latest + 1] - 1, latest
+        i = self.offsets[latest + 1] - 1
         while i >= 0:
-            counts[self.blocks[i].piece * KIND_COUNT + self.blocks[i].kind] += 1
-            if self.placement[self.blocks[i].piece] != stage:
-                travel += self.latency
-            i, stage = cause[i], self.placement[self.blocks[i].piece]
+            counts[self.blocks[i].piece * KIND_COUNT + self.blocks[i].kind] += scale[self.blocks[i].micro]
+            if cause[i] >= 0:
+                travel += self.transfer_time(cause[i], i)
+            i = cause[i]
         return travel
+
+    cdef double transfer_time(self, int producer, int consumer) noexcept nogil:
+        """From the stage of one block to that of the next in a chain. Of a fused pair, either may be what was sent."""
+        cdef int receiver = self.placement[self.blocks[consumer].piece], step
+        if self.placement[self.blocks[producer].piece] == receiver:
+            return 0
+        step = position(&self.blocks[producer], self.pieces)
+        if self.next_stage[step] != receiver:
+            step = position(&self.blocks[producer - 1], self.pieces)
+        return self.delay[step]
+
+
+cdef inline double duration(Table durations, const Record* record) noexcept nogil:
+    return durations.values[record.micro * durations.stride + record.piece * KIND_COUNT + record.kind]
 
 
 cdef inline int position(const Record* record, int pieces) noexcept nogil:
@@ -186,12 +213,19 @@ cdef inline int position(const Record* record, int pieces) noexcept nogil:
     return record.piece if record.kind == FORWARD else 2 * pieces - 1 - record.piece
 
 
-cdef double checked_run(Clock clock, const double[:, ::1] durations, double* start) except -1:
+cdef Py_ssize_t stride_of(Clock clock, Py_ssize_t rows, Py_ssize_t pieces, int width) except -1:
+    if rows not in (1, clock.micro_batches) or pieces != clock.pieces:
+        raise LayoutError(f"a table of costs must have 1 or {clock.micro_batches} rows of {clock.pieces} pieces")
+    return 0 if rows == 1 else pieces * width
+
+
+cdef double checked_run(Clock clock, const double[:, :, ::1] durations, double* start) except -1:
+    cdef Py_ssize_t stride = stride_of(clock, durations.shape[0], durations.shape[1], KIND_COUNT)
     cdef double time
-    if durations.shape[0] != clock.pieces or durations.shape[1] != KIND_COUNT:
-        raise LayoutError(f"durations must have {KIND_COUNT} entries for each of {clock.pieces} pieces")
+    if durations.shape[2] != KIND_COUNT:
+        raise LayoutError(f"durations must have {KIND_COUNT} entries for each piece")
     with nogil:
-        time = clock.run(&durations[0, 0], start, NULL)
+        time = clock.run(Table(&durations[0, 0, 0], stride), start, NULL)
     if not time < INFINITY:
         raise LayoutError("the step never ends: the schedule deadlocks")
     return time

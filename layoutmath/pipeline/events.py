@@ -5,31 +5,24 @@ earliest unfinished event always has all its stages waiting at it. To lose littl
 with nominal costs, and put each transfer at the first moment when both of its stages are between blocks.
 """
 
-from __future__ import annotations
-
-from typing import TYPE_CHECKING
-
 import numpy as np
 from numpy.typing import NDArray
 
 from layoutmath.pipeline.clock import Clock
-from layoutmath.pipeline.orders import KINDS
-
-if TYPE_CHECKING:
-    from layoutmath.pipeline.schedules import Schedule
+from layoutmath.pipeline.orders import KINDS, BlockTable
 
 NOMINAL = np.array([1.0, 2.0, 1.0, 1.0])  # F, B, I and W
 
 
-def order_events(schedule: Schedule) -> NDArray[np.int32]:
+def order_events(table: BlockTable) -> NDArray[np.int32]:
     """Rows of (block, receiver): send the block's result to that stage or, for -1, run the block."""
-    blocks, placement = schedule._blocks, np.array(schedule.placement)
-    end_time, start = Clock(schedule).timeline(np.tile(NOMINAL, (len(placement), 1)))
+    blocks, placement = table.blocks, np.array(table.placement)
+    end_time, start = Clock(table).timeline(np.tile(NOMINAL, (1, len(placement), 1)))
     end = start + NOMINAL[blocks["kind"]]
     fused = np.flatnonzero(blocks["fused"])
     start[fused + 1], end[fused] = start[fused], end[fused + 1]
     stage = placement[blocks["piece"]]
-    producer, consumer = dependencies(schedule)
+    producer, consumer = dependencies(table)
     crossing = stage[producer] != stage[consumer]
     producer, consumer = producer[crossing], consumer[crossing]
 
@@ -56,14 +49,16 @@ def order_events(schedule: Schedule) -> NDArray[np.int32]:
     return events
 
 
-def dependencies(schedule: Schedule) -> tuple[NDArray[np.intp], NDArray[np.intp]]:
+def dependencies(table: BlockTable) -> tuple[NDArray[np.intp], NDArray[np.intp]]:
     """The blocks that hand a result to a neighbouring piece, and the blocks that take those results."""
-    passing = np.flatnonzero(schedule._blocks["kind"] != KINDS.index("W"))
-    blocks = schedule._blocks[passing]
-    index = np.empty((2, schedule.micro_batches, schedule.slices, len(schedule.placement)), np.intp)
+    passing = np.flatnonzero(table.blocks["kind"] != KINDS.index("W"))
+    blocks = table.blocks[passing]
+    index = np.empty((2, table.micro_batches, table.slices, len(table.placement)), np.intp)
     is_backward = (blocks["kind"] != KINDS.index("F")).astype(np.intp)
     index[is_backward, blocks["micro"], blocks["slice"], blocks["piece"]] = passing
     forward, backward = index
+    if table.forward_only:
+        return forward[..., :-1].ravel(), forward[..., 1:].ravel()
     producer = np.concatenate([forward[..., :-1], backward[..., 1:]], axis=None)
     consumer = np.concatenate([forward[..., 1:], backward[..., :-1]], axis=None)
     return producer, consumer

@@ -13,8 +13,6 @@ MAX_OPTIONS = 16
 class Layer:
     """One layer's costs for one micro-batch. The words mean what they do in `simulate`.
 
-    `recompute` names the ways to keep less: for each, the time it adds to the backward and the activation it keeps.
-
     >>> from layoutmath import pipeline
     >>> layer = pipeline.Layer(forward=3, activation=800, parameters=400, recompute={"full": (3, 50)})
     >>> layer.backward, layer.weight
@@ -23,11 +21,17 @@ class Layer:
 
     _: KW_ONLY
     forward: float
+    """The time of the forward."""
     backward: float | None = None
+    """The time of the backward; by default twice `forward`."""
     weight: float | None = None
+    """The time within `backward` for the weights' gradient; by default half."""
     activation: float = 0.0
+    """The memory that a forward keeps for its backward."""
     parameters: float = 0.0
+    """The memory that is always held."""
     recompute: Mapping[str, tuple[float, float]] = field(default_factory=dict, hash=False)
+    """The ways to keep less, by name: the time that each adds to the backward, and the activation that it keeps."""
 
     def __post_init__(self) -> None:
         costs = {name: read_cost(getattr(self, name), name) for name in ("forward", "activation", "parameters")}

@@ -3,6 +3,8 @@
 
 cimport cython
 
+from collections import namedtuple
+
 import numpy as np
 
 from layoutmath.core.checks import as_int
@@ -13,38 +15,55 @@ KINDS = "FBIW"
 NAMES = ("gpipe", "1f1b", "vpp", "vpp2", "seqpipe", "zero_bubble", "zbv", "dualpipev")
 # The schedules that serve only one number of chunks.
 FIXED_CHUNKS = {"gpipe": 1, "1f1b": 1, "zbv": 2, "dualpipev": 2}
+cdef tuple V_SHAPED = ("zbv", "dualpipev")
 MAX_BLOCKS = 100_000_000
 MAX_COUNT = 4096  # of stages, of chunks and of slices
 
+# What the compiled loops read of a schedule. `blocks` lists stage after stage, and `offsets` has where each begins.
+BlockTable = namedtuple("BlockTable", "blocks offsets placement micro_batches slices forward_only")
+# A named schedule whose sizes are checked, before anything is allocated.
+Recipe = namedtuple("Recipe", "name stages micro_batches chunks slices")
 
-def build(str name, stages, micro_batches, chunks, slices):
-    """Return the checked `micro_batches` and `slices`, then the arrays of a `Schedule` and each piece's stage."""
-    cdef bint folded = name in ("zbv", "dualpipev")
-    cdef int stage
-    cdef Writer writer
+
+def read_recipe(str name, stages, micro_batches, chunks, slices):
     if name not in NAMES:
         raise LayoutError(f"there is no schedule named {name!r:.80}; choose one of {', '.join(NAMES)}")
     stages, micro_batches = as_int(stages, "stages", 1), as_int(micro_batches, "micro_batches", 1)
     chunks = FIXED_CHUNKS.get(name, 1) if chunks is None else as_int(chunks, "chunks", 1)
     slices = as_int(slices, "slices", 1)
-    per_unit = 3 if folded or name == "zero_bubble" else 2
-    check_sizes(name, stages, micro_batches, chunks, slices, per_unit)
+    check_sizes(name, stages, micro_batches, chunks, slices)
+    return Recipe(name, stages, micro_batches, chunks, slices)
 
-    blocks = np.empty(per_unit * stages * micro_batches * chunks * slices, BLOCK)
+
+def build(recipe):
+    """The schedule's table, and the length of each stage's warm-up."""
+    name, stages, micro_batches, chunks, slices = read_recipe(*recipe)
+    cdef bint v_shaped = name in V_SHAPED
+    cdef int stage
+    blocks = np.empty(most_passes(name) * stages * micro_batches * chunks * slices, BLOCK)
     offsets, warmups = np.zeros(stages + 1, np.int64), np.empty(stages, np.int64)
-    writer = Writer(blocks, stages, micro_batches, chunks, slices)
+    cdef Writer writer = Writer(blocks, stages, micro_batches, chunks, slices)
     for stage in range(stages):
-        if folded:
-            warmups[stage] = writer.fold(stage, name == "dualpipev")
+        if v_shaped:
+            warmups[stage] = writer.v_shape(stage, name == "dualpipev")
         else:
             warmups[stage] = writer.loop(name, stage)
         offsets[stage + 1] = writer.count
-    ring = tuple(range(stages))
-    placement = ring + ring[::-1] if folded else ring * chunks
-    return micro_batches, slices, blocks[:writer.count], offsets, warmups, placement
+    return BlockTable(blocks[:writer.count], offsets, placement_of(recipe), micro_batches, slices, False), warmups
 
 
-cdef check_sizes(str name, stages, micro_batches, chunks, slices, per_unit):
+def placement_of(recipe):
+    """The stage of each piece."""
+    ring = tuple(range(recipe.stages))
+    return ring + ring[::-1] if recipe.name in V_SHAPED else ring * recipe.chunks
+
+
+cdef most_passes(str name):
+    """Of one slice through one piece: F and B, or F, I and W."""
+    return 3 if name in ("zero_bubble", "zbv", "dualpipev") else 2
+
+
+cdef check_sizes(str name, stages, micro_batches, chunks, slices):
     if chunks != FIXED_CHUNKS.get(name, chunks):
         raise LayoutError(
             f"chunks is {chunks}, but the nearest that {name} can serve is chunks={FIXED_CHUNKS[name]};"
@@ -57,13 +76,13 @@ cdef check_sizes(str name, stages, micro_batches, chunks, slices, per_unit):
     for argument, value in (("stages", stages), ("chunks", chunks), ("slices", slices)):
         if value > MAX_COUNT:
             raise LayoutError(f"{argument} is {value}, but the nearest within the limit is {argument}={MAX_COUNT}")
-    per_micro = per_unit * stages * chunks * slices
+    per_micro = most_passes(name) * stages * chunks * slices
     if per_micro * micro_batches > MAX_BLOCKS:
         nearest = MAX_BLOCKS // per_micro
         way_out = f"the nearest within it is micro_batches={nearest}" if nearest else "use fewer chunks or slices"
         raise LayoutError(
-            f"micro_batches is {micro_batches}, at {per_micro:,} blocks each, over the limit of {MAX_BLOCKS:,} blocks;"
-            f" {way_out}"
+            f"micro_batches is {micro_batches}, at {per_micro:,} blocks each for {name}, over the limit of"
+            f" {MAX_BLOCKS:,} blocks; {way_out}"
         )
 
 
@@ -86,7 +105,7 @@ cdef class Writer:
     # Looped schedules: the first `larger` groups of micro-batches have `large` members, and the rest `small`.
     cdef int larger, large, small
     cdef Cursor cursors[KIND_COUNT]
-    # Folded schedules: the next micro-batch by chunk and kind, and the oldest I block that may still lack its W.
+    # V-shaped schedules: the next micro-batch by chunk and kind, and the oldest I block that may still lack its W.
     cdef int upcoming[2][KIND_COUNT]
     cdef Py_ssize_t unweighted
 
@@ -110,7 +129,7 @@ cdef class Writer:
         cdef int warmup, i
         if name in ("seqpipe", "zero_bubble"):
             self.small, self.larger = self.micro_batches // groups, self.micro_batches % groups
-            self.large = self.small + (self.larger > 0)
+            self.large = self.small + 1 if self.larger else self.small
         else:
             self.small, self.larger = self.stages, 1
             self.large = self.micro_batches - (groups - 1) * self.stages
@@ -157,10 +176,10 @@ cdef class Writer:
             at.group_stop += self.large if at.group < self.larger else self.small
         at.micro = at.group_start
 
-    # Folded schedules: chunk 0 goes down the stages and chunk 1 comes back up, in a V. With too few micro-batches we
+    # V-shaped schedules: chunk 0 goes down the stages and chunk 1 comes back up. With too few micro-batches we
     # follow the order for enough of them and leave the absent ones out, which cannot add a wait.
 
-    cdef int fold(self, int stage, bint dual) noexcept:
+    cdef int v_shape(self, int stage, bint dual) noexcept:
         """Write a stage's order, and return the length of its warm-up."""
         cdef Py_ssize_t first = self.count, forwards = 0
         cdef int kind

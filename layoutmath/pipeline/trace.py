@@ -3,9 +3,9 @@
 import json
 import os
 from collections.abc import Iterator
-from pathlib import Path
 
 from layoutmath.errors import LayoutError
+from layoutmath.files import replacing
 from layoutmath.pipeline.costs import read_cost
 from layoutmath.pipeline.simulator import Simulation
 
@@ -27,7 +27,7 @@ def write_trace(simulation: Simulation, path: str | os.PathLike[str], *, unit: f
     nanoseconds = 1e9 * read_cost(unit, "unit")
     if not nanoseconds or simulation.end_time * nanoseconds >= 2**63:
         raise LayoutError(f"unit is {unit}, but must be above 0 and leave the step shorter than 2**63 nanoseconds")
-    with Path(path).open("w", encoding="ascii") as file:
+    with replacing(path, "w", encoding="ascii") as file:
         file.write('{"displayTimeUnit": "ms", "traceEvents": [\n')
         for stage in range(simulation.schedule.stages):
             file.write(",\n" if stage else "")

@@ -34,8 +34,13 @@ def orders(name: str, stages: int, micro_batches: int, chunks: int, slices: int)
     if slices > 1 and name != "seqpipe":
         raise LayoutError("only seqpipe has slices")
     if name in ("zbv", "dualpipev"):
-        return [_folded(name, stage, stages, micro_batches) for stage in range(stages)]
+        return [_v_shaped(name, stage, stages, micro_batches) for stage in range(stages)]
     return [_looped(name, stage, stages, micro_batches, chunks, slices) for stage in range(stages)]
+
+
+def forwards_alone(order: Sequence[Block]) -> list[Block]:
+    """A stage's order in a step without backwards."""
+    return [block._replace(fused=False) for block in order if block.kind == "F"]
 
 
 def _looped(name: str, stage: int, stages: int, micro_batches: int, chunks: int, slices: int) -> list[Block]:
@@ -56,7 +61,8 @@ def _looped(name: str, stage: int, stages: int, micro_batches: int, chunks: int,
 
     forwards, backwards = blocks("F", 1), blocks("I" if name == "zero_bubble" else "B", -1)
     depth = 2 if chunks > 1 and name in ("vpp", "seqpipe") else 1
-    warmup = depth * (stages - 1 - stage) + (chunks - 1) * sizes[0] * slices + slices - 1
+    # The last stage turns round as soon as it can, and each stage before it runs `depth` forwards further ahead.
+    warmup = forwards.index(backwards[0]._replace(kind="F")) + depth * (stages - 1 - stage)
     if name == "gpipe":
         warmup = len(forwards)
     order, forwards, owed = forwards[:warmup], forwards[warmup:], []
@@ -69,7 +75,7 @@ def _looped(name: str, stage: int, stages: int, micro_batches: int, chunks: int,
     return order + owed
 
 
-def _folded(name: str, stage: int, stages: int, micro_batches: int) -> list[Block]:
+def _v_shaped(name: str, stage: int, stages: int, micro_batches: int) -> list[Block]:
     """Spelt as words: a kind, then `a` or `b` for the chunk, then `+` if fused. `W?` serves the oldest I."""
     s, u = stage, stages - 1 - stage
     if name == "zbv":
@@ -112,9 +118,14 @@ def _needs(block: Block, pieces: int, slices: int) -> list[tuple[str, int, int, 
 
 
 def timeline(
-    steps: Sequence[Sequence[Block | Transfer]], duration: Callable[[Block], float], latency: float
+    steps: Sequence[Sequence[Block | Transfer]],
+    duration: Callable[[Block], float],
+    latency: Callable[[int, int], float],
 ) -> list[list[tuple[float, float]]]:
-    """Each stage's (start, end) for each of its blocks. If the steps have transfers, those hold up both stages."""
+    """Each stage's (start, end) for each of its blocks. If the steps have transfers, those hold up both stages.
+
+    `latency` takes the sending and the receiving stage.
+    """
     stage_of = {step.piece: stage for stage, row in enumerate(steps) for step in row if isinstance(step, Block)}
     slices = max(step.slice for row in steps for step in row) + 1
     blocking = any(isinstance(step, Transfer) for row in steps for step in row)
@@ -128,7 +139,9 @@ def timeline(
             both = [other for other, row in enumerate(left) if row and isinstance(row[0], Transfer) and row[0] == step]
             if len(both) < 2 or step not in known[stage_of[step.piece]]:
                 return False
-            end = max(now[other] for other in both) + latency
+            sender = stage_of[step.piece]
+            (receiver,) = set(both) - {sender}
+            end = max(now[sender], now[receiver]) + latency(sender, receiver)
             for other in both:
                 now[other] = end
                 known[other].setdefault(left[other].pop(0), end)  # type: ignore[arg-type]
@@ -143,7 +156,7 @@ def timeline(
             now[stage] += duration(block)
         for block, other in product(group, [stage] if blocking else range(len(steps))):
             result = block.kind.replace("I", "B"), block.micro, block.piece, block.slice
-            known[other][result] = now[stage] + (latency if other != stage else 0)
+            known[other][result] = now[stage] + (latency(stage, other) if other != stage else 0)
         del left[stage][: len(group)]
         return True
 
@@ -153,14 +166,16 @@ def timeline(
     return times
 
 
-def peak_memory(order: Sequence[Block], activation: Mapping[int, float], parameters: Mapping[int, float]) -> float:
-    """The most that a stage holds, from the sizes by piece."""
-    held: set[tuple[int, int, int]] = set()
+def peak_memory(order: Sequence[Block], activation: Callable[[Block], float], parameters: Mapping[int, float]) -> float:
+    """The most that a stage holds, from what each forward keeps and each piece's parameters."""
+    forward_only = all(block.kind == "F" for block in order)
+    held: dict[tuple[int, int, int], float] = {}
     peak = 0.0
     for block in order:
+        key = block.piece, block.micro, block.slice
         if block.kind == "F":
-            held.add((block.piece, block.micro, block.slice))
-        elif block.kind != "I":
-            held.remove((block.piece, block.micro, block.slice))
-        peak = max(peak, sum(activation[piece] for piece, _, _ in held))
+            held[key] = activation(block)
+        peak = max(peak, sum(held.values()))
+        if forward_only or block.kind in ("B", "W"):
+            del held[key]
     return peak + sum(parameters[piece] for piece in {block.piece for block in order})

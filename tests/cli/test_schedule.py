@@ -47,6 +47,38 @@ def test_chunks_divide_each_stages_costs(capsys):
     assert (rows["zbv"]["end_time"], rows["zbv"]["peak_memory"]) == (zbv.end_time, list(zbv.peak_memory))
 
 
+def test_links_stages_and_micro_batches_may_differ(capsys):
+    sizes = ["--stages", "3", "--micro-batches", "2", "--forward-only"]
+    costs = ["--latency", "1,10", "--time-scale", "1,3", "--activation-scale", "5,1", "--memory", "9,4,9"]
+    assert main(["schedule", "gpipe", *sizes, *costs, "--json"]) == 1
+    output = capsys.readouterr()
+    (row,) = json.loads(output.out)
+    assert (row["end_time"], row["peak_memory"]) == (1 + 3 * 3 + 11, [5, 5, 5])
+    assert "--memory 9,4,9; under the nearest, stage 1 lacks 1" in output.err
+
+
+@pytest.mark.parametrize(
+    ("words", "message"),
+    [
+        (["--stages", "4096", "--micro-batches", "4096"], "over the limit"),
+        (["--stages", "64", "--micro-batches", "4096", "--picture", "step.png"], "blocks"),
+        ([*SIZES, "--picture", "step.jpg"], "must end in"),
+        ([*SIZES, "--csv", "absent/best.csv"], "there is no folder absent"),
+        ([*SIZES, "--csv", "best", "--trace", "./best"], "two outputs"),
+        ([*SIZES, "--trace", "."], "is a folder"),
+        ([*SIZES, "--model", "absent.json"], "absent.json"),
+        ([*SIZES, "--time-scale", "1,2"], "--time-scale has 2 numbers, but there are 4 micro-batches"),
+        (["--stages", "3", "--micro-batches", "4", "--latency", "1,2"], "--latency has no number for the link"),
+    ],
+)
+def test_refusals_come_before_any_schedule_is_built(capsys, monkeypatch, words, message):
+    if "--picture" in words:
+        pytest.importorskip("matplotlib")
+    monkeypatch.setattr("layoutmath.cli.schedule.from_recipe", None)
+    assert main(["schedule", *words]) == 1
+    assert message in capsys.readouterr().err
+
+
 def test_files_out_and_in(capsys):
     assert main(["schedule", "gpipe", "zbv", *SIZES, "--csv", "best.csv", "--trace", "best.json"]) == 0
     assert pipeline.read_csv("best.csv") == pipeline.schedule("zbv", stages=2, micro_batches=4)

@@ -7,11 +7,13 @@ from hypothesis import strategies as st
 
 from layoutmath import LayoutError, pipeline
 from layoutmath.pipeline import Layer, balancer
-from layoutmath.pipeline.problem import Problem, peak_candidates
-from tests.pipeline.cases import NAMES, build, schedules, tables
+from layoutmath.pipeline.splitting.problem import Problem, peak_candidates
+from tests.pipeline.cases import NAMES, build, tables, with_or_without_backwards
+
+SCALES = "time_scale", "activation_scale"
 
 
-def score(schedule, pieces, **transfers):
+def score(schedule, pieces, time_scale=1, activation_scale=1, **transfers):
     """Simulate a list of (layer, option) for each piece."""
     names = ("forward", "backward", "weight", "parameters", "recompute", "activation")
     costs = np.zeros((len(names), schedule.chunks, schedule.stages))
@@ -21,15 +23,18 @@ def score(schedule, pieces, **transfers):
             costs[:, schedule.placement[:piece].count(stage), stage] += row + layer.recompute.get(
                 option, (0, layer.activation)
             )
-    return pipeline.simulate(schedule, **dict(zip(names, costs, strict=True)), **transfers)
+    tables = dict(zip(names, costs, strict=True))
+    for name in ("forward", "backward", "weight", "recompute", "activation"):
+        tables[name] = np.multiply.outer(activation_scale if name == "activation" else time_scale, tables[name])
+    return pipeline.simulate(schedule, **tables, **transfers)
 
 
 def every_split(schedule, layers, **transfers):
     for cuts in combinations(range(1, len(layers)), len(schedule.placement) - 1):
-        for options in product(*([None, *layer.recompute] for layer in layers)):
+        for options in product(*([None] if schedule.forward_only else [None, *layer.recompute] for layer in layers)):
             chosen = list(zip(layers, options, strict=True))
             result = score(schedule, [chosen[a:b] for a, b in pairwise([0, *cuts, len(layers)])], **transfers)
-            yield result.end_time, max(result.peak_memory)
+            yield result.end_time, np.array(result.peak_memory)
 
 
 def random_layer(rng, options):
@@ -41,7 +46,10 @@ def random_layer(rng, options):
 
 @pytest.mark.parametrize("smoothing", [balancer.SMOOTHING, ()], ids=["annealed", "by the proof alone"])
 @settings(max_examples=settings.default.max_examples // 4)
-@given(schedules(2, 5, 2, 2) | schedules(4, 6, 1, 2).filter(lambda s: s.chunks == 1), st.integers(0, 2**32))
+@given(
+    with_or_without_backwards(2, 5, 2, 2) | with_or_without_backwards(4, 6, 1, 2).filter(lambda s: s.chunks == 1),
+    st.integers(0, 2**32),
+)
 @example(build("vpp", 2, 4, 2), 0)  # the first split that fits is the best, and comes after some that do not
 def test_equals_brute_force(monkeypatch, smoothing, schedule, seed):
     monkeypatch.setattr(balancer, "SMOOTHING", smoothing)
@@ -50,12 +58,17 @@ def test_equals_brute_force(monkeypatch, smoothing, schedule, seed):
     head, tail = random_layer(rng, 0), random_layer(rng, 0)
     layers = [kinds[i] for i in rng.integers(len(kinds), size=4)]
     transfers = {"latency": rng.choice([0, 0.7]), "blocking": rng.random() < 0.3}
-    splits = list(every_split(schedule, [head, *layers, tail], **transfers))
+    if rng.random() < 0.5:
+        transfers["latency"] = rng.uniform(0, 4, (schedule.stages, schedule.stages))
+    transfers |= {name: rng.uniform(0.2, 3, schedule.micro_batches) for name in SCALES if rng.random() < 0.5}
+    spare = rng.uniform(0, 3, schedule.stages) if rng.random() < 0.5 else 0  # what each stage has beyond the others
+    splits = [(time, max(peaks - spare)) for time, peaks in every_split(schedule, [head, *layers, tail], **transfers)]
     least, of_the_quickest = min(peak for _, peak in splits), min(splits)[1]
 
-    for memory in (least, rng.uniform(least, of_the_quickest), None):
+    for common in (least, rng.uniform(least, of_the_quickest), None):
+        memory = None if common is None else common + spare
         best = pipeline.balance(schedule, layers, head=head, tail=tail, memory=memory, **transfers)
-        limit = np.inf if memory is None else memory * (1 + 1e-12)
+        limit = np.inf if common is None else common + 1e-11
         assert best.optimal
         assert best.simulation.end_time == pytest.approx(min(time for time, peak in splits if peak <= limit))
         # The answer, read as a user would read it, has the score that it claims.
@@ -65,26 +78,29 @@ def test_equals_brute_force(monkeypatch, smoothing, schedule, seed):
         pieces[-1].append((tail, None))
         again = score(schedule, pieces, **transfers)
         assert again.end_time == pytest.approx(best.simulation.end_time)
-        assert max(again.peak_memory) <= limit
-    with pytest.raises(LayoutError, match=rf"^nothing fits .* stage \d needs {least:g}, which is 0.25 more"):
-        pipeline.balance(schedule, layers, head=head, tail=tail, memory=least - 0.25, **transfers)
+        assert max(np.subtract(again.peak_memory, spare)) <= limit
+    with pytest.raises(LayoutError, match=r"^nothing fits .* stage \d needs .*, which is 0.25 more"):
+        pipeline.balance(schedule, layers, head=head, tail=tail, memory=least - 0.25 + spare, **transfers)
 
 
 @given(st.sampled_from(["gpipe", "1f1b"]), st.integers(1, 4), st.integers(1, 5), st.integers(0, 2**32))
 def test_with_one_chunk_the_first_split_fits_if_any_does(name, stages, micro_batches, seed):
     rng, schedule = np.random.default_rng(seed), build(name, stages, micro_batches)
     layers = [random_layer(rng, 0) for _ in range(6)]
-    least = min(peak for _, peak in every_split(schedule, layers))
-    bounds = Problem(schedule, layers, least * rng.choice([0.5, 1])).first_split()
+    least = min(max(peaks) for _, peaks in every_split(schedule, layers))
+    conditions = balancer.read_conditions(schedule, least * rng.choice([0.5, 1]), 1, 1)
+    bounds = Problem(schedule, layers, conditions).first_split()
     pieces = [[(layer, None) for layer in layers[start:stop]] for start, stop in pairwise(bounds)]
     assert max(score(schedule, pieces).peak_memory) == pytest.approx(least)
 
 
-@given(schedules(), st.integers(0, 2**32))
-def test_the_moments_that_the_search_watches_hold_the_peak(schedule, seed):
-    activation = tables(schedule, np.random.default_rng(seed))
-    peaks = [(peak_candidates(schedule, s) @ activation[:, s]).max() / schedule.slices for s in range(schedule.stages)]
-    assert peaks == pytest.approx(pipeline.simulate(schedule, activation=activation).peak_memory)
+@given(with_or_without_backwards(), st.integers(0, 2**32), st.booleans())
+def test_the_moments_that_the_search_watches_hold_the_peak(schedule, seed, varied):
+    rng = np.random.default_rng(seed)
+    activation, scale = tables(schedule, rng), rng.uniform(1, 5 if varied else 1, schedule.micro_batches)
+    peaks = [(peak_candidates(schedule, s, scale) @ activation[:, s]).max() for s in range(schedule.stages)]
+    result = pipeline.simulate(schedule, activation=np.multiply.outer(scale, activation))
+    assert np.divide(peaks, schedule.slices) == pytest.approx(result.peak_memory)
 
 
 BLOCK = Layer(forward=30, activation=800, parameters=900, recompute={"selective": (2.4, 560), "full": (30, 50)})
@@ -107,6 +123,17 @@ def test_the_fullest_stage_is_named():
         LayoutError, match="nothing fits in memory=3500: in the nearest split, stage 0 needs 4000, which is 500 more"
     ):
         pipeline.balance(build("1f1b", 4, 8), [BLOCK] * 6, head=ENDS["head"], memory=3500)
+
+
+def test_the_stage_that_lacks_the_most_is_named_and_not_the_fullest():
+    with pytest.raises(LayoutError, match="memory=2: in the nearest split, stage 1 needs 5, which is 3 more"):
+        pipeline.balance(build("1f1b", 2, 4), [Layer(forward=1, parameters=5)] * 6, memory=[100, 2])
+
+
+def test_compare_refuses_a_size_before_it_builds_any_schedule(monkeypatch):
+    monkeypatch.setattr(balancer, "from_recipe", None)
+    with pytest.raises(LayoutError, match="for zero_bubble, over the limit"):
+        pipeline.compare([BLOCK] * 64, stages=32, micro_batches=600_000)
 
 
 def test_compare_ranks_every_schedule():
@@ -136,6 +163,8 @@ def test_layers_that_cost_nothing():
         (lambda: pipeline.balance(build("vpp", 2, 2), [BLOCK] * 4, memory=-1), LayoutError, "memory is -1"),
         (lambda: pipeline.balance(build("vpp", 2, 2), [BLOCK] * 4, tail=BLOCK), LayoutError, "tail has recompute"),
         (lambda: pipeline.balance(build("vpp", 2, 2), [BLOCK, 1.0]), TypeError, r"layers\[1\]"),
+        (lambda: pipeline.balance(build("1f1b", 2, 2), [BLOCK] * 4, memory=[1] * 3), LayoutError, "there are 2 stages"),
+        (lambda: pipeline.balance(build("1f1b", 2, 2), [BLOCK] * 4, time_scale=[1, 0]), LayoutError, "micro-batch 1"),
         (lambda: pipeline.balance("vpp", [BLOCK]), TypeError, "schedule"),
         (lambda: pipeline.compare([BLOCK], stages=2, micro_batches=2), LayoutError, "only 1 layers"),
     ],

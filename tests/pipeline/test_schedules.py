@@ -10,7 +10,7 @@ from hypothesis import strategies as st
 
 from layoutmath import LayoutError, pipeline
 from layoutmath.reference import pipeline as reference
-from tests.pipeline.cases import NAMES, build, plain_orders, schedules
+from tests.pipeline.cases import NAMES, build, plain_orders, schedules, with_or_without_backwards
 
 
 def text(schedule, stage):
@@ -34,6 +34,8 @@ def test_orders_and_refusals_equal_the_reference(name, stages, micro_batches, ch
             pipeline.schedule(name, **sizes)
     else:
         assert plain_orders(pipeline.schedule(name, **sizes)) == expected
+        evaluation = pipeline.schedule(name, **sizes, forward_only=True)
+        assert plain_orders(evaluation) == [reference.forwards_alone(order) for order in expected]
 
 
 @pytest.mark.parametrize("name", NAMES)
@@ -48,10 +50,10 @@ def test_the_checker_accepts_every_built_schedule(schedule):
     assert pipeline.check([schedule.order(stage) for stage in range(schedule.stages)]) == schedule
 
 
-@given(schedules())
+@given(with_or_without_backwards())
 def test_neighbours_list_their_messages_in_the_same_order(schedule):
     steps = [schedule.steps(stage) for stage in range(schedule.stages)]
-    assert pipeline.check(steps) == schedule
+    assert pipeline.check(steps, forward_only=schedule.forward_only) == schedule
 
     def between(stage, peer):
         return [step for step in steps[stage] if isinstance(step, pipeline.Message) and step.peer == peer]
@@ -60,6 +62,43 @@ def test_neighbours_list_their_messages_in_the_same_order(schedule):
         for mine, theirs in zip(between(stage, peer), between(peer, stage), strict=True):
             assert {mine.kind, theirs.kind} == {"send", "recv"}
             assert (mine.micro, mine.slice, mine.gradient) == (theirs.micro, theirs.slice, theirs.gradient)
+
+
+@pytest.mark.parametrize(
+    ("name", "micro_batches", "beginnings"),
+    [
+        (
+            "vpp",
+            6,
+            [
+                "0F0 0F1 0F2 3F0 3F1 3F2 0F3 0F4 3B0 0F5 3B1 3F3 3B2 3F4",
+                "1F0 1F1 1F2 4F0 4F1 4F2 4B0 1F3 4B1 1F4 4B2 1F5 1B0 4F3",
+                "2F0 2F1 2F2 5F0 5B0 5F1 5B1 5F2 5B2 2F3 2B0 2F4 2B1 2F5",
+            ],
+        ),
+        (
+            "vpp",
+            4,
+            [
+                "0F0 0F1 0F2 0F3 3F0 3F1 3F2 3F3 3B0 3B1 3B2 3B3 0B0 0B1",
+                "1F0 1F1 1F2 1F3 4F0 4F1 4F2 4B0 4F3 4B1 4B2 4B3 1B0 1B1",
+                "2F0 2F1 2F2 2F3 5F0 5B0 5F1 5B1 5F2 5B2 5F3 5B3 2B0 2B1",
+            ],
+        ),
+        (
+            "zero_bubble",
+            4,
+            [
+                "0F0 0F1 0F2 0F3 3F0 3F1 3F2 3I0 3W0 3F3 3I1 3W1 3I2 3W2",
+                "1F0 1F1 1F2 1F3 4F0 4F1 4I0 4F2 4I1 4W0 4F3 4I2 4W1 4I3",
+                "2F0 2F1 2F2 2F3 5F0 5I0 5F1 5I1 5F2 5I2 5W0 5F3 5I3 5W1",
+            ],
+        ),
+    ],
+)
+def test_warm_ups_are_those_that_torch_2_13_gave(name, micro_batches, beginnings):
+    schedule = build(name, 3, micro_batches)
+    assert [" ".join(map(str, schedule.order(stage)[:14])) for stage in range(3)] == beginnings
 
 
 def test_known_orders():

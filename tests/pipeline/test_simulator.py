@@ -7,11 +7,11 @@ from hypothesis import strategies as st
 
 from layoutmath import LayoutError, pipeline
 from layoutmath.reference import pipeline as reference
-from tests.pipeline.cases import NAMES, build, by_piece, plain_orders, schedules, tables
+from tests.pipeline.cases import NAMES, build, by_block, by_piece, plain_orders, tables, with_or_without_backwards
 
 
 @pytest.mark.parametrize("blocking", [False, True])
-@given(schedules(), st.integers(0, 2**32), st.sampled_from([0, 0.25, 3]))
+@given(with_or_without_backwards(), st.integers(0, 2**32), st.sampled_from([0, 0.25, 3, None]))
 def test_times_and_memory_equal_the_reference(blocking, schedule, seed, latency):
     check_against_the_reference(blocking, schedule, seed, latency)
 
@@ -20,27 +20,39 @@ def test_times_and_memory_equal_the_reference(blocking, schedule, seed, latency)
 def test_so_do_those_of_every_schedule_in_its_steady_state(name):
     """Small sizes never get there, and only there does the second block of a fused pair wait longer than the first."""
     for seed in range(6):
-        check_against_the_reference(False, build(name, 3, 8), seed, latency=seed % 3)
+        check_against_the_reference(False, build(name, 3, 8), seed, latency=[0, 2, None][seed % 3])
 
 
 def check_against_the_reference(blocking, schedule, seed, latency):
-    """With `blocking`, the reference makes every transfer a true rendezvous, and would raise on a deadlock."""
+    """With `blocking`, the reference makes every transfer a true rendezvous, and would raise on a deadlock.
+
+    A `latency` of None stands for one that differs by link and direction.
+    """
     rng = np.random.default_rng(seed)
     costs = {name: tables(schedule, rng) for name in ("forward", "weight", "recompute", "activation", "parameters")}
+    for name in ("forward", "weight", "recompute", "activation"):
+        if rng.random() < 0.4:
+            costs[name] = np.array([tables(schedule, rng) for _ in range(schedule.micro_batches)])
     costs["backward"] = costs["weight"] + tables(schedule, rng)
+    if latency is None:
+        latency = rng.integers(0, 9, (schedule.stages, schedule.stages)) / 2
+    links = np.broadcast_to(latency, (schedule.stages, schedule.stages))
     result = pipeline.simulate(schedule, **costs, latency=latency, blocking=blocking)
 
     whole = costs["backward"] + costs["recompute"]
     kinds = {"F": costs["forward"], "B": whole, "I": whole - costs["weight"], "W": costs["weight"]}
-    lengths = {kind: by_piece(schedule, table / schedule.slices) for kind, table in kinds.items()}
+    lengths = {kind: by_block(schedule, table / schedule.slices) for kind, table in kinds.items()}
     steps = plain_orders(schedule, transfers=blocking)
-    expected = reference.timeline(steps, lambda block: lengths[block.kind][block.piece], latency)
+    expected = reference.timeline(steps, lambda block: lengths[block.kind](block), lambda *stages: links[stages])
     assert result.end_time == pytest.approx(max(times[-1][1] for times in expected))
-    sizes = by_piece(schedule, costs["activation"] / schedule.slices), by_piece(schedule, costs["parameters"])
+    sizes = by_block(schedule, costs["activation"] / schedule.slices), by_piece(schedule, costs["parameters"])
     for stage, order in enumerate(plain_orders(schedule)):
         np.testing.assert_allclose(np.transpose(result.times(stage)), expected[stage])
         assert result.peak_memory[stage] == pytest.approx(reference.peak_memory(order, *sizes))
         assert result.memory(stage)[1].max() == pytest.approx(result.peak_memory[stage])
+    work = by_block(schedule, costs["forward"] if schedule.forward_only else costs["forward"] + costs["backward"])
+    useful = sum(work(block) for order in plain_orders(schedule) for block in order if block.kind == "F")
+    assert (1 - result.idle) * result.end_time == pytest.approx(useful / schedule.slices / schedule.stages)
     assert sum(result.idle_parts) == pytest.approx(result.idle)
 
 
@@ -97,6 +109,32 @@ def test_free_transfers_cost_nothing_even_when_they_block(name):
     assert pipeline.simulate(schedule, blocking=True).end_time == pipeline.simulate(schedule).end_time
 
 
+@pytest.mark.parametrize(
+    ("name", "links"), [("1f1b", [1, 7]), ("zbv", [1, 7]), ("vpp", [1, 7, 4]), ("gpipe", [1, 7, 4])]
+)
+def test_a_list_gives_the_latency_between_neighbours(name, links):
+    table = [[0, 1, 4], [1, 0, 7], [4, 7, 0]]
+    listed, tabled = (pipeline.simulate(build(name, 3, 5), latency=latency) for latency in (links, table))
+    np.testing.assert_array_equal(listed.times(1), tabled.times(1))
+
+
+def test_a_list_of_links_that_could_mean_two_things_is_refused():
+    with pytest.raises(LayoutError, match="two stages have one link"):
+        pipeline.simulate(build("vpp", 2, 2), latency=[1, 2])
+    skipping = pipeline.check(["0F0 0B0", "2F0 2B0", "1F0 1B0", "3F0 3B0"])
+    with pytest.raises(LayoutError, match="between stages 0 and 2; give a table"):
+        pipeline.simulate(skipping, latency=[1, 1, 1])
+
+
+def test_an_evaluation_step_worked_by_hand():
+    schedule = build("1f1b", 2, 3, forward_only=True)
+    lengths = np.reshape([1, 4, 2], (3, 1, 1))
+    result = pipeline.simulate(schedule, forward=lengths, activation=10 * lengths, recompute=9, latency=[0.5])
+    assert result.times(1)[0].tolist() == [1.5, 5.5, 9.5]
+    assert (result.end_time, result.peak_memory, result.idle_parts.recompute) == (11.5, (40, 40), 0)
+    assert result.memory(0)[1].tolist() == [0, 10, 0, 40, 0, 20, 0]
+
+
 def test_long_and_wide_pipelines():
     assert pipeline.simulate(build("1f1b", 4, 100_000)).end_time == 3 * 100_003
     assert pipeline.simulate(build("1f1b", 4096, 2), blocking=True).end_time == 3 * 4097
@@ -114,7 +152,11 @@ def test_long_and_wide_pipelines():
         ({"forward": [[1, 2, 3], [4]]}, "forward .* rows differ"),
         ({"weight": 3}, "weight is 3 .* backward, which is 2"),
         ({"latency": -0.5}, "latency is -0.5"),
-        ({"latency": [1, 2]}, "latency .* one number"),
+        ({"latency": [1, 2]}, "latency has no number for the link between stages 0 and 2; add it at the end"),
+        ({"latency": [1, 2, 3, 4]}, "latency has the shape .* the 2 links"),
+        ({"forward": np.ones((4, 2, 3))}, r"\[micro\]\[chunk\]\[stage\] of the shape \(3, 2, 3\)"),
+        ({"parameters": np.ones((3, 2, 3))}, r"parameters has the shape .* \(2, 3\)$"),
+        ({"weight": np.reshape([1, 3, 1], (3, 1, 1))}, "weight is 3 for micro-batch 1 on chunk 0"),
     ],
 )
 def test_bad_costs_are_named(costs, message):

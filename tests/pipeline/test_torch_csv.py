@@ -27,6 +27,18 @@ def test_we_write_what_torch_writes(path):
 def test_round_trip(path, schedule, transfers):
     pipeline.write_csv(schedule, path, transfers=transfers)
     assert pipeline.read_csv(path) == schedule
+    evaluation = pipeline.read_csv(path, forward_only=True)
+    assert evaluation == build(schedule.name, schedule.stages, schedule.micro_batches, schedule.chunks, 1, True)
+    pipeline.write_csv(evaluation, path, transfers=transfers)
+    assert pipeline.read_csv(path, forward_only=True) == evaluation
+
+
+def test_losses_that_torch_would_mix_up_get_a_warning(path):
+    schedule = pipeline.check(["0F0 0F1 0B0 0B1", "1F1 1F0 1B0 1B1"])
+    with pytest.warns(UserWarning, match="piece 1 runs its forwards out of order"):
+        pipeline.write_csv(schedule, path)
+    with pytest.warns(UserWarning, match="piece 1 runs its forwards out of order"):
+        assert pipeline.read_csv(path) == schedule
 
 
 @pytest.mark.parametrize(
@@ -35,11 +47,16 @@ def test_round_trip(path, schedule, transfers):
         DUALPIPEV.replace("\n", "\r\n").encode("utf-8-sig") + b"\r\n",
         DUALPIPEV.replace("\n", "\r").encode(),
         DUALPIPEV.replace(",", ";").encode(),
+        DUALPIPEV.replace(",", "|").encode("utf-32"),
+        DUALPIPEV.replace(",", "\t", 5).replace(",", ";", 9).encode(),
+        DUALPIPEV.replace(",", " " * 10_000).encode(),
+        ('"' + DUALPIPEV).encode(),
         ("sep=;\n" + DUALPIPEV.replace(",", ";").replace("(", '"(').replace("F_B", 'F_B"') + ";;;\n").encode(),
         DUALPIPEV.replace(",", "\t").encode("utf-16"),
         DUALPIPEV.replace(",", " ,\xa0").replace(";", "; ").encode(),
         DUALPIPEV.replace(",", ",,").replace("\n", ",,\n\n").lower().encode(),
     ],
+    ids=lambda data: repr(data[:16]),
 )
 def test_files_as_spreadsheets_save_them(path, data):
     path.write_bytes(data)

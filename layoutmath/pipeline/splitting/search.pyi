@@ -2,7 +2,7 @@ from collections.abc import Sequence
 from typing import final
 
 from layoutmath.pipeline.clock import Clock
-from layoutmath.pipeline.problem import Problem
+from layoutmath.pipeline.splitting.problem import Problem
 
 @final
 class Search:

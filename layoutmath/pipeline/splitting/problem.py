@@ -1,6 +1,8 @@
 """A model and a schedule as arrays, and a first split of the layers by dynamic programming."""
 
 from collections.abc import Sequence
+from dataclasses import replace
+from typing import NamedTuple
 
 import numpy as np
 from numpy.typing import NDArray
@@ -13,11 +15,19 @@ from layoutmath.pipeline.simulator import HELD
 PRICES = 8  # of memory in time, for estimating a piece's recompute
 
 
+class Conditions(NamedTuple):
+    limits: NDArray[np.float64]  # by stage, on its memory
+    time_scale: NDArray[np.float64]  # by micro-batch, a factor on every layer's times
+    activation_scale: NDArray[np.float64]
+
+
 class Problem:
     """Times and activations are those of one slice of a micro-batch. Short rows repeat their last entry."""
 
-    def __init__(self, schedule: Schedule, layers: Sequence[Layer], limit: float) -> None:
-        self.schedule, self.limit = schedule, limit
+    def __init__(self, schedule: Schedule, layers: Sequence[Layer], conditions: Conditions) -> None:
+        self.schedule, self.limits, self.time_scale = schedule, conditions.limits, conditions.time_scale
+        if schedule.forward_only:
+            layers = [replace(layer, backward=0, weight=0, recompute={}) for layer in layers]
         options = [useful_options(layer) for layer in layers]
         width = max(map(len, options))
         padded = np.array([[row[min(i, len(row) - 1)][1:] for i in range(width)] for row in options]) / schedule.slices
@@ -38,7 +48,7 @@ class Problem:
         self.pieces_of = np.full((schedule.stages, schedule.chunks), -1, np.int32)
         self.pieces_of[np.array(schedule.placement), self.chunk_of] = np.arange(len(self.chunk_of))
         # By stage: at how many moments its memory could peak. By stage, moment and chunk: the activations it holds.
-        peaks = [peak_candidates(schedule, stage) for stage in range(schedule.stages)]
+        peaks = [peak_candidates(schedule, stage, conditions.activation_scale) for stage in range(schedule.stages)]
         self.moments = np.array([len(rows) for rows in peaks], np.int32)
         self.in_flight = np.zeros((schedule.stages, self.moments.max(), schedule.chunks))
         for stage, rows in enumerate(peaks):
@@ -68,11 +78,11 @@ class Problem:
             window = slice(piece, piece + spare), slice(piece + 1, piece + 1 + spare)
             held = self.in_flight[stage].sum(axis=1).max()
             others = (np.count_nonzero(self.pieces_of[stage] >= 0) - 1) * parameters[0, layers] / pieces
-            room = (self.limit - others - parameters[window]) / held
+            budget = (self.limits[stage] - others - parameters[window]) / held
             recompute = np.zeros((spare, spare))
             for price, total in zip(prices, priced, strict=True):
-                np.maximum(recompute, total[window] - price * np.maximum(room, leanest[window]), out=recompute)
-            worst = np.maximum(shortfall[window[0], None], (leanest[window] - room) * held)
+                np.maximum(recompute, total[window] - price * np.maximum(budget, leanest[window]), out=recompute)
+            worst = np.maximum(shortfall[window[0], None], (leanest[window] - budget) * held)
             worst[is_empty] = np.inf
             spread = unevenness[window[0], None] + np.square(np.square((work[window] + recompute) / scale))
             shortfall[window[1]] = worst.min(axis=0)
@@ -96,16 +106,30 @@ def range_sums(values: NDArray[np.float64]) -> NDArray[np.float64]:
     return np.asarray(totals - totals[:, None])
 
 
-def peak_candidates(schedule: Schedule, stage: int) -> NDArray[np.int64]:
-    """How many activations of each chunk a stage holds at the moments when, for some sizes, its memory is highest."""
+def peak_candidates(schedule: Schedule, stage: int, scale: NDArray[np.float64]) -> NDArray[np.float64]:
+    """How many activations of each chunk a stage holds at the moments when, for some sizes, its memory is highest.
+
+    An activation counts `scale[micro]` times.
+    """
     blocks = schedule._blocks[schedule._span(stage)]
+    if schedule.forward_only:
+        return np.asarray(np.eye(schedule.chunks)[np.unique(schedule._chunk_of[blocks["piece"]])] * scale.max())
     blocks = blocks[HELD[blocks["kind"]] != 0]
-    change = np.zeros((len(blocks), schedule.chunks), np.int64)
-    change[np.arange(len(blocks)), schedule._chunk_of[blocks["piece"]]] = HELD[blocks["kind"]]
-    crests = change.cumsum(axis=0)[np.flatnonzero(np.diff(HELD[blocks["kind"]]) < 0)]
+    signs = HELD[blocks["kind"]]
+    change = np.zeros((len(blocks), schedule.chunks))
+    change[np.arange(len(blocks)), schedule._chunk_of[blocks["piece"]]] = signs * scale[blocks["micro"]]
+    crests = change.cumsum(axis=0)[np.flatnonzero(np.diff(signs) < 0)]
     # A moment on the way between its two neighbours, or below another in every chunk, is never the highest alone.
     crests = crests[np.append(True, np.diff(crests, axis=0).any(axis=1))]
     is_corner = np.ones(len(crests), bool)
     is_corner[1:-1] = np.diff(crests, 2, axis=0).any(axis=1)
-    corners = np.unique(crests[is_corner], axis=0)
-    return corners[[np.count_nonzero((corners >= corner).all(axis=1)) == 1 for corner in corners]]
+    return undominated(crests[is_corner])
+
+
+def undominated(rows: NDArray[np.float64]) -> NDArray[np.float64]:
+    """In order, the distinct rows that no other row reaches in every column."""
+    kept = []
+    while len(rows):
+        kept.append(rows[np.argmax(rows.sum(axis=1))])
+        rows = rows[(rows > kept[-1]).any(axis=1)]
+    return np.unique(kept, axis=0)

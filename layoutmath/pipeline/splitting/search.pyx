@@ -12,7 +12,7 @@ from libc.math cimport INFINITY, log, sqrt
 from libc.stdint cimport int32_t, int64_t, uint64_t
 from libc.string cimport memcpy
 
-from layoutmath.pipeline.clock cimport Clock
+from layoutmath.pipeline.clock cimport Clock, Table
 from layoutmath.pipeline.orders cimport BACKWARD, FORWARD, INPUT, KIND_COUNT
 
 import numpy as np
@@ -54,15 +54,18 @@ cdef class Search:
     cdef Clock clock
     cdef const double[:, ::1] base, extra, kept
     cdef const double[:, :, ::1] in_flight
-    cdef const double[::1] parameters
+    cdef const double[::1] parameters, limits, time_scale
     cdef const int32_t[::1] options, family, moments, chunk_of
     cdef const int32_t[:, ::1] pieces_of
-    cdef double limit
+    cdef double least_limit, least_scale
+    cdef double units  # the slices of a step, each counted at its time scale
+    cdef bint is_scaled
     cdef int layers, pieces, stages
     cdef int64_t effort
     cdef uint64_t random
     cdef Split best, current, trial
-    cdef double[:, ::1] durations
+    cdef double[:, ::1] durations  # by piece and kind, at a time scale of 1
+    cdef double[:, :, ::1] scaled  # the same for each micro-batch, if their times differ
     cdef double[:, ::1] level  # by stage and moment: its memory
     cdef double[:, ::1] level_before  # by layer: its stage's `level` before it was placed
     cdef double[::1] load  # by stage: its work on one slice of a micro-batch
@@ -78,7 +81,12 @@ cdef class Search:
         self.parameters, self.options, self.family = problem.parameters, problem.options, problem.family
         self.in_flight, self.moments = problem.in_flight, problem.moments
         self.chunk_of, self.pieces_of = problem.chunk_of, problem.pieces_of
-        self.limit, self.layers, self.random = problem.limit, self.base.shape[0], 1
+        self.limits, self.least_limit = problem.limits, problem.limits.min()
+        self.time_scale, self.least_scale = problem.time_scale, problem.time_scale.min()
+        self.units, self.is_scaled = clock.slices * problem.time_scale.sum(), (problem.time_scale != 1).any()
+        if self.is_scaled:
+            self.scaled = np.zeros((clock.micro_batches, self.pieces, KIND_COUNT))
+        self.layers, self.random = self.base.shape[0], 1
         self.best, self.current, self.trial = [Split(bounds, self.layers, self.stages) for _ in range(3)]
         self.durations = np.zeros((self.pieces, KIND_COUNT))
         self.level = np.zeros((self.stages, self.in_flight.shape[1]))
@@ -142,7 +150,7 @@ cdef class Search:
 
     cdef inline double excess(self, int stage) noexcept nogil:
         cdef double peak = self.level[stage, self.fullest(stage)]
-        return peak - self.limit if peak > self.limit * (1 + ROUNDING) else 0
+        return peak - self.limits[stage] if peak > self.limits[stage] * (1 + ROUNDING) else 0
 
     cdef bint save(self, int stage, int count) noexcept nogil:
         """Take the option that frees the memory still needed at the lowest price, if there is one."""
@@ -171,7 +179,7 @@ cdef class Search:
             now = self.trial.choice[layer]
             for option in range(now):
                 self.choose(stage, layer, option)
-                if not self.excess(stage) or self.make_room(
+                if not self.excess(stage) or self.compensate(
                     stage, count, layer, (self.extra[layer, now] - self.extra[layer, option]) * (1 - 1e-9)
                 ):
                     gained = True
@@ -179,10 +187,10 @@ cdef class Search:
                 self.choose(stage, layer, now)
         return gained
 
-    cdef bint make_room(self, int stage, int count, int spared, double budget) noexcept nogil:
+    cdef bint compensate(self, int stage, int count, int spared, double budget) noexcept nogil:
         """Bring the stage under the limit by one change that adds less time than `budget`, if there is one."""
         cdef int moment = self.fullest(stage), i, layer, now, option
-        cdef double needed = self.level[stage, moment] - self.limit * (1 + ROUNDING), held
+        cdef double needed = self.level[stage, moment] - self.limits[stage] * (1 + ROUNDING), held
         self.effort += count
         for i in range(count):
             layer = self.members[i]
@@ -199,10 +207,10 @@ cdef class Search:
 
     # Scoring `trial`.
 
-    cdef double tally(self, int pieces) noexcept nogil:
+    cdef double sum_durations(self, int pieces) noexcept nogil:
         """Fill in the durations of the first `pieces`, and return a step time that they cannot beat."""
         cdef int piece, layer, kind, stage
-        cdef double extra, lead = 0, bound = 0, units = self.clock.units
+        cdef double extra, lead = 0, bound = 0
         self.durations[:, :] = 0
         self.load[:] = 0
         for piece in range(pieces):
@@ -216,13 +224,13 @@ cdef class Search:
         for piece in range(pieces):
             if self.chunk_of[piece] == 0:
                 stage = self.clock.placement[piece]
-                bound = max(bound, lead + units * self.load[stage])
+                bound = max(bound, lead * self.least_scale + self.units * self.load[stage])
             lead += self.durations[piece, FORWARD]
         self.effort += 2 * self.layers + 2 * self.pieces
         return bound
 
     cdef double simulate(self, double threshold) noexcept nogil:
-        """The step time under the tallied durations, or infinity if a known path already takes `threshold`."""
+        """The step time under `durations`, or infinity if a known path already takes `threshold`."""
         cdef const double* durations = &self.durations[0, 0]
         cdef int width = self.pieces * KIND_COUNT, age, i
         cdef double* path
@@ -236,12 +244,22 @@ cdef class Search:
             if time >= threshold:
                 return INFINITY
         self.effort += 4 * self.clock.blocks.shape[0]
-        time = self.clock.run(durations, NULL, &self.cause[0])
+        time = self.clock.run(self.by_micro_batch(), NULL, &self.cause[0])
         if not self.clock.blocking:
             path = &self.paths[self.paths_found % PATHS, 0]
-            path[width] = self.clock.critical_path(&self.cause[0], path)
+            path[width] = self.clock.critical_path(&self.cause[0], &self.time_scale[0], path)
             self.paths_found += 1
         return time
+
+    cdef Table by_micro_batch(self) noexcept nogil:
+        cdef int micro, piece, kind
+        if not self.is_scaled:
+            return Table(&self.durations[0, 0], 0)
+        for micro in range(self.clock.micro_batches):
+            for piece in range(self.pieces):
+                for kind in range(KIND_COUNT):
+                    self.scaled[micro, piece, kind] = self.time_scale[micro] * self.durations[piece, kind]
+        return Table(&self.scaled[0, 0, 0], self.pieces * KIND_COUNT)
 
     cdef double judge(self, double threshold, double smoothing) noexcept nogil:
         """Score the trial for annealing; infinity as soon as it is known not to get below `threshold`.
@@ -258,12 +276,12 @@ cdef class Search:
         if self.trial.shortfall:
             if self.best.shortfall == 0:
                 return INFINITY
-            return self.limit + self.trial.shortfall + smoothing * sqrt(smooth)
-        bound = self.tally(self.pieces)
+            return self.least_limit + self.trial.shortfall + smoothing * sqrt(smooth)
+        bound = self.sum_durations(self.pieces)
         for stage in range(self.stages):
             share = self.load[stage] * self.load[stage]
             smooth += share * share / self.stages
-        smooth = smoothing * self.clock.units * sqrt(sqrt(smooth))
+        smooth = smoothing * self.units * sqrt(sqrt(smooth))
         threshold = INFINITY if self.best.shortfall else threshold - smooth
         if bound < threshold:
             self.trial.time = self.simulate(threshold)
@@ -274,7 +292,7 @@ cdef class Search:
             return shortfall < self.best.shortfall * (1 - ROUNDING)
         return time < self.best.time * (1 - ROUNDING)
 
-    # Annealing: move a layer's worth of room from one piece to another.
+    # Annealing: move one layer from one piece to another.
 
     def anneal(self, int64_t moves, int64_t effort, double smoothing):
         """Try `moves` changes to the best split, or fewer if they would take more than `effort`."""
@@ -381,14 +399,14 @@ cdef class Search:
         cdef int stage, takers = 0
         self.trial.bounds[piece + 1] = stop
         if not shortfall:
-            time = self.tally(piece + 1)
+            time = self.sum_durations(piece + 1)
             # The layers that are left go to the stages that still have a piece to fill: at best, evenly.
             for stage in range(self.stages):
                 if self.last_piece(stage) > piece:
                     shared += self.load[stage]
                     takers += 1
             if takers:
-                time = max(time, shared / takers * self.clock.units)
+                time = max(time, shared / takers * self.units)
             if not self.beats_best(0, time):
                 return
             time = self.simulate(INFINITY if self.best.shortfall else self.best.time * (1 - ROUNDING))
