@@ -264,6 +264,8 @@ class Origin:
     skipped: bool = False  # whether the caller left any name out
     selected: bool = False  # whether the tensors are by now one for each parameter, under the model's own names
     unnamed: str | None = None  # why the optimizer's state cannot be given to the parameters
+    # If naming the optimizer's state takes more than headers: the checkpoint with that done, or else with `unnamed`.
+    name_state: Callable[[Checkpoint], Checkpoint] | None = None
     # If the model's own names are not those of transformers: from its weights and `config.json`, the weights there.
     to_transformers: Callable[[Checkpoint, dict[str, Any]], Checkpoint] | None = None
     # Of a checkpoint that was opened for one target rank: the ranks without files, and names that only they may have.

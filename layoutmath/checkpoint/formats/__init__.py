@@ -32,10 +32,12 @@ class Registration(NamedTuple):
 
 TORCH_FILES = ("*.pt", "*.pth", "*.bin", "*.ckpt", "*.pth.tar", "*.bin.index.json")
 _DEEPSPEED_FILES = ("latest", "latest_universal", "*_model_states.pt", "*_optim_states.pt")
+_MEGATRON_FILES = ("latest_checkpointed_iteration.txt", "metadata.json", "mp_rank_*")
 
 # The first that detects a checkpoint reads it.
 FORMATS = (
     Registration("dcp-safetensors", "dcp_safetensors", ("shard-*-model-*-of-*.safetensors",)),
+    Registration("megatron", "megatron", _MEGATRON_FILES, writes=True, replaceable=False),
     Registration("distcp", "dcp", (".metadata", "__*.metadata"), ("*.distcp",)),
     Registration("layoutmath", "native", ("layoutmath.json", "layoutmath.rank.json")),
     Registration("unified", "mindspore_unified", ("param_name_map.json",)),

@@ -1,13 +1,15 @@
 """Write torch's Distributed Checkpoint, which `torch.distributed.checkpoint.load` reads at any world size."""
 
 import warnings
-from collections.abc import Iterator, Sequence
+from collections.abc import Iterator, Mapping, Sequence
 from dataclasses import replace
-from typing import Any
+from functools import cache
+from typing import Any, NamedTuple
 
 import numpy as np
 
 from layoutmath.checkpoint.formats.base import FileLayout, Format, Output
+from layoutmath.checkpoint.formats.common.boxed import box_of
 from layoutmath.checkpoint.formats.common.torch_files import array_tensor
 from layoutmath.checkpoint.formats.containers import pickler, torch_skeleton
 from layoutmath.checkpoint.formats.containers.pickles import Call
@@ -30,6 +32,14 @@ _ADAM_DEFAULTS = {
     **dict.fromkeys(("foreach", "fused")),
     "decoupled_weight_decay": False,
 }
+
+
+class Member(NamedTuple):
+    """A tensor's place in the stack `key`, which has `counts` of its like along leading dims."""
+
+    key: str
+    position: Shape = ()
+    counts: Shape = ()
 
 
 class DcpWriter(Format):
@@ -55,18 +65,22 @@ class DcpWriter(Format):
         """What is pickled as an item, by name."""
         return {name: value for name, value in source.values.items() if not isinstance(value, Opaque)}
 
+    def members_of(self, source: Checkpoint) -> dict[str, Member]:
+        """By name, the tensors that are written as boxes of a stack."""
+        return {}
+
     def lay_out(self, output: Output) -> list[FileLayout]:
         if output.only_rank is not None:
             raise LayoutError(f"{self.name} has one {METADATA} for all ranks, so it is written whole; leave out --rank")
         if lost := [name for name, value in output.source.values.items() if isinstance(value, Opaque)]:
             warnings.warn(f"pickled objects are never read, so these are left out: {listing(lost, 1000)}", stacklevel=2)
-        plan, archives = output.plan, _archives(output)
+        plan, archives = output.plan, _archives(output, self.members_of(output.source))
         for target, item in zip(*np.unique(plan.target_of, return_index=True), strict=True):
             _offsets(output, item, plan.targets[target].ranks[0])
         values = b"".join(torch_skeleton.lay_out(value).data for value in self.values_of(output.source).values())
         files: list[FileLayout] = []
         for name, items in _items_by_file(output).items():
-            own = [archives[target] for target in plan.target_of[items].tolist()]
+            own = [archives[item] for item in items.tolist()]
             ends = np.cumsum([len(archive.data) for archive in own], dtype=np.int64)
             positions = [
                 end - len(archive.data) + archive.gaps[0].position for end, archive in zip(ends, own, strict=True)
@@ -76,14 +90,16 @@ class DcpWriter(Format):
         return files
 
     def finish(self, output: Output, files: Sequence[FileLayout], crcs: Ints) -> Iterator[tuple[str, int, bytes]]:
-        plan, archives, metadata = output.plan, _archives(output), _Metadata()
+        plan, members, metadata = output.plan, self.members_of(output.source), _Metadata()
+        archives = _archives(output, members)
         for file in files:
             offset = 0
             for item in file.items.tolist():
-                archive, target = archives[plan.target_of[item]], plan.targets[plan.target_of[item]]
+                archive, target = archives[item], plan.targets[plan.target_of[item]]
                 tensor, name, _ = plan.placed[plan.placed_of[item]]
                 offsets = _offsets(output, item, target.ranks[0])
-                metadata.add_shard(name, tensor, offsets, target.shape, (file.name, offset, archive.size))
+                member = members.get(name) or Member(name)
+                metadata.add_shard(member, tensor, offsets, target.shape, (file.name, offset, archive.size))
                 tail = archive.with_crcs({0: int(crcs[item])})[archive.gaps[0].position :]
                 offset += archive.size
                 yield file.name, offset - len(tail), tail
@@ -109,11 +125,18 @@ def _as_torch_has_it(state: TrainingState[Tensor]) -> TrainingState[Tensor]:
     return replace(state, weights=state.masters(), states=states, scalars=scalars, groups=groups)
 
 
-def _archives(output: Output) -> list[Skeleton]:
-    """For each distinct shard."""
-    specs = [(target.dtype, target.shape) for target in output.plan.targets]
-    archives = {spec: torch_skeleton.lay_out(TensorSlot(0, *spec)) for spec in dict.fromkeys(specs)}
-    return [archives[spec] for spec in specs]
+def _archives(output: Output, members: Mapping[str, Member]) -> list[Skeleton]:
+    """For each item. A member of a stack has the stack's dims too, each of length 1."""
+    plan = output.plan
+
+    @cache
+    def archive(target: int, dims: int) -> Skeleton:
+        return torch_skeleton.lay_out(
+            TensorSlot(0, plan.targets[target].dtype, (1,) * dims + plan.targets[target].shape)
+        )
+
+    dims = np.array([len(members[name].counts) if name in members else 0 for _, name, _ in plan.placed], np.int64)
+    return list(map(archive, plan.target_of.tolist(), dims[plan.placed_of].tolist()))
 
 
 def _items_by_file(output: Output) -> dict[str, Ints]:
@@ -151,14 +174,12 @@ def _offsets(output: Output, item: int, rank: int) -> Shape:
     target = plan.targets[plan.target_of[item]]
     if not target.nbytes:
         return (0,) * len(tensor.shape)
-    is_plain_cut = placement.axes is None and placement.layout.flat is None and not target.padded
-    runs = placement.layout.runs(tensor.shape, rank) if is_plain_cut else None
-    if runs is None or any(len(own) != 1 for own in runs):
+    if (box := box_of(placement, tensor.shape, rank)) is None:
         raise LayoutError(
             f"{output.sharding.label}: a shard of tensor {tensor.name!r} is not one box of it, which is all that a"
             " Distributed Checkpoint can say; leave out --to, since torch loads it into any layout"
         )
-    return tuple(own[0][0] for own in runs)
+    return box[0]
 
 
 class _Metadata:
@@ -168,11 +189,12 @@ class _Metadata:
         self.entries: dict[str, Call] = {}
         self.places: dict[Call, Call] = {}
 
-    def add_shard(self, name: str, tensor: Tensor, offsets: Shape, sizes: Shape, place: tuple[str, int, int]) -> None:
-        dtype = tensor._kind.dtype
-        shape, start, size = (
-            pickler.torch_size(in_torch_elements(dtype, own)) for own in (tensor.shape, offsets, sizes)
-        )
+    def add_shard(
+        self, member: Member, tensor: Tensor, offsets: Shape, sizes: Shape, place: tuple[str, int, int]
+    ) -> None:
+        dtype, (name, position, counts) = tensor._kind.dtype, member
+        in_stack = counts + tensor.shape, position + offsets, (1,) * len(counts) + sizes
+        shape, start, size = (pickler.torch_size(in_torch_elements(dtype, own)) for own in in_stack)
         if name not in self.entries:
             layout = Call("torch.serialization._get_layout", ("torch.strided",))
             fields = (torch_dtype(dtype), layout, False, Call(f"{_RECORDS}._MEM_FORMAT_ENCODING", (0,)), False)

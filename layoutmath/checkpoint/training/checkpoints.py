@@ -14,10 +14,12 @@ from layoutmath.checkpoint.transforms import rename, with_tensors
 from layoutmath.errors import LayoutError
 
 
-def state_of(checkpoint: Checkpoint) -> TrainingState[Tensor]:
+def state_of(checkpoint: Checkpoint, *, only_weights: bool = False) -> TrainingState[Tensor]:
     """A tensor that cannot be read has its place in the state, and is refused only when something reads it."""
     if checkpoint._origin.selected:
         return TrainingState(dict(checkpoint.tensors), dict(checkpoint._origin.ties))
+    if checkpoint._origin.name_state is not None and not only_weights:
+        checkpoint = checkpoint._origin.name_state(checkpoint)
     tensors, values, origin = dict(checkpoint.tensors), {}, checkpoint._origin
     for name, value in checkpoint.values.items():
         if isinstance(value, Opaque) and value.state:
@@ -39,7 +41,7 @@ def with_state(checkpoint: Checkpoint, state: TrainingState[Tensor]) -> Checkpoi
     keys = {name: saved.get(name, keys) if len(keys) == 1 else keys for keys, name in names.items()}
     ties = {f"{MODEL_KEY}.{alias}": f"{MODEL_KEY}.{owner}" for alias, owner in state.ties.items()}
     result = with_tensors(checkpoint, [rename(tensor, names[keys]) for keys, tensor in tensors.items()])
-    origin = replace(checkpoint._origin, keys=keys, ties=ties, selected=False, unnamed=state.unnamed)
+    origin = replace(checkpoint._origin, keys=keys, ties=ties, selected=False, unnamed=state.unnamed, name_state=None)
     return replace(result, values={names[keys]: value for keys, value in values.items()}, _origin=origin)
 
 
@@ -63,7 +65,7 @@ def only(checkpoint: Checkpoint, kind: str | None) -> Checkpoint:
         raise TypeError(
             f"only must be {WEIGHTS!r}, {MASTER!r} or a state's name, not {type(kind).__name__} {kind!r:.40}"
         )
-    state = state_of(checkpoint)
+    state = state_of(checkpoint, only_weights=kind == WEIGHTS)
     try:
         return with_parameters(checkpoint, state.select(kind), state.ties)
     except LayoutError as error:
@@ -73,7 +75,7 @@ def only(checkpoint: Checkpoint, kind: str | None) -> Checkpoint:
 def warn_of_prefix(checkpoint: Checkpoint) -> None:
     """Beside a model's configuration, a trainer's tree looks like a model, but its loader would ignore every name."""
     with suppress(LayoutError):
-        weights = state_of(checkpoint).weights if checkpoint._origin.keys else {}
+        weights = state_of(checkpoint, only_weights=True).weights if checkpoint._origin.keys else {}
         if renamed := [(tensor.name, name) for name, tensor in weights.items() if tensor.name != name]:
             saved, own = renamed[0]
             warnings.warn(

@@ -7,6 +7,7 @@ from typing import NamedTuple
 
 from layoutmath.checkpoint.dtypes import Dtype
 from layoutmath.checkpoint.metadata import WHOLE, Address, Placement, Shape, Tensor, stored_tensor
+from layoutmath.checkpoint.transforms import address_of
 from layoutmath.core.layout import Layout
 from layoutmath.errors import LayoutError
 
@@ -24,6 +25,27 @@ def boxed_tensor(name: str, dtype: Dtype, shape: Shape, boxes: Sequence[StoredBo
     filled = sorted((box for box in boxes if prod(box.sizes)), key=lambda box: box.offsets)
     placement = _placement(shape, tuple((box.offsets, box.sizes) for box in filled))
     return stored_tensor(name, dtype, shape, placement, {rank: box.address for rank, box in enumerate(filled)})
+
+
+def boxes_of(tensor: Tensor) -> list[StoredBox]:
+    """Its shards, if each is a box; and else the whole of it."""
+    placement, rows = tensor._kind.shard_sets[0]
+    found = [(box_of(placement, tensor.shape, rank), tensor._address(row)) for rank, row in rows.items()]
+    boxes = [StoredBox(*box, address) for box, address in found if box is not None]
+    return boxes if len(boxes) == len(rows) else [StoredBox((0,) * len(tensor.shape), tensor.shape, address_of(tensor))]
+
+
+def box_of(placement: Placement, shape: Shape, rank: int) -> tuple[Shape, Shape] | None:
+    """The offsets and the sizes of a rank's shard, if that is one box of the tensor and has no padding."""
+    if placement.axes is not None or placement.layout.flat is not None:
+        return None
+    runs = placement.layout.runs(shape, rank)
+    if any(len(own) != 1 for own in runs):
+        return None
+    sizes = tuple(stop - start for ((start, stop),) in runs)
+    return (
+        (tuple(start for ((start, _),) in runs), sizes) if sizes == placement.layout.local_shape(shape, rank) else None
+    )
 
 
 @lru_cache(maxsize=256)

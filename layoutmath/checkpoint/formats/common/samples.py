@@ -21,3 +21,13 @@ def sample(tensor: Tensor, count: int = 1, start: int = 0) -> NDArray[Any]:
         wanted = Ranges.one(offset + start * values.itemsize, values.nbytes)
         chunk.read(wanted.as_boxes(), values.view(np.uint8), Reader(_SCRATCH))
     return values
+
+
+def are_equal(first: Tensor, second: Tensor) -> bool:
+    """Bit for bit. This reads both whole, so it is for the few tensors that are stored under two names."""
+    if (first.dtype, first.shape) != (second.dtype, second.shape):
+        return False
+    return address_of(first) == address_of(second) or all(
+        sample(first, _SCRATCH, start).tobytes() == sample(second, _SCRATCH, start).tobytes()
+        for start in range(0, prod(first.shape), _SCRATCH)
+    )

@@ -1,0 +1,69 @@
+"""Between transformers' tensors and Megatron's. `sharding/shipped/megatron.toml` says how, for both directions."""
+
+from collections.abc import Mapping
+from typing import Any
+
+from layoutmath.checkpoint.formats.common.samples import are_equal
+from layoutmath.checkpoint.formats.megatron import names
+from layoutmath.checkpoint.metadata import Checkpoint
+from layoutmath.checkpoint.parsing import listing
+from layoutmath.checkpoint.sharding import placing, rule_files
+from layoutmath.checkpoint.sharding.rules.sharding import Rules
+from layoutmath.checkpoint.training.checkpoints import with_parameters
+from layoutmath.errors import LayoutError
+
+# Under these options, tensors of the same names and shapes are another model.
+_FOREIGN_OPTIONS = ("rotary_interleaved", "apply_layernorm_1p", "layernorm_zero_centered_gamma", "squared_relu")
+_HEAD, _EMBEDDING = "lm_head.weight", "model.embed_tokens.weight"
+
+
+def _rules(config: Mapping[str, Any]) -> Rules:
+    """For whole tensors. Megatron pads the vocabulary as it loads, to suit the sizes that it then runs at."""
+    return rule_files.parse("megatron", {}, {**config, "make_vocab_size_divisible_by": 1})
+
+
+def _check(weights: Checkpoint, rules: Rules) -> None:
+    """Each has a name and a shape that the rules know, and no layer or expert is missing."""
+    placing.place(weights, rules)
+    if not weights._origin.skipped:
+        rules.review(weights.tensors, ())
+
+
+def from_transformers(weights: Checkpoint, config: Mapping[str, Any]) -> Checkpoint:
+    """The result has its layers and its experts apart."""
+    tensors = {name: tensor for name, tensor in weights.tensors.items() if not name.endswith("rotary_emb.inv_freq")}
+    if quantised := [name for name, tensor in tensors.items() if "float" not in tensor.dtype or "_e" in tensor.dtype]:
+        raise LayoutError(f"Megatron takes no quantised weights, such as {listing(quantised, 1)}")
+    head = tensors.pop(_HEAD, None) if config.get("tie_word_embeddings") and _EMBEDDING in tensors else None
+    if head is not None and not are_equal(head, tensors[_EMBEDDING]):
+        raise LayoutError(f"config.json ties {_HEAD!r} to the embedding, but they differ")
+    rules = _rules(config)
+    result = rules.transformed(with_parameters(weights, tensors, {}))
+    _check(result, rules)
+    if foreign := [name for name in result.tensors if name in tensors]:
+        raise LayoutError(f"Megatron's model has no place for {listing(foreign, 3)}; leave it out with --skip")
+    return result
+
+
+def to_transformers(arguments: Mapping[str, Any], weights: Checkpoint, config: dict[str, Any]) -> Checkpoint:
+    """`arguments` are those of the trainer, if the checkpoint has them."""
+    _check_arguments(arguments, config)
+    if config.get("tie_word_embeddings") and names.HEAD in weights.tensors:
+        raise LayoutError(f"config.json ties the head to the embedding, but the checkpoint has its own {names.HEAD!r}")
+    rules, apart = _rules(config), with_parameters(weights, names.apart(weights.tensors), {})
+    _check(apart, rules)
+    return rules.restored(apart)
+
+
+def _check_arguments(arguments: Mapping[str, Any], config: Mapping[str, Any]) -> None:
+    """What shapes do not tell: 8 heads of 64 fill the rows that 4 of 128 do."""
+    if options := [option for option in _FOREIGN_OPTIONS if arguments.get(option)]:
+        raise LayoutError(f"the model was trained with {listing(options)}, which no model that we export to has")
+    heads = arguments.get("num_attention_heads")
+    groups = arguments.get("num_query_groups") if arguments.get("group_query_attention") else heads
+    stated = config.get("num_attention_heads"), config.get("num_key_value_heads") or config.get("num_attention_heads")
+    if heads is not None and (heads, groups) != stated:
+        raise LayoutError(
+            f"the model was trained with {heads} attention heads in {groups} groups, but config.json has {stated[0]} in"
+            f" {stated[1]}; give its own configuration with --model"
+        )
