@@ -14,7 +14,7 @@ from hypothesis import strategies as st
 import layoutmath as lm
 from layoutmath import checkpoint
 from tests.checkpoint import deepspeed_files
-from tests.checkpoint.containers.archives import View, torch_save, without_crcs
+from tests.checkpoint.containers.archives import Made, View, torch_save, without_crcs
 from tests.checkpoint.files import BFLOAT16, SAMPLES, arange, assert_same, put, read, tp, write
 from tests.checkpoint.test_orbax import save as save_orbax
 
@@ -90,6 +90,15 @@ def deepspeed(folder):
     return weights | {f"optimizer.state.w.{kind}": state for kind, state in states.items()}
 
 
+def megatron(folder):
+    """`torch_dist` has the files of `distcp`, so this is the older form."""
+    name, arguments = "decoder.layers.0.mlp.linear_fc2.weight", {"tensor_model_parallel_size": 2}
+    for rank, shard in enumerate(np.hsplit(ARRAYS["w"], 2)):
+        tree = {"args": Made("argparse.Namespace", state=arguments), "model": {name: shard.copy()}}
+        put(folder / f"mp_rank_0{rank}/model_optim_rng.pt", without_crcs(torch_save(tree)))
+    return {name: ARRAYS["w"]}
+
+
 # For each format: what makes its sample in a new folder, and returns the tensors that are in it.
 MAKERS = {
     "safetensors": safetensors,
@@ -102,6 +111,7 @@ MAKERS = {
     "meta-llama": meta_llama,
     "orbax": orbax,
     "deepspeed": deepspeed,
+    "megatron": megatron,
 }
 
 

@@ -1,5 +1,6 @@
 """What Megatron saves beside tensors, read and written: its arguments, the iteration, and the optimizer's settings."""
 
+import warnings
 from collections.abc import Iterator, Mapping
 from typing import Any
 
@@ -8,11 +9,15 @@ from layoutmath.checkpoint.formats.common.torch_files import as_value
 from layoutmath.checkpoint.formats.containers import pickles
 from layoutmath.checkpoint.formats.megatron import names
 from layoutmath.checkpoint.metadata import Opaque, Tensor
+from layoutmath.checkpoint.parsing import listing
 from layoutmath.checkpoint.training.state import STEP, TrainingState
 from layoutmath.errors import LayoutError
 
 ARGUMENTS, GROUPS, SCALER = "args", "optimizer.param_groups", "optimizer.grad_scaler"
 RESHARDABLE = "fully_reshardable"
+REMAINDERS = (
+    "the precision-aware optimizer has saved only the low bits of its masters, which is not read; take --only weights"
+)
 OF_EACH_RANK = Opaque("the state of each rank")
 
 
@@ -41,6 +46,12 @@ def _argument(value: Any) -> Any:
             return member
     plain = as_value(value)
     return getattr(value, "name", plain.what) if isinstance(plain, Opaque) else plain
+
+
+def has_remainders(arguments: Mapping[str, Any]) -> bool:
+    """Whether what is saved as a master is the 16 bits that its weight lacks."""
+    is_in_use = arguments.get("use_precision_aware_optimizer") and arguments.get("bf16")
+    return bool(is_in_use and arguments.get("store_param_remainders", True))
 
 
 def optimizer_settings(saved: list[Any], weights: Mapping[str, Tensor]) -> dict[str, Any]:
@@ -129,12 +140,25 @@ def _translated_groups(state: TrainingState[Tensor], has_experts: bool) -> list[
         "lr_mult": 1.0,
         "is_decoupled_lr": False,
     }
-    decay = first.get("weight_decay", 0.0)
+    decay = first.get("weight_decay") or 0.0
+    _warn_of_other_decay(state, decay)
     return [
         settings | {"wd_mult": factor, "weight_decay": factor * decay, "is_expert_parallel": of_experts}
         for of_experts in ((False, True) if has_experts else (False,))
         for factor in (1.0, 0.0)
     ]
+
+
+def _warn_of_other_decay(state: TrainingState[Tensor], decay: float) -> None:
+    changed = [
+        name
+        for group in state.groups
+        for name in filter(state.weights.__contains__, group["params"])
+        if (group.get("weight_decay") or 0.0) != (decay if len(state.weights[name].shape) > 1 else 0.0)
+    ]
+    if changed:
+        message = f"Megatron has a weight decay of {decay} for all matrices and none for vectors, which changes that of"
+        warnings.warn(f"{message} {listing(changed, 3)}", stacklevel=2)
 
 
 def _constant_schedule(rate: float) -> dict[str, Any]:

@@ -1,5 +1,6 @@
 """Between transformers' tensors and Megatron's. `sharding/shipped/megatron.toml` says how, for both directions."""
 
+import warnings
 from collections.abc import Mapping
 from typing import Any
 
@@ -14,19 +15,28 @@ from layoutmath.errors import LayoutError
 
 # Under these options, tensors of the same names and shapes are another model.
 _FOREIGN_OPTIONS = ("rotary_interleaved", "apply_layernorm_1p", "layernorm_zero_centered_gamma", "squared_relu")
+# Settings that no weight shows, as the trainer and config.json name them. A user may mean to change one.
+_SETTINGS = {"rotary_base": "rope_theta", "layernorm_epsilon": "rms_norm_eps", "norm_epsilon": "rms_norm_eps"}
+_PARTS = ("embedding.", "decoder.", "output_layer.")
 _HEAD, _EMBEDDING = "lm_head.weight", "model.embed_tokens.weight"
 
 
 def _rules(config: Mapping[str, Any]) -> Rules:
     """For whole tensors. Megatron pads the vocabulary as it loads, to suit the sizes that it then runs at."""
-    return rule_files.parse("megatron", {}, {**config, "make_vocab_size_divisible_by": 1})
+    rules = rule_files.parse("megatron", {}, {**config, "make_vocab_size_divisible_by": 1})
+    rules.place(names.EMBEDDING, 2)  # which refuses a type of model that they do not know
+    return rules
 
 
 def _check(weights: Checkpoint, rules: Rules) -> None:
-    """Each has a name and a shape that the rules know, and no layer or expert is missing."""
+    """Each has a name and a shape that the rules know, and none is missing."""
+    rules.meet(weights.tensors)
+    if foreign := [name for name in weights.tensors if not name.startswith(_PARTS) or rules.rule_of(name) is None]:
+        raise LayoutError(f"the mapping to Megatron has no place for {listing(foreign, 3)}; leave it out with --skip")
     placing.place(weights, rules)
     if not weights._origin.skipped:
         rules.review(weights.tensors, ())
+        names.check_layers(weights.tensors)
 
 
 def from_transformers(weights: Checkpoint, config: Mapping[str, Any]) -> Checkpoint:
@@ -40,14 +50,13 @@ def from_transformers(weights: Checkpoint, config: Mapping[str, Any]) -> Checkpo
     rules = _rules(config)
     result = rules.transformed(with_parameters(weights, tensors, {}))
     _check(result, rules)
-    if foreign := [name for name in result.tensors if name in tensors]:
-        raise LayoutError(f"Megatron's model has no place for {listing(foreign, 3)}; leave it out with --skip")
     return result
 
 
 def to_transformers(arguments: Mapping[str, Any], weights: Checkpoint, config: dict[str, Any]) -> Checkpoint:
     """`arguments` are those of the trainer, if the checkpoint has them."""
     _check_arguments(arguments, config)
+    _warn_of_settings(arguments, config)
     if config.get("tie_word_embeddings") and names.HEAD in weights.tensors:
         raise LayoutError(f"config.json ties the head to the embedding, but the checkpoint has its own {names.HEAD!r}")
     rules, apart = _rules(config), with_parameters(weights, names.apart(weights.tensors), {})
@@ -67,3 +76,13 @@ def _check_arguments(arguments: Mapping[str, Any], config: Mapping[str, Any]) ->
             f"the model was trained with {heads} attention heads in {groups} groups, but config.json has {stated[0]} in"
             f" {stated[1]}; give its own configuration with --model"
         )
+
+
+def _warn_of_settings(arguments: Mapping[str, Any], config: Mapping[str, Any]) -> None:
+    rope = config.get("rope_parameters")
+    stated = {**config, **rope} if isinstance(rope, dict) else config
+    routing = {"moe_router_topk": "num_experts_per_tok"} if arguments.get("num_experts") else {}
+    for option, key in (_SETTINGS | routing).items():
+        if option in arguments and key in stated and arguments[option] != stated[key]:
+            message = f"the model was trained with {option} = {arguments[option]}, but config.json has {key} ="
+            warnings.warn(f"{message} {stated[key]}", stacklevel=2)

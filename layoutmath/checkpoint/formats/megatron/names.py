@@ -98,12 +98,28 @@ def with_both_norms(tensors: Mapping[str, Tensor]) -> dict[str, Tensor]:
     return {**tensors, **twins}
 
 
-def layers_are_alike(tensors: Mapping[str, Tensor]) -> bool:
-    layers: dict[str, set[object]] = {}
+def _by_layer(tensors: Mapping[str, Tensor]) -> dict[str, dict[str, Tensor]]:
+    layers: dict[str, dict[str, Tensor]] = {}
     for name, tensor in tensors.items():
         if layer := LAYER.match(name):
-            layers.setdefault(layer[1], set()).add((name[layer.end() :], tensor.shape, tensor.dtype))
-    return len(set(map(frozenset, layers.values()))) == 1
+            layers.setdefault(layer[1], {})[name[layer.end() :]] = tensor
+    return layers
+
+
+def layers_are_alike(tensors: Mapping[str, Tensor]) -> bool:
+    layers = _by_layer(tensors).values()
+    return len({frozenset((name, own.shape, own.dtype) for name, own in layer.items()) for layer in layers}) == 1
+
+
+def check_layers(tensors: Mapping[str, Tensor]) -> None:
+    """The dense layers must all have the same names, and so must those with experts."""
+    layers = _by_layer(tensors)
+    for has_experts in (False, True):
+        alike = {number: own for number, own in layers.items() if any(map(is_of_experts, own)) == has_experts}
+        expected = set().union(*alike.values())
+        for number, own in alike.items():
+            if absent := expected - own.keys():
+                raise LayoutError(f"layer {number} lacks {min(absent)!r}, which other layers have")
 
 
 def stacked(names: Collection[str], *, by_layer: bool) -> dict[str, Member]:
@@ -120,8 +136,6 @@ def stacked(names: Collection[str], *, by_layer: bool) -> dict[str, Member]:
     for key, stack in stacks.items():
         counts = tuple(max(numbers) + 1 for numbers in zip(*stack, strict=True))
         if prod(counts) != len(stack):
-            raise LayoutError(
-                f"{key!r} stacks {' by '.join(map(str, counts))} tensors, but has {len(stack)}"
-            )
+            raise LayoutError(f"{key!r} stacks {' by '.join(map(str, counts))} tensors, but has {len(stack)}")
         members |= {name: Member(key, index, counts) for index, name in stack.items()}
     return members

@@ -52,6 +52,9 @@ def read(source: Source, folder: Location) -> Checkpoint:
     common = _common_state(source, metadata, objects)
     values = common_state.values_of(common, weights) | values
     checkpoint.values = {name: value for name, value in values.items() if source.wanted(name)}
+    has_optimizer = len(weights) < len(checkpoint.tensors)
+    if has_optimizer and common_state.has_remainders(common_state.arguments_of(common)):
+        source.origin.unnamed = common_state.REMAINDERS
     flat_state.declare(source, checkpoint.tensors)
     return checkpoint
 
