@@ -20,6 +20,7 @@ from layoutmath.checkpoint.api.diffing import Mismatch, diff
 from layoutmath.checkpoint.api.inspecting import inspect
 from layoutmath.checkpoint.api.loading import load
 from layoutmath.checkpoint.api.resharding import Report, reshard
+from layoutmath.checkpoint.api.rule_layouts import RuleLayouts
 from layoutmath.checkpoint.api.saving import save
 from layoutmath.checkpoint.api.sources import source_ranks
 from layoutmath.checkpoint.api.verifying import verify
@@ -30,6 +31,7 @@ __all__ = [
     "Checkpoint",
     "Mismatch",
     "Report",
+    "RuleLayouts",
     "Strategy",
     "Tensor",
     "diff",

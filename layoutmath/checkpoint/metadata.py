@@ -253,6 +253,7 @@ class Origin:
     given: Location | None = None  # what the caller named, which may have several steps
     location: Location | None = None  # the step's folder, or the one file
     model: Location | None = None  # the folder with `config.json`
+    config: dict[str, Any] | None = None  # what stands for that file, once it no longer describes the tensors
     files: list[File] = field(default_factory=list)  # those that are read
     explained: set[Location] = field(default_factory=set)  # others that are a part of it, or that a warning has named
     step: str = ""  # its name, if it was chosen among several

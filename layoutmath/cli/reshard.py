@@ -13,7 +13,7 @@ from layoutmath import checkpoint
 from layoutmath.checkpoint.api.resharding import MAX_FILE_SIZE
 from layoutmath.checkpoint.executor import ProgressCallback
 from layoutmath.checkpoint.formats import WRITTEN
-from layoutmath.cli import job
+from layoutmath.cli import explanations, job
 from layoutmath.cli.checkpoints import LAYOUTS, add_only, add_resources, add_source, counted, in_units
 from layoutmath.cli.text import printable
 from layoutmath.core.kernels.cast import TARGETS
@@ -40,6 +40,7 @@ def add_arguments(parser: argparse.ArgumentParser) -> None:
     add_only(parser)
     add("--dtype", choices=TARGETS, help="cast floating tensors; quantised weights and their scales keep their bits")
     add("--keep-dtype", metavar="GLOB", action="append", default=[], help="do not cast these names; repeatable")
+    add("--dequantize", action="store_true", help="multiply FP8 weights by their scales, into bfloat16 or --dtype")
     add("--rank", metavar="N", type=int, help="write only DST/rank_N/; SRC may lack the ranks that it does not need")
     add("--no-copies", dest="copies", action="store_false", help="write a shard that several ranks hold only once")
     add("--max-file-size", metavar="SIZE", default=MAX_FILE_SIZE, help="for whole tensors (default: %(default)s)")
@@ -48,6 +49,7 @@ def add_arguments(parser: argparse.ArgumentParser) -> None:
     add("--no-checksums", dest="checksums", action="store_false", help="do not check the checksums of SRC")
     add_resources(parser)
     add("--dry-run", action="store_true", help="write nothing; check, and count the bytes to read and write")
+    add("--explain", action="store_true", help="show for each pattern of names its rule, its cut and each rank's bytes")
     add("--no-mpi", action="store_true", help="work alone, even if mpiexec or srun started this process")
     add("--quiet", action="store_true", help="no progress bar and no summary")
 
@@ -81,6 +83,7 @@ def run(arguments: argparse.Namespace) -> int:
     quiet = options.pop("quiet")
     comm = None if options.pop("no_mpi") else job.join(arguments.rank)
     speaks = comm is None or comm.rank == 0
+    options["explain"] = explanations.show if arguments.explain and speaks else None
     if not speaks:
         warnings.simplefilter("ignore", UserWarning)
     try:

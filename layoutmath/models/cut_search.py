@@ -129,12 +129,7 @@ class _Search:
         for axes in permutations(self.mesh.axes) if self.effort >= REORDERED else ():
             ranks = self.mesh.along(axes, 0).ranks
             order = _first_of_each(np.concatenate([np.arange(0), *(self.shown[r] for r in ranks if r in self.shown)]))
-            jumps = np.flatnonzero(np.diff(order) != 1) + 1
-            back = jumps[order[jumps] < order[jumps - 1]]
-            if back.size:
-                parts = np.diff([0, *order[jumps[jumps < back[0]]], self.n]).tolist()
-                with suppress(LayoutError):
-                    yield (Interleave(parts, parts[0] // int(jumps[0])),)
+            yield from _interleavings(order, self.n)
 
     def held(self, layout: Layout, rank: int) -> Indices:
         (runs,) = layout.runs((self.n,), rank)
@@ -190,6 +185,20 @@ class _Search:
         owned = [(turn // later, self.shown[rank]) for turn, rank in enumerate(ranks) if rank in self.shown]
         padded = (self.seen[0].length or 0) * later
         return guess_cuts(axes, len(ranks) // later, self.held(layout, 0), owned, padded, self.effort)
+
+
+def _interleavings(order: Indices, n: int) -> Iterator[Steps]:
+    """Those that start as `order` does, with a piece of each part: of the whole dim, or within blocks such as heads."""
+    jumps = np.flatnonzero(np.diff(order) != 1) + 1
+    back = jumps[order[jumps] < order[jumps - 1]]
+    forward = jumps[jumps < back[0]] if back.size else back
+    if not forward.size:
+        return
+    starts = order[forward].tolist()
+    groups, last_piece = starts[0] // int(forward[0]), int(back[0] - forward[-1])
+    for block in dict.fromkeys([n, starts[-1] + groups * last_piece]):
+        with suppress(LayoutError):
+            yield (Interleave(np.diff([0, *starts, block]).tolist(), groups, blocks=n // block),)
 
 
 def guess_cuts(

@@ -25,7 +25,7 @@ def converted(arrays, *steps, **options):
 Q, K, V = arange(8, 3), arange(4, 3, start=100), arange(4, 3, start=200)
 QKV = 'fuse = ["*q.*", "*k.*", "*v.*"]\ninto = "*qkv.*"\nsizes = [8, 4, 4]'
 CUBE = arange(2, 3, 4)
-MODEL = {"q": Q, "k": K, "v": V, "e1": K, "w": K, "w_scale": arange()}
+MODEL = {"q": Q, "k": K, "v": V, "e1": K, "w": K.astype("int8"), "w_scale": arange()}
 
 
 @pytest.mark.parametrize(

@@ -8,6 +8,7 @@ import numpy as np
 
 from layoutmath.checkpoint import casting, formats, opening, side_files
 from layoutmath.checkpoint import sharding as shardings
+from layoutmath.checkpoint.api import explaining
 from layoutmath.checkpoint.executor import MEMORY, Executor, Sink
 from layoutmath.checkpoint.formats.base import Output
 from layoutmath.checkpoint.metadata import Checkpoint
@@ -58,6 +59,7 @@ def reshard(
     only: str | None = None,
     dtype: str | None = None,
     keep_dtype: Collection[str] = (),
+    dequantize: bool = False,
     model: PathLike | None = None,
     skip: Collection[str] = (),
     rank: int | None = None,
@@ -70,6 +72,7 @@ def reshard(
     threads: int | None = None,
     comm: "Communicator | None" = None,
     dry_run: bool = False,
+    explain: Callable[[list[explaining.Explanation]], object] | None = None,
     progress: Callable[[int, int], object] | None = None,
 ) -> Report:
     """Write the checkpoint `source` to the new folder `output`, in another layout. It appears whole, or not at all.
@@ -83,6 +86,7 @@ def reshard(
     - `only`: one tensor for each parameter, under the model's own name: `"weights"`, `"master"`, or a state of the
       optimizer, such as `"exp_avg"`.
     - `dtype`, `keep_dtype`: cast floating tensors, but for the names in the output that match these glob patterns.
+    - `dequantize`: multiply FP8 weights by their scales, into `dtype` or else bfloat16.
     - `model`: the folder with `config.json` and the tokenizer, if that is not `source`.
     - `skip`: glob patterns of names to leave out.
     - `rank`: write only `output/rank_N/`. The source then needs only the ranks that `source_ranks` lists.
@@ -93,6 +97,8 @@ def reshard(
     - `memory`, `threads`: the cap on each process's buffers, and the most threads that share it.
     - `comm`: share the work among its ranks, which all make this call.
     - `dry_run`: check everything but the checksums, and count the bytes.
+    - `explain`: called before any tensor is read, with a named tuple for each `pattern` of names: its number of
+      `tensors`, their `dtype` and `shape`, the `rule` that they fall under, their `cut`, and the `bytes` of each rank.
     - `progress`: called with this process's bytes done and its total, from any thread but one at a time.
 
     >>> import layoutmath as lm, numpy as np, pathlib, tempfile
@@ -117,6 +123,7 @@ def reshard(
         )
         wanted.warn_of_unused(checkpoint)
         checkpoint._origin.skipped = wanted.has_matched
+        checkpoint = _dequantised(checkpoint, dtype) if dequantize else checkpoint
         writes = formats.writer_of(format or formats.default_for(checkpoint.format))
         if dst is not None and not writes.takes_layouts:
             raise LayoutError(f"{format} has whole tensors, which its reader splits as it needs; leave out --to")
@@ -124,7 +131,7 @@ def reshard(
         origin = checkpoint._origin
         placing.check_state(checkpoint)
 
-        sharding = shardings.resolve(dst, origin.model)
+        sharding = shardings.resolve(dst, origin.config or origin.model)
         checkpoint = sharding.transformed(checkpoint)
         placed = placing.place(checkpoint, sharding)
         if absent := sharding.absent({*checkpoint.tensors, *origin.missing_names}, wanted):
@@ -144,6 +151,8 @@ def reshard(
             training.warn_of_prefix(checkpoint)
         inputs = [locate(source), *(file.location for file in origin.files), *result.side_files.values(), *layout_files]
         writer = Writer(writes, result, destination, overwrite=overwrite, mode=mode, inputs=inputs)
+        if explain is not None:
+            explain(explaining.explain(result))
         check_assumptions(executor, checkpoint, [tensor for tensor, _, _ in placed[group.rank :: group.size]])
 
     if group.size > 1:
@@ -173,6 +182,12 @@ def reshard(
     written = {result.plan.placed[entry].tensor.name for entry in distinct(result.plan.placed_of).tolist()}
     used = tuple(result.plan.source_ranks()) if checkpoint.ranks else ()
     return Report(len(written), len(writer.files), sum(group.share(executor.bytes_read)), writer.nbytes, used)
+
+
+def _dequantised(checkpoint: Checkpoint, dtype: str | None) -> Checkpoint:
+    from layoutmath.checkpoint.sharding.transforms import dequantising  # start-up time that other runs can spare
+
+    return dequantising.dequantised(checkpoint, casting.dtype_named(dtype or "bfloat16"))
 
 
 def _cast(checkpoint: Checkpoint, dtype: str | None, keep_dtype: Collection[str]) -> Checkpoint:

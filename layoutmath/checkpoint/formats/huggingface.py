@@ -48,7 +48,7 @@ def weights_for_transformers(checkpoint: Checkpoint, config: dict[str, Any]) -> 
 
 class HuggingFace(Safetensors):
     def prepare(self, checkpoint: Checkpoint) -> Checkpoint:
-        if not (config := documents.read_config(checkpoint._origin.model)):
+        if not (config := documents.config_of(checkpoint._origin)):
             raise LayoutError(f"transformers needs a {_CONFIG}, and {checkpoint._origin.model} has none; give --model")
         weights = weights_for_transformers(checkpoint, config)
         notes = {**weights._origin.notes, "format": "pt"}
@@ -61,7 +61,7 @@ class HuggingFace(Safetensors):
 
     def finish(self, output: Output, files: Sequence[FileLayout], crcs: Ints) -> Iterator[tuple[str, int, bytes]]:
         yield from super().finish(output, files, crcs)
-        config = documents.read_config(output.source._origin.model)
+        config = documents.config_of(output.source._origin)
         sizes: Counter[str] = Counter()
         for tensor in output.source.tensors.values():
             sizes[tensor.dtype] += tensor.nbytes // tensor._kind.dtype.bits if tensor.dtype in TARGETS else 0

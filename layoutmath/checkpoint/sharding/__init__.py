@@ -11,7 +11,7 @@ import os
 import re
 from collections.abc import Mapping
 from pathlib import Path
-from typing import Any, TypeAlias, TypeGuard
+from typing import TYPE_CHECKING, Any, TypeAlias, TypeGuard
 
 from layoutmath.checkpoint.sharding.base import LayoutTable, Sharding
 from layoutmath.checkpoint.sharding.strategy import Strategy, StrategySharding
@@ -19,6 +19,9 @@ from layoutmath.checkpoint.storage import locate
 from layoutmath.checkpoint.storage.base import Location
 from layoutmath.core.layout import Layout
 from layoutmath.errors import LayoutError
+
+if TYPE_CHECKING:
+    from layoutmath.checkpoint.sharding.rules.sharding import Rules
 
 Spec: TypeAlias = str | os.PathLike[str] | Strategy | Mapping[str, Any] | None
 
@@ -48,10 +51,11 @@ def files_of(*specs: Spec) -> list[Location]:
     return [file for place in places for file in (place.files("*") if place.is_dir() else [place]) if file.is_file()]
 
 
-def resolve(spec: Spec, model: Location | None, ranks: int = 1) -> Sharding:
+def resolve(spec: Spec, model: Location | dict[str, Any] | None, ranks: int = 1) -> Sharding:
     """The sharding that `--from` or `--to` names.
 
-    Rule files take their values from `config.json` in `model`. A table of layouts has at least `ranks` ranks.
+    Rule files take their values from `model`: a configuration, or a folder with `config.json`. A table of layouts has
+    at least `ranks` ranks.
     """
     if spec is None:
         return Sharding()
@@ -59,7 +63,10 @@ def resolve(spec: Spec, model: Location | None, ranks: int = 1) -> Sharding:
         return LayoutTable({name: [] if layout is None else [layout] for name, layout in spec.items()}, ranks)
     if not is_rules(spec):
         return of_strategy(spec)
+    return of_rules(spec, model)
 
+
+def of_rules(spec: str | os.PathLike[str], model: Location | dict[str, Any] | None) -> "Rules":
     from layoutmath.checkpoint.sharding import rule_files  # a TOML parser is start-up time that strategies can spare
 
     if (sized := _sizes_in(spec)) is None:

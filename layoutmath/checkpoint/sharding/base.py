@@ -3,7 +3,7 @@
 from collections.abc import Callable, Collection, Container, Mapping, Sequence
 from functools import lru_cache
 
-from layoutmath.checkpoint.metadata import WHOLE, Checkpoint, Placement, Shape
+from layoutmath.checkpoint.metadata import WHOLE, Checkpoint, Placement, Shape, Tensor
 from layoutmath.checkpoint.parsing import MAX_RANKS, integer
 from layoutmath.core.layout import Layout
 from layoutmath.core.mesh import Mesh
@@ -45,6 +45,10 @@ class Sharding:
         """The name under which the tensor `name` is kept, and where; nowhere, if it is to be left out."""
         return name, (WHOLE,)
 
+    def reason(self, name: str) -> str:
+        """What decides where this tensor goes, for its user to read."""
+        return self.label
+
     def identify(self, stored_name: str, ndim: int, rank: int) -> str:
         """The tensor that `rank` keeps under `stored_name`."""
         return stored_name
@@ -56,7 +60,7 @@ class Sharding:
     def check_complete(self, names: Collection[str]) -> None:
         """Refuse a checkpoint in this sharding whose tensors are known not to be all."""
 
-    def review(self, names: Collection[str], skipped: Collection[str]) -> None:
+    def review(self, tensors: Mapping[str, Tensor], skipped: Collection[str]) -> None:
         """Before these tensors are written in this sharding, refuse or name what does not add up."""
 
     def check_partial(self, ranks: Collection[int]) -> None:

@@ -11,6 +11,7 @@ from layoutmath.checkpoint.sharding.language.documents import Document
 from layoutmath.checkpoint.sharding.language.expressions import Formulas, Scope, Undefined
 from layoutmath.checkpoint.sharding.language.moments import MOMENTS
 from layoutmath.checkpoint.sharding.language.patterns import Pattern
+from layoutmath.checkpoint.sharding.rules import members
 from layoutmath.checkpoint.sharding.rules.expansion import Expansion
 from layoutmath.checkpoint.sharding.rules.rule import fill_in
 from layoutmath.checkpoint.sharding.rules.sharding import Rules
@@ -22,9 +23,9 @@ from layoutmath.core.mesh import Mesh
 from layoutmath.errors import LayoutError
 
 
-def read(name: str | Path, sizes: Mapping[str, int], model: Location | None) -> Rules:
+def read(name: str | Path, sizes: Mapping[str, int], model: Location | dict[str, Any] | None) -> Rules:
     """The rules that `name` stands for: a path, or what `documents.find` takes. `sizes` replace the mesh's."""
-    return parse(name, sizes, documents.read_config(model))
+    return parse(name, sizes, model if isinstance(model, dict) else documents.read_config(model))
 
 
 def parse(name: str | Path, sizes: Mapping[str, int], config: dict[str, Any]) -> Rules:
@@ -74,7 +75,7 @@ def _scope(found: Sequence[Document], outer: Scope) -> Scope:
 def _assemble(found: Sequence[Document], sizes: Mapping[str, int], config: Mapping[str, Any]) -> Rules:
     version = found[0].version
     scope = Scope(documents.config_tables(config) if version > 1 else [config])
-    quantization = next(filter(None, (table.get("quantization_config") for table in scope.tables)), None)
+    quantization = documents.quantization_of(config)
     axes = _axes(found, sizes, scope)
     mesh = Mesh(axes) if axes else WHOLE.layout.mesh
     integer(mesh.size, "the number of ranks", 1, MAX_RANKS)
@@ -98,7 +99,9 @@ def _assemble(found: Sequence[Document], sizes: Mapping[str, int], config: Mappi
         experts=experts,
         rules=Expansion(found, pipeline).rules(scope),
         moments=patterns,
-        transforms=Transforms(found[0].label, steps, patterns) if steps else None,
+        transforms=Transforms(found[0].label, steps, patterns, members.block_size(quantization or {}))
+        if steps
+        else None,
         advice=fill_in(advice, scope),
         quantization=quantization,
     )

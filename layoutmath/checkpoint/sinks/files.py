@@ -1,11 +1,12 @@
 """Fill the files that a format has laid out, in any order and from any rank, and publish them."""
 
+import json
 import threading
 from collections import defaultdict
-from collections.abc import Iterator, Sequence
+from collections.abc import Container, Iterator, Sequence
 from contextlib import contextmanager
 from functools import partial
-from itertools import pairwise
+from itertools import chain, pairwise
 
 import numpy as np
 from zlib_ng.zlib_ng import crc32
@@ -22,6 +23,8 @@ from layoutmath.checkpoint.storage.base import Bytes, Location
 from layoutmath.distributed.group import Group
 from layoutmath.errors import LayoutError
 from layoutmath.models.batches import Ints, distinct, expand, starts_of
+
+_CONFIG = "config.json"
 
 
 class ItemChecksums(Sink):
@@ -203,7 +206,7 @@ class Writer(ItemChecksums):
         files = self.files if self.output.for_rank is None else self.format.lay_out(output)
         created = {file.name for file in files}
         crcs = self.of(np.concatenate([file.items for file in files]))
-        for name, offset, data in self.format.finish(output, files, crcs):
+        for name, offset, data in chain(self.format.finish(output, files, crcs), self._new_config(created)):
             if name not in created:
                 self.upload.create(name, len(data))
                 created.add(name)
@@ -213,6 +216,11 @@ class Writer(ItemChecksums):
                 self._copy(File(location), name)
         self.upload.flush()
         self.upload.commit()
+
+    def _new_config(self, created: Container[str]) -> Iterator[tuple[str, int, bytes]]:
+        config = self.output.source._origin.config
+        if config is not None and _CONFIG in self.output.side_files and _CONFIG not in created:
+            yield _CONFIG, 0, json.dumps(config, indent=2).encode() + b"\n"
 
     def _copy(self, file: File, name: str) -> None:
         self.upload.create(name, file.size)

@@ -6,6 +6,7 @@ from functools import cache
 from pathlib import Path
 from typing import Any, NamedTuple
 
+from layoutmath.checkpoint.metadata import Origin
 from layoutmath.checkpoint.parsing import MAX_HEADER, blame, expect, integer, parse_json
 from layoutmath.checkpoint.sharding.language.expressions import Formulas
 from layoutmath.checkpoint.sharding.language.tables import several, table_of
@@ -61,6 +62,15 @@ def read_config(model: Location | None) -> dict[str, Any]:
         return {}
     with blame(path):
         return parse_json(path.read_all(MAX_HEADER))
+
+
+def config_of(origin: Origin) -> dict[str, Any]:
+    return read_config(origin.model) if origin.config is None else origin.config
+
+
+def quantization_of(config: Mapping[str, Any]) -> dict[str, Any] | None:
+    settings = config.get("quantization_config") or _text_config(config).get("quantization_config")
+    return expect(settings, dict, "quantization_config") if settings else None
 
 
 def _type_of(config: Mapping[str, Any]) -> ModelType | None:

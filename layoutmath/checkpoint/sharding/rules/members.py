@@ -55,22 +55,22 @@ ADAPTERS = {
         ".lora_embedding_B{}": Member([Dim(IN), -1]),
     }.items()
 }
-_ACTIVATION_SCALES = dict.fromkeys(
-    (".input_scale", ".input_zero_point", ".activation_scale", "_activation_scale", ".k_scale", ".v_scale"), _WHOLE
+ACTIVATION_SCALES = (
+    *(".input_scale", ".input_scale_ub", ".input_zero_point", ".activation_scale", "_activation_scale"),
+    *(".k_scale", ".v_scale", ".kv_scale"),
 )
 
 
-def members(quantization: object, has_group_indices: Callable[[], bool]) -> dict[str, Member]:
+def members(quantization: Mapping[str, Any] | None, has_group_indices: Callable[[], bool]) -> dict[str, Member]:
     """By the ending of their names, for a model with this `quantization_config`."""
     table = {**_BIASES, **ADAPTERS}
     if quantization is not None:
-        settings = expect(quantization, dict, "quantization_config")
-        table |= _ACTIVATION_SCALES | _quantised(settings, has_group_indices)
+        table |= dict.fromkeys(ACTIVATION_SCALES, _WHOLE) | _quantised(quantization, has_group_indices)
     return table
 
 
 def block_size(settings: Mapping[str, Any]) -> Shape | None:
-    """The rows and columns that share one scale of an FP8 weight; `None` if all do."""
+    """The rows and columns that share one scale of an FP8 weight, if the configuration says."""
     size = settings.get("weight_block_size")
     return None if size is None else _pair(size, "weight_block_size")
 

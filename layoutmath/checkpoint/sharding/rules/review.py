@@ -1,12 +1,19 @@
 """What a checkpoint lacks that its configuration promises, and what the user's rules leave unused or get wrong."""
 
-from collections.abc import Callable, Collection, Iterable, Sequence
+from collections.abc import Callable, Iterable, Mapping, Sequence
+from math import prod
 
+from layoutmath.checkpoint.metadata import Shape, Tensor
 from layoutmath.checkpoint.parsing import listing
+from layoutmath.checkpoint.sharding.base import Placements, Sharding
 from layoutmath.checkpoint.sharding.language.patterns import Match
 from layoutmath.checkpoint.sharding.rules import members
 from layoutmath.checkpoint.sharding.rules.rule import DEFAULT, Rule
+from layoutmath.checkpoint.sharding.rules.scales import block_of, cut_alike, is_quantised_part, scales_of
 from layoutmath.checkpoint.sharding.rules.stages import Experts, Pipeline
+from layoutmath.errors import LayoutError
+
+_AS_A_MODULE = "in a file of version 2, give the weight's rule as a module with a shape, so that its scales follow it"
 
 
 class Census:
@@ -44,14 +51,30 @@ class Census:
         return f"no tensor falls under the rule for {listing(unused.values())}" if unused else None
 
 
-def torn_scales(names: Collection[str], rule_of: Callable[[str], Rule | None]) -> str | None:
-    """A `[default]` knows nothing of quantisation, so it may leave whole the scales of a weight that is cut."""
-    by_default = [name for name in names if (rule := rule_of(name)) and rule.entry == DEFAULT]
-    weights = {name: rule_of(name.rpartition(".")[0] + ".weight") for name in by_default}
-    scales = [name for name, rule in weights.items() if rule and rule.entry != DEFAULT and "dims" in rule.table]
-    if not scales:
-        return None
-    return (
-        f"the model is quantised, and {listing(scales, 3)} falls to [default] although its weight is cut; give the"
-        " weight's rule as a module, so that its scales follow it"
-    )
+def torn_scales(
+    sharding: Sharding, rule_of: Callable[[str], Rule | None], tensors: Mapping[str, Tensor], block: Shape | None
+) -> str | None:
+    """Which part of a quantised weight a `match` or the `[default]` does not cut as the weight is cut."""
+    checked: set[object] = set()
+    for name, tensor in tensors.items():
+        rule = rule_of(name)
+        if rule is not None and rule.entry == DEFAULT and "dims" not in rule.table and is_quantised_part(name):
+            owner = rule_of(name.rpartition(".")[0] + ".weight")
+            if owner is not None and "dims" in owner.table and prod(tensor.shape) > 1 and tensor.shape[1:] != (1,):
+                return f"{name!r} falls to {DEFAULT}, but its weight is cut; {_AS_A_MODULE}"
+        for scales in map(tensors.__getitem__, scales_of(name, tensors)):
+            pair = tuple(sharding.place(one.name, len(one.shape))[1] for one in (tensor, scales))
+            if (key := (tensor.shape, scales.shape, pair)) not in checked and _is_torn(*key, block):
+                return f"{name!r} is not cut where the blocks of its scales, {scales.name!r}, end; {_AS_A_MODULE}"
+            checked.add(key)
+    return None
+
+
+def _is_torn(shape: Shape, scales: Shape, pair: Sequence[Placements], stated: Shape | None) -> bool:
+    if len(scales) != len(shape) or prod(scales) == 1:
+        return False
+    try:
+        block = block_of(shape, scales, stated)
+    except LayoutError:  # some other kind of scales, of which only the user knows
+        return False
+    return len(pair[0]) != len(pair[1]) or not all(cut_alike(shape, block, *both) for both in zip(*pair, strict=True))

@@ -1,13 +1,13 @@
 """The sharding of a rule file: which rule a name falls under, which ranks hold it, and the name that they give it."""
 
 import warnings
-from collections.abc import Collection, Iterable, Iterator, Sequence
+from collections.abc import Collection, Iterable, Iterator, Mapping, Sequence
 from dataclasses import dataclass
 from functools import cached_property
 from itertools import chain
-from typing import NamedTuple
+from typing import Any, NamedTuple
 
-from layoutmath.checkpoint.metadata import Checkpoint, Placement
+from layoutmath.checkpoint.metadata import Checkpoint, Placement, Tensor
 from layoutmath.checkpoint.parsing import listing
 from layoutmath.checkpoint.sharding.base import Placements, Sharding
 from layoutmath.checkpoint.sharding.language.expressions import Scope
@@ -51,7 +51,7 @@ class Rules(Sharding):
     experts: Experts
     rules: Sequence[Rule]
     moments: Sequence[Pattern]
-    quantization: object
+    quantization: Mapping[str, Any] | None
     transforms: Transforms | None
 
     def __post_init__(self) -> None:
@@ -135,6 +135,10 @@ class Rules(Sharding):
     def rule_of(self, name: str) -> Rule | None:
         found = self._find(name)
         return None if found is None else self.rules[found[0].position]
+
+    def reason(self, name: str) -> str:
+        rule = self.rule_of(name)
+        return "none" if rule is None else f"{rule.match.text!r}, {rule.origin}"
 
     # Placing a tensor
 
@@ -295,15 +299,19 @@ class Rules(Sharding):
             raise LayoutError(f"{self.label}: {gap}")
         self._warn(census.unused(self.rules))
 
-    def review(self, names: Collection[str], skipped: Collection[str]) -> None:
-        census = Census(self._matched(chain(names, skipped)))
-        gap = census.gap(self.pipeline, self.experts)
-        if gap and self.version > 1:
-            raise LayoutError(f"{self.label}: {gap}; is a file missing, or is config.json another model's?")
-        if self.quantization is not None:
-            self._warn(torn_scales(names, self.rule_of))
-        self._warn(gap)
+    def review(self, tensors: Mapping[str, Tensor], skipped: Collection[str]) -> None:
+        census = Census(self._matched(chain(tensors, skipped)))
+        if gap := census.gap(self.pipeline, self.experts):
+            self._object(f"{gap}; is a file missing, or is config.json another model's?")
+        if self.quantization is not None and census.entries - {None}:
+            self._object(torn_scales(self, self.rule_of, tensors, members.block_size(self.quantization)))
         self._warn(census.unused(self.rules))
+
+    def _object(self, fault: str | None) -> None:
+        """Version 1 let these faults pass, so there they are only named."""
+        if fault and self.version > 1:
+            raise LayoutError(f"{self.label}: {fault}")
+        self._warn(fault)
 
     def _matched(self, names: Iterable[str]) -> Iterator[tuple[Rule, Match, str]]:
         return ((self.rules[match.position], match, name) for match, name, _ in filter(None, map(self._find, names)))

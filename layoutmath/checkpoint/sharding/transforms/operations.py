@@ -27,6 +27,15 @@ class Operation(NamedTuple):
     optional: tuple[str, ...] = ()
 
 
+class Run(NamedTuple):
+    """An operation that has run on some tensors."""
+
+    kind: str
+    options: Options
+    taken: Tensors
+    made: Tensors
+
+
 def _dim(options: Options, shape: Shape) -> int:
     if not shape:
         raise LayoutError("it has no dims")
@@ -47,6 +56,8 @@ def section_sizes(options: Options, total: int) -> Shape:
     """The lengths of the parts of a fused dim: as given, or else equal."""
     count, groups = options["parts"], integer(options.get("groups", 1), "groups", 1)
     sizes: Shape = options.get("sizes") or (total // count,) * count
+    if "sizes" not in options and total % count:
+        raise LayoutError(f"{total} does not make {count} equal parts; give their sizes")
     if len(sizes) != count or sum(sizes) != total or min(sizes) < 0:
         raise LayoutError(f"its {count} parts should have the sizes {list(sizes)}, but together they have {total}")
     if any(size % groups for size in sizes):

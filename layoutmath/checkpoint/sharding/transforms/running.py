@@ -8,30 +8,30 @@ from typing import Any, NamedTuple
 import numpy as np
 
 from layoutmath.checkpoint.chunks import Chunk, Ranges, Reader
-from layoutmath.checkpoint.metadata import WHOLE, Checkpoint, Keys, Tensor, stored_tensor
+from layoutmath.checkpoint.metadata import WHOLE, Checkpoint, Keys, Shape, Tensor, stored_tensor
 from layoutmath.checkpoint.parsing import listing, same_value
 from layoutmath.checkpoint.sharding.language.moments import Moments, State
 from layoutmath.checkpoint.sharding.language.patterns import Fields, Pattern, PatternList
-from layoutmath.checkpoint.sharding.transforms.operations import OPERATIONS
+from layoutmath.checkpoint.sharding.transforms.operations import OPERATIONS, Run
+from layoutmath.checkpoint.sharding.transforms.quantised import check_scales_follow
 from layoutmath.checkpoint.sharding.transforms.steps import Step
 from layoutmath.checkpoint.sharding.wrappers import unwrapped
 from layoutmath.checkpoint.storage.base import Bytes
 from layoutmath.checkpoint.transforms import address_of, rename, with_tensors
 from layoutmath.errors import LayoutError
 
-_SCALE_ENDINGS = ("_scale_inv", "_scale")
-
 
 class Transforms:
-    """The steps of the rule file `label`, in order, and its patterns for optimizer state."""
+    """The steps of the rule file `label`, in order; its patterns for optimizer state; and the model's FP8 `block`."""
 
-    def __init__(self, label: str, steps: Sequence[Step], moments: Sequence[Pattern]) -> None:
-        self.label, self.steps, self.moments = label, steps, moments
+    def __init__(self, label: str, steps: Sequence[Step], moments: Sequence[Pattern], block: Shape | None) -> None:
+        self.label, self.steps, self.moments, self.block = label, steps, moments, block
         self._moments = Moments(moments)
         self._targets = PatternList([target for step in steps for target in step.targets])
 
-    def apply(self, checkpoint: Checkpoint) -> Checkpoint:
-        return self._run(checkpoint, self.steps)
+    def apply(self, checkpoint: Checkpoint, runs: list[Run] | None = None) -> Checkpoint:
+        """What each operation takes and makes is added to `runs`."""
+        return self._run(checkpoint, self.steps, runs)
 
     def undo(self, checkpoint: Checkpoint) -> Checkpoint:
         return self._run(checkpoint, [step.inverse() for step in reversed(self.steps)])
@@ -41,13 +41,17 @@ class Transforms:
         texts = [name, *(state.owner for state in self._moments.readings(name))]
         return any(self._targets.matches(text) for text in texts)
 
-    def _run(self, checkpoint: Checkpoint, steps: Sequence[Step]) -> Checkpoint:
+    def _run(self, checkpoint: Checkpoint, steps: Sequence[Step], runs: list[Run] | None = None) -> Checkpoint:
         for step in steps:
             try:
                 if not step.applies_to(checkpoint.tensors):
                     continue
                 groups = find_groups(step, [*checkpoint.tensors, *checkpoint.values], self.moments)
-                checkpoint = _run_step(step, checkpoint, groups) if groups else checkpoint
+                before, own = checkpoint, list[Run]()
+                checkpoint = _run_step(step, checkpoint, groups, own) if groups else checkpoint
+                check_scales_follow(own, before.tensors, self.block)
+                if runs is not None:
+                    runs += own
             except LayoutError as error:
                 raise LayoutError(
                     f"{self.label}: {'undoing ' if step.is_undoing else ''}{step.origin}: {error}"
@@ -99,7 +103,7 @@ def find_groups(step: Step, names: Sequence[str], patterns: Sequence[Pattern]) -
     return sorted(groups.values(), key=lambda group: group.state is not None)
 
 
-def _run_step(step: Step, checkpoint: Checkpoint, groups: Sequence[Group]) -> Checkpoint:
+def _run_step(step: Step, checkpoint: Checkpoint, groups: Sequence[Group], runs: list[Run]) -> Checkpoint:
     successors: dict[str, list[str]] = {}  # for each name that is taken, those that it goes into
     counts: dict[str, int] = {}  # how many tensors each parameter became
     tensors: dict[str, list[Tensor]] = {}  # the new ones, by the name whose place they take
@@ -123,9 +127,10 @@ def _run_step(step: Step, checkpoint: Checkpoint, groups: Sequence[Group]) -> Ch
         successors |= dict.fromkeys(names, new_names)
         if all(is_tensor):
             tensors[names[0]] = list(map(rename, made, new_names))
+            taken = [checkpoint.tensors[name] for name in names]
+            runs.append(Run(step.kind, step.options(group.fields), taken, tensors[names[0]]))
         else:
             values |= zip(new_names, made, strict=True)
-    _refuse_orphaned_scales(checkpoint, successors)
 
     listed = [
         new
@@ -134,13 +139,6 @@ def _run_step(step: Step, checkpoint: Checkpoint, groups: Sequence[Group]) -> Ch
     ]
     kept = {name: value for name, value in checkpoint.values.items() if name not in successors}
     return _with_names(replace(with_tensors(checkpoint, listed), values=kept | values), successors)
-
-
-def _refuse_orphaned_scales(checkpoint: Checkpoint, successors: Mapping[str, Sequence[str]]) -> None:
-    for name in successors:
-        for ending in _SCALE_ENDINGS:
-            if name + ending in checkpoint.tensors and name + ending not in successors:
-                raise LayoutError(f"it would part {name!r} from its scales, {name + ending!r}; give --dequantize")
 
 
 def _one_counter(checkpoint: Checkpoint, names: Sequence[str]) -> Any:
@@ -198,7 +196,7 @@ def _with_names(checkpoint: Checkpoint, successors: Mapping[str, Sequence[str]])
         if name.endswith((".params", ".param_names")) and isinstance(value, list) and {*map(type, value)} == {str}:
             values[name] = list(dict.fromkeys(new for member in value for new in follow(member)))
     origin = checkpoint._origin
-    ties = {}
+    ties: dict[str, str] = {}
     for alias, owner in origin.ties.items():
         aliases, owners = successors.get(alias, [alias]), successors.get(owner, [owner])
         ties |= dict(zip(aliases, owners, strict=True)) if len(aliases) == len(owners) == 1 else {}
