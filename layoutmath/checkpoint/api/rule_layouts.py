@@ -48,8 +48,11 @@ class RuleLayouts:
     ...     server = RuleLayouts(path, {"gate": (4,), "up": (4,)}, "float32")
     >>> server.layouts["up"], server.local_shapes(1)
     (Layout(Mesh({'tp': 2}), ('tp',)), {'gate_up': (4,)})
-    >>> server.shards({"gate_up": np.arange(4)}, 1)
-    {'gate': array([0, 1]), 'up': array([2, 3])}
+    >>> weights = {"gate_up": np.zeros(4)}
+    >>> with server.filling(weights, 1) as out:
+    ...     out["up"][:] = 7  # as push(shards, out=out) would
+    >>> weights["gate_up"], server.shards(weights, 1)["gate"]
+    (array([0., 0., 7., 7.]), array([0., 0.]))
     """
 
     layouts: dict[str, Layout]
