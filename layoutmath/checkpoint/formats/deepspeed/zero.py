@@ -16,7 +16,7 @@ from layoutmath.checkpoint.parsing import as_name, blame, expect, integers, same
 from layoutmath.checkpoint.training.state import MASTER, STEP, TrainingState
 from layoutmath.errors import LayoutError
 
-_NUMBERED = "without ZeRO, DeepSpeed numbers the optimizer's parameters, and the checkpoint does not tell their names"
+_NUMBERED = "in mixed precision without ZeRO, DeepSpeed numbers the masters, and does not save their names"
 
 
 class _Rank(NamedTuple):
@@ -54,7 +54,7 @@ def _without_partitions(source: Source, model: ModelStates) -> TrainingState[Ten
         if source.needs_optimizer:
             raise LayoutError(f"{state.unnamed}; take the weights alone with --only weights")
         warnings.warn(f"{state.unnamed}; only the weights are read", stacklevel=2)
-    elif model.saved.get("optimizer") is not None:
+    elif isinstance(optimizer := model.saved.get("optimizer"), dict) and "param_groups" not in optimizer:
         state.unnamed = _NUMBERED
     return state
 
