@@ -13,7 +13,8 @@ IMPORT = re.compile(r"^\s*(?:from ([\w.]+) c?import \(?\s*([\w, ]+)|c?import ([\
 LAYERS = [
     {"__main__"},
     {"cli"},
-    {"interop", "checkpoint", "pipeline"},
+    {"pipeline"},
+    {"interop", "checkpoint"},
     {"mpi"},
     {"distributed"},
     {"models", "capi", "__init__"},

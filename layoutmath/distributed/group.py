@@ -144,15 +144,18 @@ class TorchGroup(Group):
     """A torch process group. Whoever has one has imported torch, so this only looks it up.
 
     It uses point-to-point messages alone. Their tag keeps a call in the background apart from the collectives that the
-    job makes on the same group meanwhile.
+    job makes on the same group meanwhile. With `ranks`, some of its members act as a group by themselves.
     """
 
-    def __init__(self, handle: Any) -> None:
+    def __init__(self, handle: Any, ranks: Sequence[int] | None = None) -> None:
         self._torch = torch = sys.modules["torch"]
-        ranks = torch.distributed.get_process_group_ranks(handle)
+        if ranks is None:
+            ranks = torch.distributed.get_process_group_ranks(handle)
         if ranks == list(range(len(ranks))):
             ranks = range(len(ranks))
-        super().__init__(handle.rank(), ranks, _torch_queues.setdefault(handle, CallQueue()))
+        super().__init__(
+            ranks.index(torch.distributed.get_rank()), ranks, _torch_queues.setdefault(handle, CallQueue())
+        )
         self.handle = handle
         backends = [entry.split(":") for entry in torch.distributed.get_backend_config(handle).split(",")]
         self.device_types: list[str] = [kind for kind, backend in backends if backend != "gloo" or kind == "cpu"]

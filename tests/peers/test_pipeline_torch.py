@@ -2,10 +2,12 @@ import contextlib
 from datetime import timedelta
 from itertools import product
 
+import numpy as np
 import pytest
 
 from layoutmath import pipeline
 from tests.pipeline.cases import NAMES, build
+from tests.pipeline.runs import CHECKS
 
 torch = pytest.importorskip("torch")
 
@@ -76,3 +78,57 @@ def train_on_gloo(rank, folder):
 
 def test_torch_trains_by_our_files_at_sizes_that_it_cannot_build(tmp_path):
     torch.multiprocessing.spawn(train_on_gloo, (tmp_path,), nprocs=2)
+
+
+def run_on_gloo(rank, folder):
+    store = f"file://{folder}/store"
+    torch.distributed.init_process_group("gloo", store, timedelta(seconds=60), world_size=4, rank=rank)
+    for (check, arguments), blocking in product(CHECKS.values(), [False, True]):
+        check(torch.distributed.group.WORLD, rank, torch.tensor, *arguments, blocking)
+    odd = torch.distributed.new_group([1, 3])
+    if rank % 2:
+        values_arrive_as_they_left(odd)
+        autograd_gives_the_gradients_of_one_process(odd)
+    torch.distributed.barrier()
+    torch.distributed.destroy_process_group()
+
+
+def values_arrive_as_they_left(group):
+    tensors = [
+        torch.arange(6.0).view(2, 3).T.bfloat16(),
+        torch.tensor(True),
+        torch.empty(0, 2),
+        torch.tensor([1j]).conj(),
+    ]
+    tensors += [torch.arange(9)[3::6], torch.ones(1).expand(3)]
+    value = {"tensors": tensors, 1: (None, 2.5, "text", True), "array": np.arange(4, dtype="f2")[::-1]}
+    outputs = pipeline.run(build("gpipe", 2, 1), group, forward=lambda block, x: (value if x is None else x, None))
+    assert repr(outputs) == repr([value] if group.rank() else [])
+
+
+def autograd_gives_the_gradients_of_one_process(group):
+    torch.manual_seed(0)
+    schedule, batch = build("zbv", 2, 3), torch.randn(3, 5, 4)
+    pieces = torch.nn.Sequential(*(torch.nn.Linear(4, 4, bias=False) for _ in range(4)))
+    pieces[0].requires_grad_(False)
+    expected = torch.autograd.grad(pieces(batch).square().sum(), [piece.weight for piece in pieces[1:]])
+
+    def forward(block, x):
+        x = batch[block.micro] if x is None else x.detach().requires_grad_(block.piece > 1)
+        y = pieces[block.piece](x)
+        y = y.square().sum() if block.piece == 3 else y
+        return y, (x, y)
+
+    def backward(block, saved, dy):
+        x, y = saved
+        y.backward(dy)
+        return x.grad
+
+    pipeline.run(schedule, group, forward=forward, backward=backward)
+    for piece, gradient in enumerate(expected, 1):
+        if schedule.placement[piece] == group.rank():
+            torch.testing.assert_close(pieces[piece].weight.grad, gradient)
+
+
+def test_our_runner_over_a_torch_group(tmp_path):
+    torch.multiprocessing.spawn(run_on_gloo, (tmp_path,), nprocs=4)
