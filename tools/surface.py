@@ -28,7 +28,7 @@ MODULES = [
     "layoutmath.interop.mindspore",
     "layoutmath.reference",
 ]
-MODULES_NEEDING_PEERS = ["layoutmath.interop.torch", "layoutmath.interop.jax"]
+MODULES_NEEDING_PEERS = ["layoutmath.interop.torch", "layoutmath.interop.torch.autograd", "layoutmath.interop.jax"]
 # The classes that users make themselves. The others come from our functions, and their constructors are private.
 CONSTRUCTED = {
     *("Mesh", "Cut", "Interleave", "Layout"),

@@ -99,6 +99,14 @@ def read_dtensor(x: Any, strided: Strided) -> tuple[Layout, dict[str, Any]]:
     return layout_of(mesh, shardings, strided), reduction
 
 
+def checked_layout(x: Any, strided: Strided) -> Layout:
+    """The layout of a DTensor, with its partial values. It raises on a rank whose shard does not fit."""
+    layout, reduction = read_dtensor(x, strided)
+    if fault := misfit(x, layout):
+        raise LayoutError(fault)
+    return with_reduction(layout, **reduction)
+
+
 def misfit(x: Any, layout: Layout) -> str | None:
     """What is wrong, if this rank's shard of a DTensor has another shape than `layout` gives it."""
     rank, found = x.device_mesh.get_rank(), tuple(x._local_tensor.shape)

@@ -30,6 +30,7 @@ from layoutmath.distributed.calls import (
 )
 from layoutmath.errors import LayoutError
 
+WORD_BITS = 24
 TORCH_TAG = 0x4C4D  # keeps our messages apart from the user's, on backends that have tags
 _torch_queues: "WeakKeyDictionary[Any, CallQueue]" = WeakKeyDictionary()  # by process group
 
@@ -80,6 +81,15 @@ class Group(ABC):
         self.queue.drain()
         if len(set(self._all_gather_digests(call.digest()))) > 1:
             raise self.explain(call)
+
+    def check_and_gather(self, call: Call, word: int) -> list[int]:
+        """`check`, which also brings every rank's `word` of at most `WORD_BITS` bits."""
+        self.queue.drain()
+        digest = call.digest() >> WORD_BITS | 1  # so that it is never a refusal
+        shown = [divmod(each, 1 << WORD_BITS) for each in self._all_gather_digests(digest << WORD_BITS | word)]
+        if any(other != digest for other, _ in shown):
+            raise self.explain(call)
+        return [word for _, word in shown]
 
     @contextmanager
     def checking(self, name: str) -> Iterator[None]:

@@ -1,10 +1,7 @@
 """Plans run over gloo on four real ranks, against the reference. The `on_rank_*` functions run on each of them."""
 
-import os
 import random
-import socket
 import warnings
-from datetime import timedelta
 from functools import partial
 from types import SimpleNamespace
 
@@ -27,29 +24,6 @@ from tests.strategies import expected_shard, generated, marked, random_reshard
 WORLD = 4
 ALL = lm.Mesh({"tp": WORLD})
 ROWS, COLUMNS, COPIES = lm.Layout(ALL, ("tp",)), lm.Layout(ALL, (None, "tp")), lm.Layout(ALL)
-
-
-def join(path):
-    from mpi4py import MPI
-
-    os.environ["GLOO_SOCKET_IFNAME"] = socket.if_indextoname(1)  # the loopback
-    torch.set_num_threads(1)
-    options = {"rank": MPI.COMM_WORLD.rank, "world_size": WORLD, "timeout": timedelta(seconds=60)}
-    dist.init_process_group("gloo", store=dist.FileStore(path, WORLD), **options)
-
-
-def joined():
-    return dist.is_initialized()
-
-
-@pytest.fixture(scope="module")
-def run(ranks, tmp_path_factory):
-    def call(function, *arguments):
-        if not all(ranks.call(joined)):  # as after a failure, which starts new ranks
-            ranks.call(join, str(tmp_path_factory.mktemp("gloo") / "store"))
-        return ranks.call(function, *arguments)
-
-    return call
 
 
 def scattered(array):

@@ -1,11 +1,12 @@
 """DTensors as layouts and back, and plans run over `torch.distributed`. Ranks are those of the default group.
 
-    layouts     placements to cuts, and back
-    model       the calls that move many tensors
-    single      those for one tensor
-    shards      checks on users' tensors
+    layouts         placements to cuts, and back
+    model           the calls that move many tensors
+    single          those for one tensor
+    autograd        those that carry gradients, over MPI too; `adjoints` says which move is the backward of which
+    shards          checks on users' tensors
     partial_values  reduces terms as they arrive
-    executor    a rank's transfers as messages within a cap on staging memory, and the loop that runs them
+    executor        a rank's transfers as messages within a cap on staging memory, and the loop that runs them
 
 Data is moved by tensor operations and point-to-point messages alone, so it stays on the job's device.
 """

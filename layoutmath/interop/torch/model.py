@@ -12,10 +12,9 @@ from layoutmath.core.layout import Layout
 from layoutmath.core.mesh import Mesh
 from layoutmath.distributed.background import Handle
 from layoutmath.distributed.calls import Call
-from layoutmath.distributed.dtensors import Strided, misfit, read_dtensor
+from layoutmath.distributed.dtensors import Strided, checked_layout
 from layoutmath.distributed.group import TorchGroup
 from layoutmath.distributed.model_moves import MODEL_CALL, STAGING_BYTES, ModelMove, ModelSpec, read_model
-from layoutmath.distributed.partial_values import with_reduction
 from layoutmath.errors import LayoutError
 from layoutmath.interop.torch.executor import Executor, same_bits
 from layoutmath.interop.torch.partial_values import check_reduction
@@ -224,13 +223,6 @@ def _listing(tensors: Mapping[str, Any], strided: Strided) -> tuple[list[Any], d
         if not isinstance(name, str) or not isinstance(x, torch.Tensor):
             raise TypeError(f"tensors must map names to tensors, but has {name!r:.80}: {type(x).__name__}")
         with naming(name):
-            layout = _checked_layout(x, strided) if isinstance(x, DTensor) else None
+            layout = checked_layout(x, strided) if isinstance(x, DTensor) else None
         entries[name] = tuple(x.shape), str(x.dtype).removeprefix("torch."), layouts.setdefault(layout, len(layouts))
     return [layout and layout.to_dict() for layout in layouts], entries
-
-
-def _checked_layout(x: Any, strided: Strided) -> Layout:
-    layout, reduction = read_dtensor(x, strided)
-    if fault := misfit(x, layout):
-        raise LayoutError(fault)
-    return with_reduction(layout, **reduction)

@@ -10,7 +10,7 @@ from layoutmath.core.arrays import as_dtype
 from layoutmath.core.layout import Layout
 from layoutmath.core.plan import plan
 from layoutmath.distributed.calls import Call
-from layoutmath.distributed.dtensors import Strided, is_elsewhere, local_shard, misfit, read_dtensor
+from layoutmath.distributed.dtensors import Strided, checked_layout, is_elsewhere, local_shard
 from layoutmath.distributed.group import TorchGroup
 from layoutmath.distributed.model_moves import STAGING_BYTES, read_model
 from layoutmath.distributed.partial_values import with_reduction
@@ -105,8 +105,8 @@ class Reshard:
 def redistribute(x: Any, mesh: Any, placements: Sequence[Any], *, strided: Strided = None, group: Any = None) -> Any:
     """A DTensor in other placements, on the same `DeviceMesh` or on any other. `Partial` values are reduced.
 
-    All ranks of `group` call it, also those outside both meshes. The result is not tracked by autograd.
-    `strided` is as for `to_layout`, on both sides.
+    All ranks of `group` call it, also those outside both meshes. `strided` is as for `to_layout`, on both sides.
+    The result is not tracked by autograd; that of `layoutmath.interop.torch.autograd.redistribute` is.
 
     >>> import torch, torch.distributed as dist
     >>> from torch.distributed.tensor import Shard, distribute_tensor, init_device_mesh
@@ -119,15 +119,22 @@ def redistribute(x: Any, mesh: Any, placements: Sequence[Any], *, strided: Strid
     """
     ranks = read_group(group)
     with ranks.checking("redistribute"):
-        if not isinstance(x, DTensor):
-            raise TypeError(f"x must be a DTensor, not {type(x).__name__}")
-        src, reduction = read_dtensor(x, strided)
-        if fault := misfit(x, src):
-            raise LayoutError(fault)
+        src, local = unwrap(x, strided)
         dst, placements = read_target(mesh, placements, x.ndim, strided)
-        local = x._local_tensor if torch.distributed.get_rank() in src.mesh else None
-    src = with_reduction(src, **reduction)
     local = reshard(local, x.shape, src, dst, dtype=x.dtype, group=group, device=x.device)
-    local = torch.empty(0, dtype=x.dtype, device=x.device) if local is None else local
-    stride = torch.empty(x.shape, device="meta").stride()
-    return DTensor.from_local(local, mesh, placements, shape=x.shape, stride=stride)
+    return wrap(local, x, mesh, placements)
+
+
+def unwrap(x: Any, strided: Strided) -> tuple[Layout, Any]:
+    """A DTensor's layout, and this rank's shard or None."""
+    if not isinstance(x, DTensor):
+        raise TypeError(f"x must be a DTensor, not {type(x).__name__}")
+    layout = checked_layout(x, strided)
+    return layout, x._local_tensor if torch.distributed.get_rank() in layout.mesh else None
+
+
+def wrap(local: Any, like: Any, mesh: Any, placements: Sequence[Any]) -> Any:
+    """A DTensor of the same shape as `like`, from this rank's shard or None."""
+    local = torch.empty(0, dtype=like.dtype, device=like.device) if local is None else local
+    stride = torch.empty(like.shape, device="meta").stride()
+    return DTensor.from_local(local, mesh, placements, shape=like.shape, stride=stride)

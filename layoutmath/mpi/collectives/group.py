@@ -8,8 +8,11 @@ import numpy as np
 from layoutmath.distributed.background import Handle
 from layoutmath.distributed.calls import Call, Refusal
 from layoutmath.distributed.group import Group
-from layoutmath.mpi.collectives import movement
-from layoutmath.mpi.engine.exchange import Engine
+from layoutmath.mpi.collectives import algorithms, movement
+from layoutmath.mpi.engine.exchange import Engine, Exchange
+from layoutmath.mpi.engine.steps import Region, Spec
+
+_WORD = np.dtype(np.int32)
 
 
 class MpiGroup(Group):
@@ -27,6 +30,13 @@ class MpiGroup(Group):
     def check(self, call: Call) -> None:
         self.engine.check(call)
 
+    def check_and_gather(self, call: Call, word: int) -> list[int]:
+        engine, key = self.engine, (call, "words")
+        engine.begin(call.name)
+        exchange = engine.cache.get(key) or engine.remember(key, _gather_words(engine, call))
+        words: list[int] = exchange.run([np.array([word], _WORD)], [None])[0].tolist()
+        return words
+
     def checking(self, name: str) -> Any:
         return self.engine.checking(name)
 
@@ -35,6 +45,12 @@ class MpiGroup(Group):
 
     def submit(self, function: Callable[..., Any], *arguments: Any) -> Handle:
         return self.engine.submit(function, *arguments)
+
+
+def _gather_words(engine: Engine, call: Call) -> Exchange:
+    blocks = [[Region(1, rank, 1, _WORD.itemsize)] for rank in range(engine.size)]
+    steps = algorithms.all_gather(engine.routes, engine.rank, [Region(0, 0, 1, _WORD.itemsize)], blocks)
+    return Exchange(engine, call, [Spec("word", (1,), _WORD)], [Spec("words", (engine.size,), _WORD)], steps)
 
 
 def explain(engine: Engine, own: Call | Refusal) -> Exception:

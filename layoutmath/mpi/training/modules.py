@@ -99,7 +99,7 @@ class ModuleBinding:
                 raise TypeError(f"module must be a torch.nn.Module, not {type(module).__name__}")
         own = comm.split(0)
         assert own is not None
-        self._module = module
+        self._module: Any = module
         self._agreed: dict[str, Any] = {}  # a copy of each statistic as all ranks last had it
         self.buckets = GradientBuckets(own, {})
 

@@ -261,7 +261,8 @@ class Parameters:
             exchange = self._registry.all_reduce(engine, call, "mean", "statistic")
             _require_finite(statistics if check_finite else {}, "statistics")
         if self._module is None:
-            exchange.run(statistics.values(), statistics.values())
+            arrays = list(statistics.values())
+            exchange.run(arrays, arrays)
         else:
             engine.check(call)
             self._module.average_statistics(statistics)
