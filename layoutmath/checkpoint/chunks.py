@@ -151,6 +151,8 @@ class ReadItems(NamedTuple):
 class File(Chunk):
     """One version of a file in a store. Every read is of the version that was there when it was opened."""
 
+    array_starts: Sequence[int] | Ints = ()  # where its arrays are, if its format tells
+
     def __init__(self, location: Location) -> None:
         entry = location.entry()
         if entry is None or entry.type is not EntryType.FILE:

@@ -7,6 +7,7 @@ import resource
 import threading
 import warnings
 from collections.abc import Callable, Iterable, Iterator
+from contextlib import suppress
 from functools import partial
 from typing import TypeVar
 
@@ -132,9 +133,11 @@ class Executor:
             with lock:
                 self.bytes_read += thread.reader.bytes_read
 
-        helpers = [threading.Thread(target=serve) for _ in range(self.threads - 1)]
-        for helper in helpers:
-            helper.start()
+        helpers = []
+        with suppress(RuntimeError):  # under a limit on memory or on processes, fewer threads do the work
+            for _ in range(self.threads - 1):
+                (helper := threading.Thread(target=serve)).start()
+                helpers.append(helper)
         serve()
         for helper in helpers:
             helper.join()

@@ -4,14 +4,15 @@ import fnmatch
 import os
 import re
 import warnings
-from collections.abc import Collection
+from collections.abc import Collection, Sequence
 from dataclasses import replace
 from typing import Any
 
+import numpy as np
 from zlib_ng.zlib_ng import crc32
 
 from layoutmath.checkpoint import sharding
-from layoutmath.checkpoint.chunks import File
+from layoutmath.checkpoint.chunks import File, Ranges, Reader
 from layoutmath.checkpoint.formats import FORMATS
 from layoutmath.checkpoint.formats.base import Format, Source
 from layoutmath.checkpoint.formats.common import folders
@@ -21,8 +22,11 @@ from layoutmath.checkpoint.sharding.assemble import Wanted
 from layoutmath.checkpoint.storage import PathLike, locate
 from layoutmath.checkpoint.storage.base import Location
 from layoutmath.errors import LayoutError
+from layoutmath.models.batches import distinct, starts_of
 
-_SAMPLES, _SAMPLE_BYTES = 64, 1024  # of each file, to tell it from another step's
+_BLOCK = 1024  # bytes of one sample of a file, which is to tell it from another step's
+_SAMPLES, _SAMPLED_ARRAYS = 64, 256
+_NEWEST_BY_NAME = ("*final*", "*last*", "*latest*")
 _MODEL_MARKS = ("*config*.json", "tokenizer*")
 
 
@@ -135,6 +139,7 @@ def _choose_step(folder: Location, origin: Origin) -> Location:
     if len({re.sub(r"[0-9]+", "", step.name) for step in steps}) > 1:
         raise LayoutError(f"{folder} has several checkpoints, {listing(step.name for step in steps)}; name one")
     folders.check_steps(folder, [step.name for step in steps], strict=True)
+    _check_unnumbered(folder, steps)
 
     ranks = {step: sum(map(holds_checkpoint, folders.rank_folders(step).values())) for step in steps}
     # A job may go on with fewer ranks, so only steps that may be unfinished are judged by their rank folders.
@@ -151,6 +156,17 @@ def _choose_step(folder: Location, origin: Origin) -> Location:
     origin.step = f"{chosen.name} "
     origin.explained.update(others)
     return chosen
+
+
+def _check_unnumbered(folder: Location, steps: Sequence[Location]) -> None:
+    """A trainer's last save may have no number. A link of such a name is just another name for a step."""
+    for child in folder.children():
+        is_named_newest = child.matches(*_NEWEST_BY_NAME) and child not in steps and not child.is_link()
+        if is_named_newest and child.is_dir() and holds_checkpoint(child):
+            raise LayoutError(
+                f"{folder} has {child.name!r} beside {listing((step.name for step in steps), 2)}, and no number tells"
+                " which is the newest; name one"
+            )
 
 
 def _appears_whole(folder: Location) -> bool:
@@ -199,5 +215,13 @@ def provenance(origin: Origin) -> dict[str, Any]:
 
 
 def _sample(file: File) -> int:
-    step = max(file.size // _SAMPLES, _SAMPLE_BYTES)
-    return crc32(b"".join(file.read_bytes(offset, _SAMPLE_BYTES) for offset in range(0, file.size, step)))
+    """Blocks all over it; the last ones, where checksums are kept; and the first of its arrays, if few are trained."""
+    count = -(-file.size // _BLOCK)
+    arrays = np.array(file.array_starts[:: len(file.array_starts) // _SAMPLED_ARRAYS + 1], np.int64) // _BLOCK
+    spread, last = np.arange(0, count, count // _SAMPLES + 1), np.arange(max(count - _SAMPLES, 0), count)
+    blocks = distinct(np.concatenate([spread, last, arrays, arrays + 1]))
+    starts = blocks[blocks < count] * _BLOCK
+    sizes = np.minimum(file.size - starts, _BLOCK)
+    data = np.empty(sizes.sum(), np.uint8)
+    file.read_ranges(Ranges(starts, sizes, starts_of(sizes)[:-1]), data, Reader(0))
+    return crc32(data.data)

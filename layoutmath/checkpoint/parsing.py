@@ -117,6 +117,12 @@ def same_value(first: object, second: object) -> bool:
     return json.dumps(first, sort_keys=True) == json.dumps(second, sort_keys=True)
 
 
+def refuse_lfs_pointer(head: bytes) -> None:
+    """What a clone without Git LFS has in place of each large file."""
+    if head.startswith(b"version "):
+        raise LayoutError("this is a Git LFS pointer, not the file itself; run `git lfs pull`")
+
+
 def _without_conflicts(pairs: list[tuple[str, Any]]) -> dict[str, Any]:
     table = dict(pairs)
     if len(table) < len(pairs):
@@ -132,6 +138,7 @@ def parse_json(data: bytes) -> dict[str, Any]:
 
 
 def parse_json_value(data: bytes) -> Any:
+    refuse_lfs_pointer(data)
     text = decode_text(data)
     if not text.strip():
         raise LayoutError("it is empty, where JSON belongs; copy or save it again")

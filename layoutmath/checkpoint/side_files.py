@@ -27,7 +27,7 @@ _CHECKPOINT_FILES = tuple(glob for entry in FORMATS if entry.replaceable for glo
 _NEVER_CARRIED = (
     *_CHECKPOINT_FILES,
     *(f"*.{suffix}" for suffix in ("bin", "pt", "pth", "h5", "keras", "msgpack", "npz", "ot", "gguf", "tflite", "pb")),
-    *("*.onnx", "*.onnx_data", "*.mlmodel", "*.mindir", "*.index.json", "*.meta"),
+    *("*.onnx", "*.onnx_data", "*.mlmodel", "*.mindir", "*.index*.json", "*.meta"),
     *("*.log", "events.out.*", "trainer_state.json", "latest*"),
 )
 
@@ -130,15 +130,18 @@ def _left_behind(
     return list(left)
 
 
-def check_replaceable(folder: Location, overwrite: bool) -> bool:
-    """Whether there is an output already. It is refused, unless it may be replaced and has nothing else to lose."""
+def check_replaceable(folder: Location, overwrite: bool, incoming: Mapping[str, Location]) -> bool:
+    """Whether there is an output already. It is refused, unless it may be replaced and has nothing else to lose.
+
+    `incoming` are the side files of the new output. A copy of one of them is no loss.
+    """
     if folder.entry() is None or (folder.is_dir() and not folder.children()):
         return False
     if not folder.is_dir() or not holds_checkpoint(folder):
         raise LayoutError(
             f"{folder} exists and is no checkpoint folder, so it is never replaced; choose another output"
         )
-    if others := _strays(folder):
+    if others := _strays(folder, [name for name, file in incoming.items() if _is_copy(folder / name, file)]):
         raise LayoutError(
             f"{folder} has more than a checkpoint's own files, so it is never replaced;"
             f" move {listing(others, 3)} away, or choose another output"
@@ -148,11 +151,20 @@ def check_replaceable(folder: Location, overwrite: bool) -> bool:
     return True
 
 
-def _strays(folder: Location) -> list[str]:
+def _is_copy(first: Location, second: Location) -> bool:
+    sizes = [entry.size for file in (first, second) if file.is_file() and (entry := file.entry())]
+    return (
+        len(sizes) == 2
+        and sizes[0] == sizes[1] <= MAX_BYTES
+        and first.read_all(MAX_BYTES) == second.read_all(MAX_BYTES)
+    )
+
+
+def _strays(folder: Location, copies: Collection[str] = ()) -> list[str]:
     """What would be lost with `folder`, beside a checkpoint. That includes links, which others may be reached by."""
     entries = [entry for entry in FORMATS if folder.files(*entry.marks)]
     recorded = [entry.load().side_files(folder) for entry in entries]
-    own = {name for names in recorded if names is not None for name in names}
+    own = {name for names in (copies, *recorded) for name in names or ()}
     # An output of ours has copies of Python files. Elsewhere they may be the only ones.
     is_ours = any(names is not None for names in recorded)
     own.update(file.name for file in _known_files(folder) if is_ours or not file.matches("*.py"))

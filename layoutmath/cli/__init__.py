@@ -78,23 +78,23 @@ def _tell(kind: str, message: object) -> None:
 
 
 class _Terminated(KeyboardInterrupt):
-    """SIGTERM, which schedulers send first. Like Ctrl-C, it unwinds the run, which removes what is half written."""
+    """A scheduler's SIGTERM, or a closed terminal's SIGHUP. Like Ctrl-C, it removes what is half written."""
 
 
 @contextlib.contextmanager
-def _unwinding_on_sigterm() -> Iterator[None]:
+def _unwinding_on(number: signal.Signals) -> Iterator[None]:
     def terminate(*_: object) -> None:
-        signal.signal(signal.SIGTERM, signal.SIG_DFL)  # a second one ends the process at once
-        raise _Terminated
+        signal.signal(number, signal.SIG_DFL)  # a second one ends the process at once
+        raise _Terminated(number)
 
-    if threading.current_thread() is not threading.main_thread() or signal.getsignal(signal.SIGTERM) != signal.SIG_DFL:
+    if threading.current_thread() is not threading.main_thread() or signal.getsignal(number) != signal.SIG_DFL:
         yield
         return
-    signal.signal(signal.SIGTERM, terminate)
+    signal.signal(number, terminate)
     try:
         yield
     finally:
-        signal.signal(signal.SIGTERM, signal.SIG_DFL)
+        signal.signal(number, signal.SIG_DFL)
 
 
 def _describe(error: OSError) -> str:
@@ -120,7 +120,7 @@ def main(argv: Sequence[str] | None = None) -> int:
         return int(stop.code or 0)
     failure: int = getattr(sys.modules[arguments.run.__module__], "FAILURE", 1)
     try:
-        with warnings.catch_warnings(), _unwinding_on_sigterm():
+        with warnings.catch_warnings(), _unwinding_on(signal.SIGTERM), _unwinding_on(signal.SIGHUP):
             warnings.showwarning = lambda message, *_, **__: _tell("warning", message)
             status: int = arguments.run(arguments)
         sys.stdout.flush()
@@ -135,9 +135,9 @@ def main(argv: Sequence[str] | None = None) -> int:
     except MemoryError:
         _tell("error", "out of memory; free some, or give a lower --memory if the command has it")
         return failure
-    except _Terminated:
+    except _Terminated as stop:
         _tell("error", "terminated")
-        return 143
+        return 128 + int(stop.args[0])
     except KeyboardInterrupt:
         _tell("error", "interrupted")
         return 130

@@ -4,6 +4,7 @@ import contextlib
 import json
 import os
 import shutil
+from itertools import permutations
 from pathlib import Path
 
 import numpy as np
@@ -13,7 +14,8 @@ from hypothesis import strategies as st
 
 import layoutmath as lm
 from layoutmath import checkpoint
-from tests.checkpoint import deepspeed_files
+from layoutmath.checkpoint.formats import FORMATS, WRITTEN, writer_of
+from tests.checkpoint import deepspeed_files, small_models
 from tests.checkpoint.containers.archives import Made, View, torch_save, without_crcs
 from tests.checkpoint.files import BFLOAT16, SAMPLES, arange, assert_same, put, read, tp, write
 from tests.checkpoint.test_orbax import save as save_orbax
@@ -125,8 +127,19 @@ def the_safetensors_library(folder):
     }
 
 
-# For each format that is written: a reader that is not ours. `tests/peers` has the frameworks themselves.
+# For each format that is written: a reader that is not ours, or else the tests in which its framework reads it.
 READERS = {"safetensors": the_safetensors_library, "ckpt": read}
+PEERS = {
+    "huggingface": "test_trainers.py",
+    "dcp": "test_trainers.py",
+    "deepspeed": "test_deepspeed.py",
+    "megatron": "test_megatron.py",
+}
+
+
+def test_no_format_is_left_out():
+    assert MAKERS.keys() == {entry.name for entry in FORMATS if entry.marks}
+    assert READERS.keys() | PEERS.keys() == set(WRITTEN)
 
 
 def tensors_of(source, **options):
@@ -193,3 +206,44 @@ def test_what_is_written_is_read_by_another_reader_and_by_ours(format):
     assert_same(READERS[format](Path("out")), ARRAYS)
     assert_same(tensors_of("out"), ARRAYS)
     checkpoint.reshard("whole.safetensors", "out", format=format, overwrite=True)
+
+
+LLAMA = small_models.configuration(num_hidden_layers=1)
+STARTS = {"weights": 1, "exp_avg": 100_000, "exp_avg_sq": 200_000}
+TRAINED = {kind: small_models.weights_of(LLAMA, start) for kind, start in STARTS.items()}
+RESUMED = [format for format in WRITTEN if writer_of(format).resumes]
+
+
+def training_run():
+    """A small Llama after three steps, as a training script saves it."""
+    weights = TRAINED["weights"]
+    states = {
+        name: {"step": arange(start=3), **{kind: TRAINED[kind][name] for kind in ("exp_avg", "exp_avg_sq")}}
+        for name in weights
+    }
+    group = {"params": list(weights), "lr": 0.5, "betas": (0.9, 0.99), "eps": 1e-8, "weight_decay": 0.0}
+    put("run/run.pt", torch_save({"model": weights, "optimizer": {"state": states, "param_groups": [group]}}))
+    put("run/docs/card.md", "a side file")
+    return small_models.save("run", LLAMA)
+
+
+@pytest.mark.parametrize("format", WRITTEN)
+def test_every_writer_keeps_the_weights_and_the_side_files_and_replaces_only_its_own(format):
+    checkpoint.reshard(training_run(), "out", format=format, memory=1024)
+    checkpoint.reshard("run", "out", format=format, overwrite=True)
+    checkpoint.reshard("out", "exported", format="huggingface")
+    assert_same(read("exported"), TRAINED["weights"])
+    assert Path("exported/docs/card.md").read_text() == "a side file"
+    put("out/docs/mine.md", "work")
+    with pytest.raises(lm.LayoutError, match=r"move 'docs/mine\.md' away"):
+        checkpoint.reshard("run", "out", format=format, overwrite=True)
+
+
+@pytest.mark.parametrize(("first", "second"), [pair for pair in permutations(RESUMED, 2) if pair[0] != "megatron"])
+def test_the_optimizers_state_goes_from_one_trainer_to_another(first, second):
+    """From Megatron, the parameters keep its names."""
+    checkpoint.reshard(training_run(), "first", format=first)
+    checkpoint.reshard("first", "second", format=second)
+    for kind, expected in TRAINED.items():
+        checkpoint.reshard("second", kind, only=kind, format="huggingface")
+        assert_same(read(kind), expected)

@@ -9,6 +9,7 @@ import pytest
 
 import layoutmath as lm
 from layoutmath import checkpoint
+from tests.checkpoint.containers.archives import torch_save
 from tests.checkpoint.files import (
     BFLOAT16,
     arange,
@@ -245,6 +246,17 @@ def convert(comm, outputs):
     options = {"dst": {"w": tp(3, None, "tp")}, "memory": 4096 + 64 * comm.rank, "comm": comm}
     report = checkpoint.reshard("a", outputs[comm.rank], progress=lambda done, total: totals.append(total), **options)
     return report, totals[-1]
+
+
+def take_out(comm, kinds):
+    checkpoint.reshard("run.pt", "state", only=kinds[comm.rank], comm=comm)
+
+
+def test_ranks_that_would_fill_the_same_files_with_other_tensors(call):
+    state = {"exp_avg": arange(4), "exp_avg_sq": arange(4, start=4)}
+    put("run.pt", torch_save({"model": {"w": arange(4)}, "optimizer": {"state": {"w": state}}}))
+    (error,) = set(call(take_out, ["exp_avg", "exp_avg_sq", "exp_avg", "exp_avg"]))
+    assert "rank 1 and rank 0 disagree" in error
 
 
 def test_ranks_share_a_conversion_by_bytes(call):

@@ -5,6 +5,7 @@ import os
 import shutil
 import stat
 import tempfile
+import threading
 import warnings
 import zlib
 from pathlib import Path
@@ -16,6 +17,8 @@ from hypothesis import strategies as st
 
 import layoutmath as lm
 from layoutmath import checkpoint
+from layoutmath.checkpoint.storage import staging
+from tests.checkpoint.containers.archives import torch_save
 from tests.checkpoint.files import (
     arange,
     assert_same,
@@ -136,8 +139,14 @@ def test_around_one_file_only_the_models_own_come_along():
     assert everything_in("b") == ["config.json", "layoutmath.json", "model.safetensors"]
 
 
-@pytest.mark.parametrize("stem", ["adapter_model", "diffusion_pytorch_model", "diffusion_pytorch_model.fp16"])
-def test_the_name_that_a_loader_looks_for_survives_a_split_and_a_merge(stem):
+@pytest.mark.parametrize(
+    ("stem", "index"),
+    [
+        ("adapter_model", "adapter_model.safetensors.index.json"),
+        ("diffusion_pytorch_model.fp16", "diffusion_pytorch_model.safetensors.index.fp16.json"),
+    ],
+)
+def test_the_name_that_a_loader_looks_for_survives_a_split_and_a_merge(stem, index):
     write(f"a/{stem}.safetensors", {**W, "v": arange(4)})
     put("a/adapter_config.json", "{}")
     put("base/config.json", "{}")
@@ -148,9 +157,22 @@ def test_the_name_that_a_loader_looks_for_survives_a_split_and_a_merge(stem):
     )
     checkpoint.reshard("merged", "parts", max_file_size=16)
     assert Path(f"parts/{stem}-00002-of-00002.safetensors").exists()
+    assert Path("parts", index).exists()
     os.remove("parts/layoutmath.json")
     assert warned(checkpoint.reshard, "parts", "again") == ""
-    assert Path(f"again/{stem}.safetensors").exists()
+    assert everything_in("again") == everything_in("merged")
+
+
+@pytest.mark.parametrize("stem", ["model", "diffusion_pytorch_model"])
+def test_a_model_goes_before_its_variants(stem):
+    write(f"a/{stem}.safetensors", W)
+    write(f"a/{stem}.fp16-00001-of-00001.safetensors", {"w": arange(4, dtype="float16")})
+    put(f"a/{stem}.safetensors.index.fp16.json", json.dumps({"w": f"{stem}.fp16-00001-of-00001.safetensors"}))
+    put("a/config.json", "{}")
+    said = warned(checkpoint.reshard, "a", "b")
+    assert f"taking {stem}.safetensors, and not '{stem}.fp16-" in said
+    assert f"not copied to the output: '{stem}.safetensors.index.fp16.json'" in said
+    assert_same(read("b"), W)
 
 
 def test_another_name_of_a_models_weights_is_not_changed_without_a_word():
@@ -189,6 +211,11 @@ def test_a_note_about_one_file_is_not_copied_to_all():
     assert notes_of("b") == {"license": "mine", "tied": "w", "format": "pt"}
 
 
+def test_a_format_without_a_place_for_notes_names_them():
+    source = write("a.safetensors", W, metadata={"format": "pt", "license": "mine"})
+    assert "dcp has no place for the notes 'license' of" in warned(checkpoint.reshard, source, "b", format="dcp")
+
+
 @pytest.mark.parametrize(("layout", "marked"), [(tp(2), True), (tp(2, "tp"), False)])
 def test_mindspore_is_told_of_removed_replicas_only_if_there_were_any(layout, marked):
     checkpoint.reshard(write("a.safetensors", W), "b", dst={"w": layout}, copies=False)
@@ -206,6 +233,11 @@ def test_mindspore_is_told_of_removed_replicas_only_if_there_were_any(layout, ma
         ({"net-5_100.ckpt": "a", "net_1-3_100.ckpt": "a"}, ["'net-5_100', 'net_1-3_100'", "started again"]),
         ({"rank_0/net-5_100.ckpt": "a", "rank_0/net_1-3_100.ckpt": "a"}, ["started again"]),
         ({"epoch=1-loss=0.50.ckpt": "a", "epoch=2-loss=0.25.ckpt": "a"}, ["differ in more than a step"]),
+        (
+            {"checkpoint-5/m.safetensors": "a", "final/m.safetensors": "a"},
+            ["'final' beside 'checkpoint-5'", "name one"],
+        ),
+        ({"m-1-of-2.safetensors": "a", "m-00001-of-00002.safetensors": "b"}, ["one of 2 files, but there are 1"]),
     ],
 )
 def test_numbers_that_are_not_the_steps_of_one_run(files, words):
@@ -213,6 +245,28 @@ def test_numbers_that_are_not_the_steps_of_one_run(files, words):
         write(f"a/{file}", {name: arange(1)})
     with refused(*words):
         checkpoint.inspect("a")
+
+
+def test_a_link_to_a_step_is_no_rival_to_it():
+    write("a/checkpoint-5/model.safetensors", W)
+    os.symlink("checkpoint-5", "a/last")
+    assert warned(checkpoint.inspect, "a") == "a has 1 step; taking checkpoint-5"
+
+
+def test_an_index_that_lacks_a_part():
+    write("a/model-00001-of-00002.safetensors", W)
+    put("a/model.safetensors.index.json", json.dumps({"weight_map": {"w": "model-00001-of-00002.safetensors"}}))
+    assert "is one of 2 files, but there are 1" in warned(checkpoint.inspect, "a")
+
+
+@pytest.mark.parametrize(
+    ("name", "is_in_doubt"),
+    [("rank_0/m.pt", True), ("m_rank_0.pt", True), ("m_rank_3.safetensors", True), ("m_world_size_1_rank_0.pt", False)],
+)
+def test_the_file_of_one_rank_may_be_a_part_of_a_model(name, is_in_doubt):
+    file = put(f"a/{name}", torch_save(W)) if name.endswith(".pt") else write(f"a/{name}", W)
+    assert ("taken to be whole" in warned(checkpoint.inspect, "a")) == is_in_doubt
+    assert warned(checkpoint.inspect, file) == ""
 
 
 def test_the_advice_for_numbered_parts_joins_them():
@@ -245,6 +299,14 @@ def test_ranks_without_a_common_shard_that_were_written_from_different_steps(in_
         save_step("run" if in_place else f"run/checkpoint-{rank}", rank)
         warned(checkpoint.reshard, "run", "b", dst=dict.fromkeys(["w1", "w2"], tp(2, "tp")), rank=rank)
     with refused("rank_1/layoutmath.rank.json", "different sources"):
+        checkpoint.verify("b")
+
+
+def test_ranks_from_two_steps_of_a_model_that_is_nearly_all_frozen():
+    for rank in range(2):
+        write("a.safetensors", {"before": arange(99_000), "w": arange(4, start=rank), "after": arange(99_000)})
+        checkpoint.reshard("a.safetensors", "b", dst=dict.fromkeys(["before", "w", "after"], tp(2, "tp")), rank=rank)
+    with refused("different sources"):
         checkpoint.verify("b")
 
 
@@ -325,10 +387,11 @@ def test_what_is_skipped_is_no_reason_to_refuse():
     put("indexed/model.safetensors.index.json", json.dumps(index))
     checkpoint.reshard(write("b.safetensors", {"w": np.uint8([49]), "odd": np.uint8([0])}), "ours", max_file_size=1)
     os.remove("ours/model-00002-of-00002.safetensors")
-    for source in ("a.safetensors", "a.ckpt", "indexed", "ours"):
-        with refused("'odd'"):
+    put("a.pt", torch_save({"w": np.uint8([49]), "odd.x": 1, "odd": {"x": 2}}))
+    for source in ("a.safetensors", "a.ckpt", "indexed", "ours", "a.pt"):
+        with refused("'odd"):
             checkpoint.load(source)
-        assert lists(checkpoint.load(source, skip=["odd"])) == {"w": [49]}
+        assert lists(checkpoint.load(source, skip=["odd*"])) == {"w": [49]}
 
 
 # Arrays that overlap
@@ -401,6 +464,25 @@ def test_the_loser_of_two_runs_is_told_so():
         checkpoint.reshard(source, "b", progress=lambda *_: checkpoint.reshard(source, "b", dst=HALVES))
     assert sorted(os.listdir()) == ["a.ckpt", "b"]
     assert checkpoint.inspect("b").ranks == 2
+
+
+def test_threads_that_cannot_be_had_are_done_without(monkeypatch):
+    def start(_):
+        raise RuntimeError("can't start new thread")
+
+    synced = []
+    monkeypatch.setattr(threading.Thread, "start", start)
+    monkeypatch.setattr(staging, "_WORTH_A_SYNC", 1)
+    monkeypatch.setattr(staging, "sync", lambda path: synced.append(path.name))
+    checkpoint.reshard(write("a.safetensors", W), "b", threads=4)
+    assert_same(read("b"), W)
+    assert "model.safetensors" in synced
+
+
+def test_a_git_lfs_pointer_is_called_that_in_any_format():
+    for name in ("model.safetensors", "pytorch_model.bin", "model.safetensors.index.json"):
+        with refused(name, "git lfs pull"):
+            checkpoint.inspect(put(f"{name}.d/{name}", "version https://git-lfs.github.com/spec/v1\nsize 5\n").parent)
 
 
 def test_absurd_padding_is_refused_at_once():

@@ -97,7 +97,8 @@ def test_the_newest_step_folder_that_has_all_ranks():
         (["rank_0/unet_fp16.ckpt", "rank_0/vae_fp32.ckpt"], ["may not be steps"]),
         (["rank_0/net_part0.ckpt", "rank_0/net_part2.ckpt"], ["part 1 is missing"]),
         (["snapshots/12fd/model.safetensors"], ["hub cache", "a/snapshots"]),
-        (["pytorch_model.bin"], ["has no checkpoint", "pytorch_model.bin"]),
+        (["tf_model.h5"], ["has no checkpoint", "tf_model.h5"]),
+        (["pytorch_model.bin"], ["pytorch_model.bin", "not what torch.save writes"]),
         (["rank_0/log.txt"], ["no weight files"]),
     ],
 )

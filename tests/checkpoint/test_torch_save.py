@@ -73,8 +73,8 @@ def test_what_cannot_be_read_stops_only_those_who_want_it():
 
 
 def test_keys_that_give_one_name_are_refused():
-    with pytest.raises(LayoutError, match=r"give one name, 'a\.b'"):
-        checkpoint.inspect(put("run.pt", {"a.b": 1, "a": {"b": 2}}))
+    with pytest.raises(LayoutError, match=r"'a\.b' .* one name for the keys \('a\.b',\) and \('a', 'b'\)"):
+        checkpoint.load(put("run.pt", {"a.b": 1, "a": {"b": 2}}))
 
 
 def test_a_flipped_bit_in_a_storage_is_seen():
@@ -211,7 +211,10 @@ def test_a_lightning_run_becomes_a_folder_for_transformers():
     found, config = exported(tree, **LLAMA, tie_word_embeddings=True, torch_dtype="float32")
     assert {name: tensor.dtype for name, tensor in found.tensors.items()} == dict.fromkeys(WEIGHTS, "float16")
     assert (found.values, config["torch_dtype"]) == ({}, "float16")
-    with pytest.warns(UserWarning, match="the names keep the trainer's keys"):
+    with (
+        pytest.warns(UserWarning, match="written as 'model'"),
+        pytest.warns(UserWarning, match="the names keep the trainer's keys"),
+    ):
         checkpoint.reshard("run.ckpt", "plain", model="base")
 
 

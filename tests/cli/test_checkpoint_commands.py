@@ -164,14 +164,16 @@ def test_sizes_are_shown_in_binary_units():
 
 def test_no_framework_and_no_mpi_is_imported(run):
     program = (
-        "import sys; from layoutmath.cli import main; main(['reshard', 'model', 'out', '--quiet']); print(*sys.modules)"
+        "import sys; from layoutmath.cli import main; main(['reshard', 'model', 'dcp', '--format', 'dcp', '--quiet']);"
+        " main(['reshard', 'dcp', 'out', '--quiet']); print(*sys.modules)"
     )
     env = {**os.environ, "PYTHONPATH": str(Path(lm.__file__).parent.parent)}
     done = subprocess.run(
         [sys.executable, "-c", program], env=env, capture_output=True, text=True, timeout=60, check=True
     )
-    assert_same(read("out"), ARRAYS)
-    assert not {"mpi4py", "torch", "mindspore", "safetensors", "matplotlib", "ml_dtypes"} & set(done.stdout.split())
+    assert_same(read("out"), {f"model.{name}": array for name, array in ARRAYS.items()})
+    slow = {"mpi4py", "torch", "mindspore", "safetensors", "matplotlib", "ml_dtypes", "numpy.ma"}
+    assert not slow & set(done.stdout.split())
 
 
 def environment(**changes):
@@ -184,11 +186,14 @@ def test_a_terminal_that_is_not_utf8_gets_escapes(run):
     assert text.endswith(b"under \\u51fa\\u529b\n")
 
 
-def test_sigterm_removes_the_unfinished_output(run, monkeypatch):
-    monkeypatch.setattr(os, "pwritev", lambda *_: signal.raise_signal(signal.SIGTERM))
-    assert run("reshard", "model", "out") == (143, "", "layoutmath: error: terminated\n")
+@pytest.mark.parametrize(("number", "status"), [(signal.SIGTERM, 143), (signal.SIGHUP, 129)])
+def test_a_signal_to_end_removes_the_unfinished_output(run, monkeypatch, request, number, status):
+    inherited = signal.signal(number, signal.SIG_DFL)  # `nohup` ignores one
+    request.addfinalizer(lambda: signal.signal(number, inherited))
+    monkeypatch.setattr(os, "pwritev", lambda *_: signal.raise_signal(number))
+    assert run("reshard", "model", "out") == (status, "", "layoutmath: error: terminated\n")
     assert sorted(os.listdir()) == ["model", "tp2.json", "tp3.json"]
-    assert signal.getsignal(signal.SIGTERM) == signal.SIG_DFL
+    assert signal.getsignal(number) == signal.SIG_DFL
 
 
 def test_running_out_of_memory_is_one_line(run, monkeypatch):

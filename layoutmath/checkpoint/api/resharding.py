@@ -149,6 +149,8 @@ def reshard(
         )
         if format is None and sharding.ranks is None and "config.json" in result.side_files:
             training.warn_of_prefix(checkpoint)
+        if not writes.keeps_notes and (notes := [key for key in origin.notes if key != "format"]):
+            warnings.warn(f"{format} has no place for the notes {listing(notes)} of the source's headers", stacklevel=2)
         inputs = [locate(source), *(file.location for file in origin.files), *result.side_files.values(), *layout_files]
         writer = Writer(writes, result, destination, overwrite=overwrite, mode=mode, inputs=inputs)
         if explain is not None:
@@ -157,7 +159,8 @@ def reshard(
 
     if group.size > 1:
         read = [(str(file), file.size) for file in origin.files]
-        options = str(destination), overwrite, mode, checksums, dry_run
+        stored = [kind.shard_sets[0].placement for kind, _ in result.plan.grouping.keys]
+        options = str(destination), only, stored, overwrite, mode, checksums, dry_run
         group.agree("the source, the output or the options", (read, options, writer.digest()))
         executor.budget = min(group.share(executor.budget))
 

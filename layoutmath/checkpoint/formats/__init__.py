@@ -30,7 +30,8 @@ class Registration(NamedTuple):
         return found
 
 
-TORCH_FILES = ("*.pt", "*.pth", "*.bin", "*.ckpt", "*.pth.tar", "*.bin.index.json")
+TORCH_FILES = ("*.pt", "*.pth", "*.bin", "*.ckpt", "*.pth.tar", "*.bin.index*.json")
+_SAFETENSORS_FILES = ("*.safetensors", "*.safetensors.index*.json")
 _DEEPSPEED_FILES = ("latest", "latest_universal", "*_model_states.pt", "*_optim_states.pt")
 _MEGATRON_FILES = ("latest_checkpointed_iteration.txt", "metadata.json", "mp_rank_*")
 
@@ -45,8 +46,8 @@ FORMATS = (
     Registration("orbax", "orbax", ("_metadata", "_checkpoint_metadata"), replaceable=False),
     Registration("meta-llama", "meta_llama", ("consolidated.*.pth",), replaceable=False),
     Registration("torch", "torch_save", TORCH_FILES, replaceable=False),
-    Registration("safetensors", "safetensors", ("*.safetensors", "*.safetensors.index.json"), (), True, ".safetensors"),
-    Registration("ckpt", "ckpt", ("*.ckpt",), (), True, ".ckpt"),
+    Registration("safetensors", "safetensors", _SAFETENSORS_FILES, writes=True, suffix=".safetensors"),
+    Registration("ckpt", "ckpt", ("*.ckpt",), writes=True, suffix=".ckpt"),
     # These are only written. What they write is read by one of the above.
     Registration("huggingface", "huggingface", (), writes=True),
     Registration("dcp", "dcp_writer", (), writes=True),

@@ -127,6 +127,7 @@ class Format:
     name: str
     appears_whole = False  # whether a checkpoint that is there is known to have been finished
     resumes = False  # whether what it writes has the optimizer's state, for a trainer to resume from
+    keeps_notes = False  # whether it has a place for what the headers of a source note
     takes_layouts = True  # whether it can write anything but whole tensors
 
     def detect(self, location: Location) -> bool:

@@ -64,6 +64,7 @@ class Ckpt(WeightFiles):
         with blame(file):
             entries = list(_entries(data, end - _TRAILER_BYTES if has_trailer else end))
             contents = _contents(file, data, entries)
+        file.array_starts = contents.table.offsets
         if has_trailer and entries:
             file.checksums = _checksum(file, entries, int.from_bytes(trailer[len(_TRAILER_MARK) :], "big"))
         return contents

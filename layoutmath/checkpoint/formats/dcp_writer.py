@@ -150,7 +150,9 @@ def _items_by_file(output: Output) -> dict[str, Ints]:
             or name in output.source.values
         ):
             raise LayoutError(f"{output.sharding.label} would give two things the name {name!r}")
-    kept = np.isin(plan.placed_of[items], list(first_entries.values()))
+    is_first = np.zeros(len(plan.placed), bool)
+    is_first[list(first_entries.values())] = True
+    kept = is_first[plan.placed_of[items]]
     # torch looks a shard up by its offsets, which an empty one shares with another.
     is_empty_tensor = np.array([0 in tensor.shape for tensor, _, _ in plan.placed], bool)[plan.placed_of[items]]
     kept &= (plan.sizes[items] > 0) | (is_empty_tensor & (np.diff(plan.placed_of[items], prepend=-1) > 0))

@@ -217,7 +217,7 @@ def _files(source: Source, recorded: Recorded) -> dict[Location, ListedFile]:
         names = listing(map(str, others), 2)
         warnings.warn(f"{source.location}: ignoring {names}, which the manifest does not list", stacklevel=2)
         source.explain(others)
-    source.explain(source.location.files(f"{recorded.manifest.stem or '*'}.*.index.json"))
+    source.explain(source.location.files(index.name_for(recorded.manifest.stem or "*", ".*")))
     return files
 
 

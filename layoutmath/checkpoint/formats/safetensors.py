@@ -27,6 +27,7 @@ class Safetensors(WeightFiles):
 
     def read_file(self, file: File) -> Contents:
         contents = container.read(file)
+        file.array_starts = contents.table.offsets
         if (crc := contents.notes.pop("crc_num", None)) is not None:
             file.checksums = _mindspore_checksum(file, contents, crc)
         for key in _OF_ONE_FILE:

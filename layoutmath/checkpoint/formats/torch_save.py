@@ -6,7 +6,7 @@ from layoutmath.checkpoint.chunks import File
 from layoutmath.checkpoint.formats.base import Source
 from layoutmath.checkpoint.formats.common import folders, torch_ranks
 from layoutmath.checkpoint.formats.common.torch_files import TorchFile, is_archive
-from layoutmath.checkpoint.formats.common.weight_files import WeightFiles, finish_reading
+from layoutmath.checkpoint.formats.common.weight_files import WeightFiles, check_lone_rank, finish_reading
 from layoutmath.checkpoint.formats.containers.torch_archive import ArchivedDTensor
 from layoutmath.checkpoint.metadata import Checkpoint, Contents
 from layoutmath.checkpoint.parsing import listing
@@ -16,28 +16,27 @@ from layoutmath.errors import LayoutError
 _SUFFIXES = ("*.pt", "*.pth", "*.bin", "*.ckpt", "*.pth.tar")
 # What transformers' Trainer and accelerate save beside a model, or beside its steps.
 _BESIDE_A_MODEL = ("training_args.*", "optimizer*", "scheduler*", "scaler.*", "rng_state*")
-_LOADERS_FILES = ("pytorch_model.bin", "adapter_model.bin", "diffusion_pytorch_model.bin")
 _RANK = re.compile(r"rank[_-]?([0-9]{1,9})", re.IGNORECASE)
 _WORLD_SIZE = re.compile(r"world_size[_-]?([0-9]{1,6})", re.IGNORECASE)
 
 
 class TorchSave(WeightFiles):
     name, suffix = "torch", ".bin"
+    standard_stems = ("pytorch_model", "adapter_model", "diffusion_pytorch_model")
 
     def detect(self, location: Location) -> bool:
         """Where a folder has the model in another format too, that is the one to read."""
         if not location.is_dir():
-            return location.matches(f"*{self.suffix}.index.json") or is_archive(location)
+            return location.matches(f"*{self.suffix}.index*.json") or is_archive(location)
         homes = [location, *folders.rank_folders(location).values()]
         if not all(is_archive(file) for home in homes for file in folders.weight_files(home)):
             return False
         return bool(self._indexes(location)) or any(map(self.weight_files, homes))
 
     def weight_files(self, folder: Location) -> list[Location]:
-        return [file for file in folder.files(*_SUFFIXES) if not file.matches(*_BESIDE_A_MODEL) and is_archive(file)]
-
-    def is_standard(self, file: Location) -> bool:
-        return file.matches(*_LOADERS_FILES)
+        """A file with a standard name counts whatever is in it, so that reading it tells what is wrong."""
+        files = [file for file in folder.files(*_SUFFIXES) if not file.matches(*_BESIDE_A_MODEL)]
+        return [file for file in files if self._standard([file], self.suffix) or is_archive(file)]
 
     def read_file(self, file: File) -> Contents:
         return TorchFile(file).contents()
@@ -50,8 +49,8 @@ class TorchSave(WeightFiles):
             archives = {rank: [TorchFile(source.open(file)) for file in own] for rank, own in files.items()}
             checkpoint = self._read_ranks(source, archives)
             source.origin.stem = folders.stem_of(next(iter(files.values()))[0])
-        if source.origin.stem == "pytorch_model":  # as transformers names its files in every other format
-            source.origin.stem = "model"
+        if source.origin.stem.partition(".")[0] == "pytorch_model":  # transformers says `model` in every other format
+            source.origin.stem = source.origin.stem.removeprefix("pytorch_")
         return checkpoint
 
     def _read_ranks(self, source: Source, archives: dict[int, list[TorchFile]]) -> Checkpoint:
@@ -64,6 +63,7 @@ class TorchSave(WeightFiles):
                 f"{source.location} has a file for each rank, but nothing tells their layouts;"
                 f" give a rule file with {source.option}"
             )
+        check_lone_rank(source, everything[0].file.location)
         return finish_reading(source, self.name, {rank: [a.contents() for a in own] for rank, own in archives.items()})
 
     def _files_by_rank(self, source: Source) -> dict[int, list[Location]]:

@@ -119,7 +119,7 @@ class Writer(ItemChecksums):
         if integer_option(mode, "mode", 0, 0o7777) & 0o700 != 0o700:
             raise LayoutError(f"mode is {mode:o} in octal, but the owner needs all rights, as in 700 or 755")
         self.format, self.output = format, output
-        check = partial(check_replaceable, destination, overwrite)
+        check = partial(check_replaceable, destination, overwrite, output.side_files)
         self.upload = destination.store.upload(destination.path, mode, inputs, check)
         self.files = format.lay_out(output)
 

@@ -191,9 +191,10 @@ class _Syncer:
         with self.lock:
             self.unsynced[path] += written
             if self.unsynced[path] >= _WORTH_A_SYNC and not (self.thread and self.thread.is_alive()):
-                del self.unsynced[path]
-                self.thread = threading.Thread(target=self._sync, args=(path,))
-                self.thread.start()
+                with contextlib.suppress(RuntimeError):  # if no thread can be had, `finish` syncs it
+                    (thread := threading.Thread(target=self._sync, args=(path,))).start()
+                    self.thread = thread
+                    del self.unsynced[path]
 
     def _sync(self, path: Path) -> None:
         try:

@@ -12,7 +12,8 @@ from layoutmath.errors import LayoutError
 RANK_FOLDER = re.compile(r"rank_([0-9]{1,9})", re.IGNORECASE)
 
 _RANK_WORD = re.compile(r"rank[_-]?[0-9]+")
-_PART = re.compile(r"(_part(?P<number>[0-9]{1,9})|-[0-9]+-of-(?P<count>[0-9]{1,9}))$", re.IGNORECASE)
+_ONE_RANK = re.compile(r"world_size[_-]?1(?![0-9])")
+_PART = re.compile(r"(_part(?P<number>[0-9]{1,9})|-(?P<part>[0-9]{1,9})-of-(?P<count>[0-9]{1,9}))$", re.IGNORECASE)
 _NAMES_A_STEP = re.compile(r"-[0-9]+_[0-9]+(?![0-9])|(step|iter|epoch)[a-z_=-]*[0-9]")
 _MAY_BE_A_STEP = re.compile(r"(^|(checkpoint|ckpt|save|snapshot)[_=-]?)[0-9]")  # or else a rank's number
 
@@ -47,6 +48,11 @@ def rank_folders(folder: Location) -> dict[int, Location]:
 def stem_of(file: Location) -> str:
     """Its name without the suffix and a part's number."""
     return _PART.sub("", file.path.stem)
+
+
+def names_a_rank(name: str) -> bool:
+    """Whether it has a rank's number, and does not say that there was no other."""
+    return bool(_RANK_WORD.search(name.lower())) and not _ONE_RANK.search(name.lower())
 
 
 def names_a_step(name: str) -> bool:
@@ -100,11 +106,22 @@ def choose_files(folder: Location, found: Mapping[int, Sequence[Location]]) -> C
     return choice
 
 
+def missing_parts(files: Sequence[Location]) -> str | None:
+    """What is amiss, if the files are named K-of-M, and are not just those M."""
+    parts = {file: part for file in files if (part := _PART.search(file.path.stem)) and part["count"]}
+    found = len({int(part["part"]) for part in parts.values()})
+    for file, part in parts.items():
+        if not int(part["count"]) == found == len(parts):
+            return f"{file} is one of {int(part['count'])} files, but there are {found}" + (
+                f", in {len(parts)} files" if found < len(parts) else ""
+            )
+    return None
+
+
 def _check_parts(files: Sequence[Location]) -> None:
     parts = [part for file in files if (part := _PART.search(file.path.stem))]
-    for count in {int(part["count"]) for part in parts if part["count"]}:
-        if count != len(files):
-            raise LayoutError(f"{files[0]} is one of {count} files, but there are {len(files)}")
+    if gap := missing_parts(files):
+        raise LayoutError(gap)
     numbers = {int(part["number"]) for part in parts if part["number"]}
     if numbers and (absent := min(set(range(1, len(numbers) + 2)) - numbers)) < max(numbers):
         raise LayoutError(f"{files[0]} is one of parts up to {max(numbers)}, but part {absent} is missing")

@@ -1,13 +1,27 @@
 """Files that name other files, such as Hugging Face's index."""
 
 import json
+import re
+import warnings
 from collections.abc import Mapping
 from pathlib import PurePosixPath
 
+from layoutmath.checkpoint.formats.common import folders
 from layoutmath.checkpoint.parsing import MAX_HEADER, as_name, blame, expect, parse_json
 from layoutmath.checkpoint.sharding.assemble import Wanted
 from layoutmath.checkpoint.storage.base import Location
 from layoutmath.errors import LayoutError
+
+
+def name_for(stem: str, suffix: str) -> str:
+    """As Hugging Face's loaders look for it. The variant `model.fp16` has `model.safetensors.index.fp16.json`."""
+    base, dot, variant = stem.partition(".")
+    return f"{base}{suffix}.index{dot}{variant}.json"
+
+
+def stem_of(index: Location, suffix: str) -> str:
+    """The inverse of `name_for`."""
+    return re.sub(rf"{re.escape(suffix)}\.index(?=\.)|\.json$", "", index.name, flags=re.IGNORECASE)
 
 
 def below(folder: Location, name: object) -> Location:
@@ -37,6 +51,8 @@ def read(index: Location, wanted: Wanted) -> dict[Location, list[str]]:
             if not isinstance(name, str):
                 expect(name, str, f"the file of {tensor!r}")
             by_name.setdefault(name, []).append(tensor)
+        if gap := folders.missing_parts([below(index.parent, name) for name in by_name]):
+            warnings.warn(f"{index} does not list all parts, so tensors may be missing: {gap}", stacklevel=2)
         files: dict[Location, list[str]] = {}
         for name, tensors in by_name.items():
             example = next(filter(wanted, tensors), None)

@@ -113,6 +113,10 @@ def decode(data: bytes) -> Manifest:
     version = integer(document.get("version"), "version")
     if version not in (1, VERSION):
         raise LayoutError(f"its version is {version}, but this layoutmath reads 1 and {VERSION}; upgrade it")
+    if version > 1 and document.pop("crc32", None) != _checksum(document):
+        raise LayoutError(
+            "its checksum is wrong, so it is damaged or was edited; copy it again, or delete it and give --from"
+        )
     values = expect(document.get("values"), dict, "values")
     if odd := [name for name, value in values.items() if not is_plain(value)]:
         raise LayoutError(f"the value {listing(odd)} is nested too deeply, or too large")
@@ -124,10 +128,6 @@ def decode(data: bytes) -> Manifest:
 
 
 def _read_version_2(document: dict[str, Any], layouts: Sequence[Layout], manifest: Manifest) -> None:
-    if document.pop("crc32", None) != _checksum(document):
-        raise LayoutError(
-            "its checksum is wrong, so it is damaged or was edited; copy it again, or delete it and give --from"
-        )
     kinds = [_record(expect(entry, dict, "a kind"), layouts) for entry in _list(document, "kinds")]
     names, kind_of = as_names(_list(document, "names")), integers(document.get("kind_of"), "kind_of")
     if len(set(names)) != len(kind_of) or len(names) != len(kind_of) or max(kind_of, default=-1) >= len(kinds):

@@ -107,8 +107,9 @@ class TorchFile:
                 if len(name) > MAX_NAME:
                     raise LayoutError(f"the name {name!r:.60} is past the limit of {MAX_NAME} characters")
                 if name in found:
-                    raise LayoutError(f"the keys {found[name][0]} and {own} give one name, {name!r}")
-                found[name] = own, leaf
+                    found[name] = own, UnreadableTensor(f"has one name for the keys {found[name][0]} and {own}")
+                else:
+                    found[name] = own, leaf
         return found
 
 

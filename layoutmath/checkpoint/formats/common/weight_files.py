@@ -24,13 +24,14 @@ from layoutmath.models.batches import Batches, Ints, positions_by_value
 
 STEM = "model"
 # Names that loaders look for, beside `model`: PEFT's, diffusers', OpenCLIP's, Mistral's; and variants, as `model.fp16`.
-_LOADERS_STEM = re.compile(
-    r"(model|adapter_model|diffusion_pytorch_model|open_clip_model|consolidated)(\.[\w-]{1,32})?"
-)
+_LOADERS_STEMS = (STEM, "adapter_model", "diffusion_pytorch_model", "open_clip_model", "consolidated")
+_LOADERS_STEM = re.compile(rf"({'|'.join(_LOADERS_STEMS)})(\.[\w-]{{1,32}})?")
 
 
 class WeightFiles(Format):
     suffix: str
+    keeps_notes = True
+    standard_stems: Sequence[str] = _LOADERS_STEMS
     has_parts = False  # whether whole tensors may go into several files, with an index
 
     def read_file(self, file: File) -> Contents:
@@ -62,8 +63,7 @@ class WeightFiles(Format):
             return finish_reading(source, self.name, {0: self.read_indexed(source, found)})
         files = self._files_by_rank(source)
         first = next(iter(files.values()))[0]
-        if source.spec is None and source.location not in (first, first.parent):
-            _check_lone_rank(source, first.parent)
+        check_lone_rank(source, first)
         source.origin.stem = folders.stem_of(first)
         ranks = {rank: [self.read_file(source.open(file)) for file in own] for rank, own in files.items()}
         return finish_reading(source, self.name, ranks)
@@ -71,18 +71,22 @@ class WeightFiles(Format):
     def weight_files(self, folder: Location) -> list[Location]:
         return folders.weight_files(folder)
 
-    def is_standard(self, file: Location) -> bool:
-        """Whether a loader looks for this name, so that it is the one to read among others."""
-        return file.matches(f"{STEM}{self.suffix}")
+    def _standard(self, files: Sequence[Location], ending: str) -> list[Location]:
+        """The one to read among others, if any has a name that a loader looks for."""
+        return [file for stem in self.standard_stems for file in files if file.matches(stem + ending)][:1]
 
     def _indexes(self, folder: Location) -> list[Location]:
-        return folder.files(f"*{self.suffix}.index.json")
+        """That of a variant, such as `fp16`, counts only if the folder does not have the model itself."""
+        has_model = self._standard(self.weight_files(folder), self.suffix)
+        return folder.files(f"*{self.suffix}.index.json") or (
+            [] if has_model else folder.files(f"*{self.suffix}.index.*.json")
+        )
 
     def _index(self, source: Source) -> Location | None:
         if not source.location.is_dir():
             return source.location if source.location.matches("*.json") else None
         found = self._indexes(source.location)
-        chosen = [file for file in found if file.matches(f"{STEM}{self.suffix}.index.json")] or found
+        chosen = self._standard(found, f"{self.suffix}.index.json") or found
         if len(chosen) > 1:
             raise LayoutError(
                 f"{source.location} has several indexes, {listing(file.name for file in found)}; name one"
@@ -92,7 +96,7 @@ class WeightFiles(Format):
     def read_indexed(self, source: Source, location: Location) -> list[Contents]:
         source.open(location)
         listed = index.read(location, source.wanted)
-        source.origin.stem = location.name[: -len(f"{self.suffix}.index.json")]
+        source.origin.stem = index.stem_of(location, self.suffix)
         for stem in (STEM, source.origin.stem):
             whole = location.parent / f"{stem}{self.suffix}"
             if source.location.is_dir() and whole.is_file() and whole not in listed:
@@ -122,7 +126,7 @@ class WeightFiles(Format):
         found = {rank: own for rank, home in folders.rank_folders(folder).items() if (own := self.weight_files(home))}
         if not found:
             found = {0: self.weight_files(folder)}
-            standard = [file for file in found[0] if self.is_standard(file)]
+            standard = self._standard(found[0], self.suffix)
             if standard and (others := [file for file in found[0] if file not in standard]):
                 names = listing(file.name for file in others)
                 warnings.warn(f"{folder}: taking {standard[0].name}, and not {names}", stacklevel=2)
@@ -186,7 +190,7 @@ class WeightFiles(Format):
         if not output.sharding.ranks and len(files) > 1:
             homes = {name: file.name for file in files for name in names_of(output, file.items)}
             total = sum(int(file.sizes.sum()) for file in files)
-            yield f"{stem_for(output.source._origin)}{self.suffix}.index.json", 0, index.encode(homes, total)
+            yield index.name_for(stem_for(output.source._origin), self.suffix), 0, index.encode(homes, total)
         name = manifest.NAME if output.only_rank is None else manifest.RANK_NAME
         yield name, 0, manifest.encode(self._manifest(output, files, crcs))
 
@@ -280,17 +284,23 @@ def warn_of_missing_names(checkpoint: Checkpoint, label: str) -> None:
         warnings.warn(f"{label} lists {listing(checkpoint._origin.missing_names)}, which no file has", stacklevel=2)
 
 
-def _check_lone_rank(source: Source, home: Location) -> None:
+def check_lone_rank(source: Source, first: Location) -> None:
     """Without layouts, only the files of a job with one rank can be read. Nothing shows that it had no more."""
     folder = source.location
-    if set(folders.rank_folders(folder)) != {0}:
+    if source.spec is not None or folder == first:
+        return
+    home = first if first.parent == folder else first.parent
+    if home == first and (folders.RANK_FOLDER.fullmatch(folder.name) or not folders.names_a_rank(first.name)):
+        return
+    if home != first and set(folders.rank_folders(folder)) != {0}:
         raise LayoutError(
             f"{folder} has a folder for each rank, but nothing tells their layouts;"
             f" give the job's strategy or a rule file with {source.option}"
         )
     warnings.warn(
-        f"{folder} has only rank 0, and nothing tells its layouts, so its tensors are taken to be whole. If the job had"
-        f" more ranks, bring them and give {source.option}; if not, name {home} itself",
+        f"{folder} has only {'one rank' if home == first else 'rank 0'}, and nothing tells its layouts, so its tensors"
+        f" are taken to be whole. If the job had more ranks, bring them and give {source.option}; if not, name"
+        f" {home} itself",
         stacklevel=2,
     )
 

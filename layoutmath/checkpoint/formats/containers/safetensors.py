@@ -12,7 +12,17 @@ import numpy as np
 from layoutmath.checkpoint import dtypes
 from layoutmath.checkpoint.chunks import File
 from layoutmath.checkpoint.metadata import ArraySpec, Contents, ShardTable
-from layoutmath.checkpoint.parsing import MAX_HEADER, as_name, as_names, as_shape, blame, expect, integers, parse_json
+from layoutmath.checkpoint.parsing import (
+    MAX_HEADER,
+    as_name,
+    as_names,
+    as_shape,
+    blame,
+    expect,
+    integers,
+    parse_json,
+    refuse_lfs_pointer,
+)
 from layoutmath.errors import LayoutError
 from layoutmath.models.batches import Batches, Ints, positions_by_value, starts_of
 
@@ -52,8 +62,7 @@ def read(file: File) -> Contents:
     with blame(file):
         prefix = file.read_bytes(0, 8)
         length = int.from_bytes(prefix, "little")
-        if prefix == b"version ":
-            raise LayoutError("this is a Git LFS pointer, not the file itself; run `git lfs pull`")
+        refuse_lfs_pointer(prefix)
         if length > MAX_HEADER:
             raise LayoutError(f"not safetensors: its header would have {length:,} bytes; the limit is {MAX_HEADER:,}")
         if 8 + length > file.size:

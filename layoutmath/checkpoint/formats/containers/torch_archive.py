@@ -18,7 +18,7 @@ from layoutmath.checkpoint.formats.containers.torch_tensors import (
     UnreadableTensor,
 )
 from layoutmath.checkpoint.formats.containers.zips import LOCAL_MARK, MAX_READ, Source, Window, Zip
-from layoutmath.checkpoint.parsing import integer
+from layoutmath.checkpoint.parsing import integer, refuse_lfs_pointer
 from layoutmath.errors import LayoutError
 
 __all__ = ["MAGIC_BYTES", "ArchivedDTensor", "ArchivedTensor", "Storage", "UnreadableTensor", "is_archive", "read"]
@@ -53,6 +53,7 @@ def read(source: Source, start: int = 0, size: int | None = None) -> Any:
         window = Window(source, start, source.size - start if size is None else size)
         head = window.read(0, min(MAGIC_BYTES, window.size))
         if not is_archive(head):
+            refuse_lfs_pointer(head)
             raise LayoutError("not what torch.save writes: it is neither a zip nor torch's legacy pickle")
         return _read_zip(Zip(window)) if head.startswith(LOCAL_MARK) else _read_legacy(window)
     except LayoutError as error:
