@@ -13,7 +13,8 @@ Every call in `api` is the same four steps:
 4. The executor fills each portion through the core's copy kernel, and hands it to a sink.
 
 `training` knows which tensors are weights and which are an optimizer's, and `casting` changes their dtypes.
-`side_files` accounts for the files that are not tensors. `dtypes` and `parsing` serve all.
+`live` has what `save` and `load` need in a running job. `side_files` accounts for the files that are not tensors, and
+`values` for the entries that are not. `dtypes` and `parsing` serve all.
 """
 
 from layoutmath.checkpoint.api.diffing import Mismatch, diff
@@ -24,12 +25,14 @@ from layoutmath.checkpoint.api.rule_layouts import RuleLayouts
 from layoutmath.checkpoint.api.saving import save
 from layoutmath.checkpoint.api.sources import source_ranks
 from layoutmath.checkpoint.api.verifying import verify
+from layoutmath.checkpoint.live.per_rank import PerRank
 from layoutmath.checkpoint.metadata import Checkpoint, Tensor
 from layoutmath.checkpoint.sharding.strategy import Strategy
 
 __all__ = [
     "Checkpoint",
     "Mismatch",
+    "PerRank",
     "Report",
     "RuleLayouts",
     "Strategy",

@@ -261,6 +261,7 @@ class Origin:
     notes: dict[str, str] = field(default_factory=dict)  # from their headers
     lost_notes: list[str] = field(default_factory=list)  # the keys of those that are only about some of the files
     keys: dict[str, Keys] = field(default_factory=dict)  # by name, if the files keep a tree
+    structure: Any = None  # of the nested state that `save` was given; see `training.trees`
     ties: dict[str, str] = field(default_factory=dict)  # for each further name of a tensor, its first
     skipped: bool = False  # whether the caller left any name out
     selected: bool = False  # whether the tensors are by now one for each parameter, under the model's own names

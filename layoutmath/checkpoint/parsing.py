@@ -13,7 +13,6 @@ from layoutmath.errors import LayoutError
 from layoutmath.text import decode_text
 
 MAX_HEADER = 100_000_000  # bytes of a safetensors header, an index, a strategy or a manifest
-MAX_NESTING = 16  # of a plain value
 MAX_DIMS = 64
 MAX_ELEMENTS = 1 << 56
 MAX_RANKS = 1 << 20
@@ -88,33 +87,6 @@ def as_name(value: object) -> str:
 
 def as_names(values: Iterable[Any]) -> list[str]:
     return [name if type(name) is str and name.isascii() else as_name(name) for name in values]
-
-
-def is_plain(value: object) -> bool:
-    """Whether JSON can hold `value`, taking tuples as lists. A pickle can share and loop, so the visit is bounded."""
-    level, budget = [value], 1 << 20
-    for _ in range(MAX_NESTING):
-        inner: list[object] = []
-        for item in level:
-            if isinstance(item, dict) and all(isinstance(key, str) for key in item):
-                inner += [*item, *item.values()]
-            elif isinstance(item, list | tuple):
-                inner += item
-            elif isinstance(item, str):
-                budget -= len(item) // 16
-            elif not (item is None or isinstance(item, float) or (isinstance(item, int) and item.bit_length() < 1024)):
-                return False
-            if len(inner) > budget:
-                return False
-        if not inner:
-            return True
-        level, budget = inner, budget - len(inner)
-    return False
-
-
-def same_value(first: object, second: object) -> bool:
-    """Of plain values, as JSON keeps them: a tuple is a list, and NaN is NaN."""
-    return json.dumps(first, sort_keys=True) == json.dumps(second, sort_keys=True)
 
 
 def refuse_lfs_pointer(head: bytes) -> None:

@@ -2,6 +2,9 @@
 
 import argparse
 import json
+from typing import Any
+
+import numpy as np
 
 from layoutmath import checkpoint
 from layoutmath.checkpoint.metadata import WHOLE, Opaque, Placement
@@ -50,6 +53,16 @@ def _as_text(found: checkpoint.Checkpoint) -> str:
     return "\n".join([table(rows, right=[3]), "", *map(printable, lines)])
 
 
+def _in_json(value: Any) -> Any:
+    """What JSON lacks, such as NaN or bytes, is spelled as text."""
+    if isinstance(value, dict):
+        return {str(key): _in_json(inner) for key, inner in value.items()}
+    if isinstance(value, list | tuple | set | frozenset):
+        return list(map(_in_json, value))
+    value = value.item() if isinstance(value, np.generic) else value
+    return json.loads(json.dumps(value, default=repr), parse_constant=str)
+
+
 def _as_json(found: checkpoint.Checkpoint) -> str:
     tensors = {
         name: {
@@ -64,9 +77,7 @@ def _as_json(found: checkpoint.Checkpoint) -> str:
         for name, tensor in found.tensors.items()
     }
     opaque = [name for name, value in found.values.items() if isinstance(value, Opaque)]
-    values = {name: value for name, value in found.values.items() if not isinstance(value, Opaque)}
-    # JSON has no NaN or infinity, so those are spelled as text.
-    values = json.loads(json.dumps(values), parse_constant=str)
+    values = {name: _in_json(value) for name, value in found.values.items() if not isinstance(value, Opaque)}
     head = {"version": JSON_VERSION, "path": str(found.path), "format": found.format, "ranks": found.ranks}
     return json.dumps({**head, "tensors": tensors, "values": values, "opaque": opaque})
 

@@ -3,6 +3,7 @@
     calls         what ranks must agree on in a call, and the one error that all raise when they do not
     group         the ranks that make a call together, and the consistency check that opens each call
     background    calls that were started with `async_op=True`
+    private       a second group of the same ranks, for a thread of its own
     waves         the order in which messages are opened under a cap on staging memory
     gaps          what no transfer fills in a new shard, and what need not move in a halo exchange
     partial_values  `reduce=` and `over=`, as a layout with partial values

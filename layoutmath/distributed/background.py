@@ -8,6 +8,7 @@ import warnings
 from collections import deque
 from collections.abc import Callable
 from typing import Any, final
+from weakref import WeakSet
 
 import numpy as np
 
@@ -15,6 +16,7 @@ from layoutmath.core.libraries import in_callers_state
 
 GRACE = 10.0  # seconds that an exiting process gives the calls that nobody has waited for
 _unfinished: set["Handle"] = set()
+_to_the_end: "WeakSet[Handle]" = WeakSet()
 
 
 @final
@@ -107,6 +109,27 @@ class CallQueue:
         with self._changed:
             self._jobs.popleft()
             self._changed.notify_all()
+
+
+def run_to_the_end(function: Callable[[], Any], name: str) -> Handle:
+    """Start a call on a thread of its own. A process that exits meanwhile waits for it, however long it takes."""
+    handle = Handle()
+    _to_the_end.add(handle)
+
+    def run() -> None:
+        try:
+            handle._finish(function())
+        except BaseException as error:
+            handle._finish(None, error)
+
+    threading.Thread(target=run, name=name, daemon=False).start()
+    return handle
+
+
+def wait_for_the_end() -> None:
+    """Of the calls that `run_to_the_end` started. Their failures are left for whoever waits for them."""
+    for handle in list(_to_the_end):
+        handle._done.wait()
 
 
 def snapshot(argument: Any) -> Any:

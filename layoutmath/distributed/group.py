@@ -11,11 +11,15 @@ arguments. If they all show one digest, the call goes on. Otherwise they compare
 import json
 import sys
 from abc import ABC, abstractmethod
-from collections.abc import Callable, Iterator, Sequence
+from collections.abc import Callable, Iterator, Mapping, Sequence
 from contextlib import contextmanager
+from hashlib import blake2b
 from itertools import accumulate, pairwise
-from typing import Any, NoReturn
+from typing import Any, NamedTuple, NoReturn
 from weakref import WeakKeyDictionary
+
+import numpy as np
+from numpy.typing import NDArray
 
 from layoutmath.core.layout import Layout
 from layoutmath.distributed.background import CallQueue, Handle
@@ -29,10 +33,21 @@ from layoutmath.distributed.calls import (
     refusal_error,
 )
 from layoutmath.errors import LayoutError
+from layoutmath.models.batches import Batches
+
+Messages = Mapping[int, Sequence[NDArray[np.uint8]]]  # by the peer's `rank`
 
 WORD_BITS = 24
 TORCH_TAG = 0x4C4D  # keeps our messages apart from the user's, on backends that have tags
 _torch_queues: "WeakKeyDictionary[Any, CallQueue]" = WeakKeyDictionary()  # by process group
+
+
+class Distinct(NamedTuple):
+    """The different `values` that ranks have, the first rank with each, and for each rank the number of its own."""
+
+    values: list[Any]
+    first_ranks: list[int]
+    of_rank: list[int]
 
 
 class Group(ABC):
@@ -54,6 +69,18 @@ class Group(ABC):
         if self.size == 1:
             return [value]
         return [json.loads(text) for text in self.all_gather_bytes(json.dumps(value).encode())]
+
+    def share_distinct(self, value: Any) -> Distinct:
+        """As `share`, for values that many ranks have alike: each of those travels, and is parsed, once."""
+        text = json.dumps(value).encode()
+        digests = Batches(self.all_gather_bytes(blake2b(text, digest_size=16).digest()))
+        first_ranks = [int(ranks[0]) for ranks in digests.members()]
+        texts = self.all_gather_bytes(text if self.rank in first_ranks else b"")
+        return Distinct([json.loads(texts[rank]) for rank in first_ranks], first_ranks, digests.batch_of.tolist())
+
+    def exchange(self, outgoing: Messages, incoming: Messages) -> None:
+        """Send these bytes, and fill those. A rank's list for a peer has the lengths of the peer's list for it."""
+        raise NotImplementedError
 
     def agree(self, what: str, value: object) -> None:
         """Raise on all ranks unless `value` prints the same on all. Only its digest travels."""
@@ -195,6 +222,18 @@ class TorchGroup(Group):
         ]
         requests: list[Any] = dist.batch_isend_irecv(operations) if operations else []
         return requests
+
+    def exchange(self, outgoing: Messages, incoming: Messages) -> None:
+        """The group must carry host memory."""
+        self.queue.drain()
+        messages = [
+            (self._torch.from_numpy(data), self.ranks[peer], receiving)
+            for receiving, side in ((True, incoming), (False, outgoing))
+            for peer, arrays in side.items()
+            for data in arrays
+        ]
+        for request in self.start(messages):
+            request.wait()
 
     def check_any(self, call: Call, digest: int, flag: bool) -> bool:
         """`check` of a call whose digest is known, which also tells whether any rank sets `flag`."""

@@ -177,7 +177,7 @@ def test_a_job_saves_each_byte_once_and_loads_another_layout(call):
         (("rows", tp(4, "tp")), "rank 2 gives tensor 'rows'"),
         (("copied", arange(9, start=1)), "'copied' has no layout, but is different on rank 2"),
         (("epoch", 4), "'epoch' is different on rank 2"),
-        (("rows", {1, 2}), "TypeError: rank 2:"),
+        (("rows", range(2)), "TypeError: save on rank 2:"),
     ],
 )
 def test_one_ranks_mistake_is_every_ranks_error(call, fault, words):

@@ -433,7 +433,7 @@ def test_distcp_with_strides_empty_shards_and_values(distcp, memory):
     expected = {"rows": arange(5, 3, dtype=BFLOAT16), "one": np.array([[1234567, 7654321]]), "turned": arange(2, 3, 40)}
     expected |= {"fp8": arange(4, dtype="float8_e4m3fn"), "empty": arange(0, 4), "optim.step": arange(start=7)}
     assert_same(read("b"), expected)
-    assert checkpoint.inspect("b").values == {"optim.lr": 0.125, "optim.betas": [0.9, 0.99], "optim.name": "adam"}
+    assert checkpoint.inspect("b").values == {"optim.lr": 0.125, "optim.betas": (0.9, 0.99), "optim.name": "adam"}
     checkpoint.verify("b", distcp, skip=["object"], memory=memory)
     columns = checkpoint.load(distcp, {"turned": tp(3, None, None, "tp", uneven="ceil")}, rank=1, memory=memory)
     assert_same(columns, {"turned": expected["turned"][..., 14:28]})

@@ -45,7 +45,7 @@ def test_every_leaf_of_a_trainers_tree(name, legacy):
         "pending.1": [1 - 2j, -3j],
         "args.betas": (0.9, 0.99),
         "args.out": "runs/1",
-        "state.3": {},
+        "state": {3: {}},
     }
 
 

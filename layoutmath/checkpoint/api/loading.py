@@ -2,30 +2,31 @@
 
 import warnings
 from collections.abc import Collection, Mapping, Sequence
-from typing import TYPE_CHECKING, Any
+from dataclasses import replace
+from typing import Any
 
 import numpy as np
-from numpy.typing import NDArray
 
-from layoutmath.checkpoint import opening, transforms
+from layoutmath.checkpoint import casting, dtypes, opening, transforms
 from layoutmath.checkpoint import sharding as shardings
 from layoutmath.checkpoint.executor import MEMORY, Executor
-from layoutmath.checkpoint.metadata import Checkpoint, Opaque
+from layoutmath.checkpoint.live import requests
+from layoutmath.checkpoint.live.shards import Array
+from layoutmath.checkpoint.live.sharing import Sharing
+from layoutmath.checkpoint.metadata import Checkpoint
 from layoutmath.checkpoint.parsing import integer, integer_option, listing
 from layoutmath.checkpoint.planner import CheckpointPlan, Placed
 from layoutmath.checkpoint.sharding import Spec, placing
 from layoutmath.checkpoint.sinks.arrays import Arrays
 from layoutmath.checkpoint.sinks.comparison import check_assumptions, compare
 from layoutmath.checkpoint.storage import PathLike
-from layoutmath.core.arrays import as_output
+from layoutmath.core.kernels.cast import TARGETS
 from layoutmath.core.overlaps import Alias, find_overlaps
-from layoutmath.distributed.group import as_group
+from layoutmath.distributed.background import wait_for_the_end
+from layoutmath.distributed.group import TorchGroup, as_group
+from layoutmath.distributed.private import private_group
 from layoutmath.errors import LayoutError
-
-if TYPE_CHECKING:
-    from layoutmath.mpi import Communicator
-
-Array = NDArray[Any]
+from layoutmath.models.batches import Batches, Ints
 
 
 def load(
@@ -36,21 +37,29 @@ def load(
     model: PathLike | None = None,
     skip: Collection[str] = (),
     rank: int | None = None,
-    out: Mapping[str, Any] | None = None,
+    out: Any = None,
+    cast: bool = False,
     checksums: bool = True,
     memory: int | str = MEMORY,
     threads: int | None = None,
-    comm: "Communicator | None" = None,
-) -> dict[str, Any]:
+    comm: Any = None,
+) -> Any:
     """Read one rank's shards of a checkpoint, in whatever layout it asks for, and nothing else.
 
-    `dst` is a dict of a `Layout` for each name to load, or `None` for a whole tensor or a plain value; a name that the
-    checkpoint lacks is an error. Or it is a strategy or a rule file, which loads all that `rank` holds; or `None`,
-    which loads everything whole. A tensor whose mesh lacks `rank` is not in the result.
+    With `out`, a state such as `save` takes, this fills that state in place and returns it. Its DTensors and JAX arrays
+    say which shards are wanted. What cannot be changed, such as a JAX array or a tuple, is replaced. A name that the
+    checkpoint lacks is an error, and one that no rank asks for gets a warning, unless `skip` has it.
 
-    `rank` is by default `comm`'s. With `comm`, all its ranks call this, they check each checksum once between them,
-    and an error on one is raised on all. `out` has arrays or torch CPU tensors to fill in place, by name. `memory` caps
-    the buffers beside the results. The other options are as for `reshard`.
+    Without `out`, the result is a dict by name, or the nested state that `save` was given. If `out` is a flat dict of
+    plain arrays, they are filled and take their places in that dict.
+
+    - `dst`: the layouts of plain arrays. A dict has a `Layout` for each name to load, or `None` for a whole tensor or a
+      plain value. A strategy or a rule file loads all that `rank` holds. A tensor whose mesh lacks `rank` is left out.
+    - `comm`: an MPI `Communicator` or a torch process group, all of whose ranks make this call. One replica reads each
+      shard and passes it on, each checksum is checked once, and an error on one rank is raised on all.
+    - `rank`: by default `comm`'s.
+    - `cast`: convert floating tensors to the dtypes that `out` has. Otherwise another dtype is an error.
+    - `memory`: caps the buffers beside the results. The other options are as for `reshard`.
 
     >>> import layoutmath as lm, numpy as np, pathlib, tempfile
     >>> from layoutmath import checkpoint
@@ -61,49 +70,60 @@ def load(
     {'w': array([2, 3]), 'step': 7}
     """
     group = as_group(comm)
-    with group.together():
+    with group.together("load"):
+        wait_for_the_end()  # of a save in the background
         executor = Executor(memory, threads, checks=checksums)
-        kept = opening.Skip(skip)
         rank = None if rank is None else integer_option(rank, "rank")
-        asked = dst if shardings.is_table(dst) else None
-        checkpoint = opening.open_checkpoint(
-            source, src, model, lambda name: kept(name) and (asked is None or name in asked)
-        )
-        placing.check_state(checkpoint)
-        sharding = shardings.resolve(dst, checkpoint._origin.model, max(group.size, (rank or 0) + 1))
+        request = requests.request_for(dst, out, opening.Skip(skip), group)
+        checkpoint = opening.open_checkpoint(source, src, model, request.wants)
+        request.meet(checkpoint)
+        sharding = shardings.resolve(request.spec, checkpoint._origin.model, max(group.size, (rank or 0) + 1))
         if rank is None and comm is None and (sharding.ranks or 1) > 1:
             raise LayoutError(f"the layouts are for {sharding.ranks} ranks; say which this is with rank= or comm=")
-        rank = integer(group.rank if rank is None else rank, "rank", 0, sharding.ranks - 1) if sharding.ranks else 0
-        values = _values(checkpoint, list(filter(kept, asked or ())))
-        kept.warn_of_unused(checkpoint)
+        place = group.rank if rank is None else rank
+        rank = integer(place, "rank", 0, sharding.ranks - 1) if sharding.ranks else 0
+        values = request.values(place, sharding.ranks or group.size)
 
-        checkpoint = sharding.transformed(checkpoint)
+        checkpoint = sharding.transformed(request.narrowed())
         placed = [entry for entry in placing.place(checkpoint, sharding) if rank in entry.placement.layout.mesh]
+        placed = request.chosen(placed)
+        if cast:
+            placed = _cast(placed, request.arrays)
         plan = CheckpointPlan(checkpoint, placed, rank)
-        arrays = _outputs(plan, out or {})
+        arrays = _outputs(plan, request)
         check_assumptions(executor, checkpoint, (tensor for tensor, _, _ in placed))
-        items = np.ones(len(placed), bool)
-        for tie in _ties(arrays) if out else ():
-            _check_tie(executor, checkpoint, placed, rank, tie)
-            items[tie.second] = False
+        items = _without_ties(executor, checkpoint, placed, rank, arrays) if out else np.arange(len(placed))
 
+    request.warn_of_unasked(placed)
+    carrier = private_group(comm) if isinstance(group, TorchGroup) else group
+    rules = "" if shardings.is_table(request.spec) else repr(request.spec)
+    sharing = Sharing(carrier, plan, items, f"{checkpoint._origin.location}\0{rules}")
     with group.together():
-        executor.run(plan, Arrays(list(arrays.values())), np.flatnonzero(items))
+        executor.run(plan, Arrays(list(arrays.values())), sharing.own)
         opening.check_unchanged(checkpoint._origin)
     executor.check_sums(group)
-    return {**arrays, **(out or {}), **values}
+    sharing.spread(list(arrays.values()))
+    if cast:
+        overflowed = casting.overflowed(replace(checkpoint, tensors={name: tensor for tensor, name, _ in placed}))
+        if names := sorted(set().union(*group.share(overflowed))):
+            warnings.warn(f"finite values of {listing(names, 1000)} became infinite in the cast", stacklevel=2)
+    with group.together():
+        return request.result(arrays, values)
 
 
-def _values(checkpoint: Checkpoint, asked: Sequence[str]) -> dict[str, Any]:
-    values = {name: value for name, value in checkpoint.values.items() if not isinstance(value, Opaque)}
-    if absent := [name for name in asked if name not in checkpoint.tensors and name not in values]:
-        raise LayoutError(f"{checkpoint.path} has no tensor or plain value {listing(absent)}")
-    if lost := [name for name in checkpoint.values if name not in values]:
-        warnings.warn(f"pickled objects are never loaded, so these are left out: {listing(lost, 1000)}", stacklevel=3)
-    return values
+def _cast(placed: Sequence[Placed], out: Mapping[str, Array]) -> list[Placed]:
+    """Each floating tensor in the floating dtype that `out` has for it."""
+    result = list(placed)
+    wanted = Batches(out[name].dtype.name if name in out and own.dtype in TARGETS else "" for own, name, _ in placed)
+    for dtype, members in zip(wanted.keys, wanted.members(), strict=True):
+        if dtype in TARGETS:
+            tensors = casting.cast_tensors([placed[at].tensor for at in members], dtypes.BY_NAME[dtype])
+            for at, tensor in zip(members, tensors, strict=True):
+                result[at] = placed[at]._replace(tensor=tensor)
+    return result
 
 
-def _outputs(plan: CheckpointPlan, out: Mapping[str, Any]) -> dict[str, Array]:
+def _outputs(plan: CheckpointPlan, request: requests.Request) -> dict[str, Array]:
     """The array for each item of one rank's plan."""
     arrays: dict[str, Array] = {}
     for (tensor, name, _), target in zip(plan.placed, plan.target_of.tolist(), strict=True):
@@ -111,14 +131,29 @@ def _outputs(plan: CheckpointPlan, out: Mapping[str, Any]) -> dict[str, Array]:
             if name in arrays:
                 raise LayoutError(f"the rules give this name to {tensor.name!r} too")
             dtype, shape = tensor._kind.dtype.to_numpy(), plan.targets[target].shape
-            array = arrays[name] = as_output(out[name], "out") if name in out else np.empty(shape, dtype)
+            array = arrays[name] = request.arrays[name] if name in request.arrays else np.empty(shape, dtype)
             if (array.dtype, array.shape) != (dtype, shape):
-                raise LayoutError(f"this rank's shard is {dtype} {shape}, but out has {array.dtype} {array.shape}")
+                can_cast = array.shape == shape and {dtype.name, array.dtype.name} <= set(TARGETS)
+                raise LayoutError(
+                    f"this rank's shard is {dtype} {shape}, but out has {array.dtype} {array.shape}"
+                    + ("; cast=True converts it" if can_cast else "")
+                )
         except LayoutError as error:
             raise LayoutError(f"tensor {name!r}: {error}") from None
-    if unfilled := [name for name in out if name not in arrays]:
+    if unfilled := [name for name in request.arrays if name not in arrays]:
         raise LayoutError(f"out has {listing(unfilled)}, but this rank loads no such tensor")
     return arrays
+
+
+def _without_ties(
+    executor: Executor, checkpoint: Checkpoint, placed: Sequence[Placed], rank: int, arrays: Mapping[str, Array]
+) -> Ints:
+    """The items to read: of those that fill one array, the first."""
+    is_read = np.ones(len(placed), bool)
+    for tie in _ties(arrays):
+        _check_tie(executor, checkpoint, placed, rank, tie)
+        is_read[tie.second] = False
+    return np.flatnonzero(is_read)
 
 
 def _ties(arrays: Mapping[str, Array]) -> list[Alias]:

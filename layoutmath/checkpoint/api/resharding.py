@@ -2,7 +2,7 @@
 
 import warnings
 from collections.abc import Callable, Collection, Sequence
-from typing import TYPE_CHECKING, NamedTuple
+from typing import Any, NamedTuple
 
 import numpy as np
 
@@ -23,9 +23,6 @@ from layoutmath.checkpoint.training import checkpoints as training
 from layoutmath.distributed.group import as_group
 from layoutmath.errors import LayoutError
 from layoutmath.models.batches import distinct
-
-if TYPE_CHECKING:
-    from layoutmath.mpi import Communicator
 
 MAX_FILE_SIZE = "5GB"
 
@@ -70,7 +67,7 @@ def reshard(
     checksums: bool = True,
     memory: int | str = MEMORY,
     threads: int | None = None,
-    comm: "Communicator | None" = None,
+    comm: Any = None,
     dry_run: bool = False,
     explain: Callable[[list[explaining.Explanation]], object] | None = None,
     progress: Callable[[int, int], object] | None = None,
@@ -95,7 +92,7 @@ def reshard(
     - `overwrite`, `mode`: replace an existing checkpoint; the permissions of new folders.
     - `checksums`: if false, those of the source are not checked.
     - `memory`, `threads`: the cap on each process's buffers, and the most threads that share it.
-    - `comm`: share the work among its ranks, which all make this call.
+    - `comm`: an MPI `Communicator` or a torch process group, whose ranks all make this call and share the work.
     - `dry_run`: check everything but the checksums, and count the bytes.
     - `explain`: called before any tensor is read, with a named tuple for each `pattern` of names: its number of
       `tensors`, their `dtype` and `shape`, the `rule` that they fall under, their `cut`, and the `bytes` of each rank.

@@ -142,7 +142,7 @@ class Format:
         """The other files in a folder that were copied there with the checkpoint, if it keeps a record of them."""
         return None
 
-    def keeps_shards(self) -> bool:
+    def keeps_shards(self, plan: CheckpointPlan) -> bool:
         """Whether each rank of a job can write its shards as they are, to files of its own, for `Output.for_rank`."""
         return False
 

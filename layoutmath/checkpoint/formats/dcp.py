@@ -15,13 +15,16 @@ from layoutmath.checkpoint.formats.common.torch_files import TorchFile, as_value
 from layoutmath.checkpoint.formats.containers import pickles, torch_archive
 from layoutmath.checkpoint.formats.containers.torch_tensors import dtype_of, in_values
 from layoutmath.checkpoint.metadata import Address, Checkpoint, Keys, Opaque, Shape, Tensor
-from layoutmath.checkpoint.parsing import as_name, as_shape, blame, expect, integer, listing, same_value
+from layoutmath.checkpoint.parsing import as_name, as_shape, blame, expect, integer, listing, parse_json_value
 from layoutmath.checkpoint.storage.base import Bytes, Location
+from layoutmath.checkpoint.training import trees
+from layoutmath.checkpoint.values import same_value
 from layoutmath.core.kernels.boxes import SRC
 from layoutmath.errors import LayoutError
 from layoutmath.models.batches import Ints
 
 METADATA = ".metadata"
+STRUCTURE = "layoutmath_structure_1"  # a field that we add to it and torch ignores, for keys that are not text
 MAX_METADATA = 1 << 30
 _OF_A_RANK = re.compile(r"__([0-9]{1,9})(\.metadata|_[0-9]+\.distcp)")
 
@@ -162,6 +165,10 @@ def read_entries(source: Source, parts: Sequence[Metadata]) -> Checkpoint:
                 else:
                     found.tensors[name] = _tensor(name, own)
         source.origin.keys[name] = own[0].keys(name)
+    if STRUCTURE in parts[0].fields:
+        with blame(parts[0].location):
+            text = expect(parts[0].fields[STRUCTURE], str, STRUCTURE)
+            source.origin.structure = trees.decode(parse_json_value(text.encode()))
     return found
 
 

@@ -1,5 +1,6 @@
 """Write torch's Distributed Checkpoint, which `torch.distributed.checkpoint.load` reads at any world size."""
 
+import json
 import warnings
 from collections.abc import Iterator, Mapping, Sequence
 from dataclasses import replace
@@ -14,12 +15,15 @@ from layoutmath.checkpoint.formats.common.torch_files import array_tensor
 from layoutmath.checkpoint.formats.containers import pickler, torch_skeleton
 from layoutmath.checkpoint.formats.containers.pickles import Call
 from layoutmath.checkpoint.formats.containers.torch_skeleton import Skeleton, TensorSlot, in_torch_elements, torch_dtype
-from layoutmath.checkpoint.formats.dcp import METADATA
+from layoutmath.checkpoint.formats.dcp import METADATA, STRUCTURE
 from layoutmath.checkpoint.metadata import Checkpoint, Opaque, Shape, Tensor
 from layoutmath.checkpoint.parsing import blame, listing
+from layoutmath.checkpoint.planner import CheckpointPlan
 from layoutmath.checkpoint.sharding.placing import check_state
+from layoutmath.checkpoint.training import trees
 from layoutmath.checkpoint.training.checkpoints import state_of, with_state
 from layoutmath.checkpoint.training.state import MASTER, STEP, TrainingState
+from layoutmath.checkpoint.values import encode
 from layoutmath.errors import LayoutError
 from layoutmath.models.batches import Ints
 
@@ -48,18 +52,26 @@ class DcpWriter(Format):
     name = "dcp"
     resumes = True
 
-    def keeps_shards(self) -> bool:
-        return self.name == DcpWriter.name  # the formats that build on this one rearrange the tensors
+    def keeps_shards(self, plan: CheckpointPlan) -> bool:
+        """If each is one box of its tensor. The formats that build on this one rearrange the tensors."""
+        return self.name == DcpWriter.name and all(
+            box_of(placement, kind.shape, target.ranks[0]) is not None
+            for (kind, placement), batch in zip(plan.grouping.keys, plan.batches, strict=True)
+            for target in batch.route.targets
+            if target.nbytes
+        )
 
     def prepare(self, checkpoint: Checkpoint) -> Checkpoint:
-        """What torch saved keeps its keys, as do the names that `only` chose."""
+        """What torch saved keeps its keys, as do a job's own state and the names that `only` chose."""
+        if checkpoint._origin.location is None or checkpoint._origin.structure is not None:
+            return trees.with_values_split(checkpoint)
         if checkpoint.format in ("distcp", "dcp-safetensors") or checkpoint._origin.selected:
             return checkpoint
         check_state(checkpoint)
         state = state_of(checkpoint)
         with blame(checkpoint.path):
             state.require_names()
-        return with_state(checkpoint, _as_torch_has_it(state))
+        return trees.with_values_split(with_state(checkpoint, _as_torch_has_it(state)))
 
     def values_of(self, source: Checkpoint) -> dict[str, Any]:
         """What is pickled as an item, by name."""
@@ -108,7 +120,7 @@ class DcpWriter(Format):
                 metadata.add_value(name, (file.name, offset, size))
                 offset += size
         keys = {name: output.source._origin.keys.get(name, (name,)) for name in metadata.entries}
-        yield METADATA, 0, pickler.dumps(metadata.record(keys))
+        yield METADATA, 0, pickler.dumps(metadata.record(keys, output.source._origin.structure))
 
 
 def _as_torch_has_it(state: TrainingState[Tensor]) -> TrainingState[Tensor]:
@@ -214,10 +226,10 @@ class _Metadata:
         file, offset, length = place
         self.places[index] = pickler.instance(_STORAGE_INFO, relative_path=file, offset=offset, length=length)
 
-    def record(self, keys: dict[str, Any]) -> Call:
-        return _record(
-            "Metadata", state_dict_metadata=self.entries, planner_data=keys, storage_data=self.places, version="1.0.0"
-        )
+    def record(self, keys: dict[str, Any], structure: Any) -> Call:
+        fields = {"state_dict_metadata": self.entries, "planner_data": keys, "storage_data": self.places}
+        ours = {} if structure is None else {STRUCTURE: json.dumps(encode(structure))}
+        return _record("Metadata", **fields, version="1.0.0", **ours)
 
 
 def _record(kind: str, **fields: Any) -> Call:

@@ -13,6 +13,7 @@ from layoutmath.checkpoint.formats.common.weight_files import STEM
 from layoutmath.checkpoint.formats.safetensors import Safetensors
 from layoutmath.checkpoint.metadata import Checkpoint, Tensor
 from layoutmath.checkpoint.parsing import blame, listing
+from layoutmath.checkpoint.planner import CheckpointPlan
 from layoutmath.checkpoint.sharding import rule_files
 from layoutmath.checkpoint.sharding.base import check_shape
 from layoutmath.checkpoint.sharding.language import documents
@@ -47,6 +48,9 @@ def weights_for_transformers(checkpoint: Checkpoint, config: dict[str, Any]) -> 
 
 
 class HuggingFace(Safetensors):
+    def keeps_shards(self, plan: CheckpointPlan) -> bool:
+        return False
+
     def prepare(self, checkpoint: Checkpoint) -> Checkpoint:
         if not (config := documents.config_of(checkpoint._origin)):
             raise LayoutError(f"transformers needs a {_CONFIG}, and {checkpoint._origin.model} has none; give --model")

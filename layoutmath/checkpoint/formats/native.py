@@ -22,10 +22,12 @@ from layoutmath.checkpoint.metadata import (
     Tensor,
     TensorKind,
 )
-from layoutmath.checkpoint.parsing import blame, listing, same_value
+from layoutmath.checkpoint.parsing import blame, listing
 from layoutmath.checkpoint.sharding.assemble import assemble
 from layoutmath.checkpoint.sharding.base import Placements, Sharding
 from layoutmath.checkpoint.storage.base import Location
+from layoutmath.checkpoint.training import trees
+from layoutmath.checkpoint.values import same_value
 from layoutmath.core.layout import Layout
 from layoutmath.core.plan import plan
 from layoutmath.errors import LayoutError
@@ -49,7 +51,8 @@ class Native(Format):
     def read(self, source: Source) -> Checkpoint:
         folder = source.location = source.folder
         recorded = Recorded(source, _manifests(folder))
-        source.origin.stem = recorded.manifest.stem
+        source.origin.stem, source.origin.structure = recorded.manifest.stem, recorded.manifest.structure
+        source.origin.keys = trees.keys_by_name(recorded.manifest.structure)
         files = _files(source, recorded)
         if not files:
             raise LayoutError(f"{folder} has no weight files")

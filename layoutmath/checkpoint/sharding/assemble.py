@@ -22,10 +22,12 @@ from layoutmath.checkpoint.metadata import (
     Tensor,
     TensorKind,
 )
-from layoutmath.checkpoint.parsing import as_shape, listing, same_value
+from layoutmath.checkpoint.parsing import as_shape, listing
 from layoutmath.checkpoint.sharding.base import Placements, Sharding, check_shape
 from layoutmath.checkpoint.sharding.coverage import check_coverage
 from layoutmath.checkpoint.sharding.shapes import whole_shape
+from layoutmath.checkpoint.values import same_value
+from layoutmath.core.mesh import Mesh
 from layoutmath.errors import LayoutError
 from layoutmath.models.batches import Batches, starts_of
 
@@ -56,12 +58,11 @@ class _Shards:
             names = _identify(contents, rank, sharding, wanted) if sharding.identifies else contents.names
             if names is not previous:  # as a rule, the ranks of a stage have the very same header
                 own, previous = np.array([numbers.setdefault(name, len(numbers)) for name in names], np.int32), names
+                given = zip(names, map(contents.shapes.get, contents.names), strict=True) if contents.shapes else ()
+                self.stated |= {name: shape for name, shape in given if shape is not None}
             tensor_of.append(own)
             keys.append(np.empty((len(own), 2), np.int32))
             keys[-1][:, 0], keys[-1][:, 1] = rank, specs.batch_of[contents.spec_of + first_spec]
-            if contents.shapes:
-                given = zip(names, map(contents.shapes.get, contents.names), strict=True)
-                self.stated |= {name: shape for name, shape in given if shape is not None}
 
         tensors = np.concatenate(tensor_of)
         order = np.argsort(tensors, kind="stable")
@@ -168,15 +169,18 @@ def _tensors(path: Path, shards: _Shards, sharding: Sharding, wanted: Wanted) ->
     return tensors
 
 
+def _on_mesh(shards: Mapping[int, _Shard], mesh: Mesh) -> dict[int, _Shard]:
+    """Either may be much the smaller, and only that one is gone through."""
+    ranks = sorted(mesh.ranks) if mesh.size < len(shards) else shards
+    return {rank: shards[rank] for rank in ranks if rank in shards and rank in mesh}
+
+
 def _kind(shards: Mapping[int, _Shard], stated: Shape | None, placements: Placements, sharding: Sharding) -> TensorKind:
     if stated is not None:
         for placement in placements:
             check_shape(placement, stated)
         placements = tuple(placement._replace(declared=stated) for placement in placements)
-    stages = [
-        (placement, {rank: shard for rank, shard in shards.items() if rank in placement.layout.mesh})
-        for placement in placements
-    ]
+    stages = [(placement, _on_mesh(shards, placement.layout.mesh)) for placement in placements]
     outside = shards.keys() - {rank for _, own in stages for rank in own}
     if outside and (not sharding.stages_stand_alone or len(outside) == len(shards)):
         raise LayoutError(f"rank {min(outside)} has it, but is not in its layout by {sharding.label}")

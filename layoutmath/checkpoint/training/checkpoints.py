@@ -41,7 +41,9 @@ def with_state(checkpoint: Checkpoint, state: TrainingState[Tensor]) -> Checkpoi
     keys = {name: saved.get(name, keys) if len(keys) == 1 else keys for keys, name in names.items()}
     ties = {f"{MODEL_KEY}.{alias}": f"{MODEL_KEY}.{owner}" for alias, owner in state.ties.items()}
     result = with_tensors(checkpoint, [rename(tensor, names[keys]) for keys, tensor in tensors.items()])
-    origin = replace(checkpoint._origin, keys=keys, ties=ties, selected=False, unnamed=state.unnamed, name_state=None)
+    origin = replace(
+        checkpoint._origin, keys=keys, ties=ties, selected=False, unnamed=state.unnamed, name_state=None, structure=None
+    )
     return replace(result, values={names[keys]: value for keys, value in values.items()}, _origin=origin)
 
 
@@ -49,7 +51,9 @@ def with_parameters(checkpoint: Checkpoint, tensors: dict[str, Tensor], ties: di
     """The checkpoint with just these tensors, under these names, which are final."""
     ties = {alias: owner for alias, owner in ties.items() if alias in tensors and owner in tensors}
     result = with_tensors(checkpoint, [rename(tensor, name) for name, tensor in tensors.items()])
-    return replace(result, values={}, _origin=replace(checkpoint._origin, keys={}, ties=ties, selected=True))
+    return replace(
+        result, values={}, _origin=replace(checkpoint._origin, keys={}, structure=None, ties=ties, selected=True)
+    )
 
 
 def is_of_optimizer(kind: str | None) -> bool:

@@ -7,7 +7,7 @@ import numpy as np
 
 from layoutmath.distributed.background import Handle
 from layoutmath.distributed.calls import Call, Refusal
-from layoutmath.distributed.group import Group
+from layoutmath.distributed.group import Group, Messages
 from layoutmath.mpi.collectives import algorithms, movement
 from layoutmath.mpi.engine.exchange import Engine, Exchange
 from layoutmath.mpi.engine.steps import Region, Spec
@@ -26,6 +26,11 @@ class MpiGroup(Group):
         array = np.frombuffer(data, np.uint8)
         exchange, inputs, outputs, _ = movement.gather(self.engine, array, None, "all_gather", None, None, False)
         return [result.tobytes() for result in exchange.run(inputs, outputs)]
+
+    def exchange(self, outgoing: Messages, incoming: Messages) -> None:
+        sent, received = ([list(side.get(peer, ())) for peer in self.ranks] for side in (outgoing, incoming))
+        exchange, inputs, outputs, _ = movement.all_to_all(self.engine, sent, received)
+        exchange.run(inputs, outputs)
 
     def check(self, call: Call) -> None:
         self.engine.check(call)

@@ -29,6 +29,13 @@ def require_threads() -> None:
             "async_op=True needs MPI to be started with MPI_THREAD_MULTIPLE, as mpi4py does by default; "
             "leave mpi4py.rc.thread_level as it is, or call without async_op"
         )
+    _finalize_after_saves()
+
+
+@cache
+def _finalize_after_saves() -> None:
+    """The first thing that `MPI.Finalize()` does is to delete the attributes of `COMM_SELF`."""
+    MPI.COMM_SELF.Set_attr(MPI.Comm.Create_keyval(delete_fn=lambda *_: background.wait_for_the_end()), True)
 
 
 def wait_until(is_done: Callable[[], object], timeout: float | None, who: str, what: str) -> None:

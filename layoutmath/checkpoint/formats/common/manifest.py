@@ -10,7 +10,7 @@ from typing import Any, NamedTuple
 import numpy as np
 from zlib_ng.zlib_ng import crc32
 
-from layoutmath.checkpoint import dtypes
+from layoutmath.checkpoint import dtypes, values
 from layoutmath.checkpoint.metadata import Placement, Shape
 from layoutmath.checkpoint.parsing import (
     MAX_RANKS,
@@ -21,11 +21,11 @@ from layoutmath.checkpoint.parsing import (
     expect,
     integer,
     integers,
-    is_plain,
     listing,
     parse_json,
 )
 from layoutmath.checkpoint.sharding.base import Placements
+from layoutmath.checkpoint.training import trees
 from layoutmath.core.layout import Layout
 from layoutmath.errors import LayoutError
 from layoutmath.models.batches import Batches, Ints, expand
@@ -59,6 +59,7 @@ class Manifest:
     stem: str = ""  # what the weight files of the whole model are to be called
     side_files: list[str] = field(default_factory=list)
     provenance: dict[str, Any] = field(default_factory=dict)
+    structure: Any = None  # of a nested state
 
 
 def _checksum(document: Mapping[str, Any]) -> int:
@@ -90,11 +91,13 @@ def encode(manifest: Manifest) -> bytes:
             name: {"rank": rank, "tensors": _as_runs(tensors), "crc32": _as_base64(crcs)}
             for name, (rank, tensors, crcs) in manifest.files.items()
         },
-        "values": manifest.values,
+        "values": {name: values.encode(value) for name, value in manifest.values.items()},
         "stem": manifest.stem,
         "side_files": manifest.side_files,
         "provenance": manifest.provenance,
     }
+    if manifest.structure is not None:
+        document["structure"] = values.encode(manifest.structure)
     return json.dumps({**document, "crc32": _checksum(document)}, separators=(",", ":")).encode() + b"\n"
 
 
@@ -117,13 +120,13 @@ def decode(data: bytes) -> Manifest:
         raise LayoutError(
             "its checksum is wrong, so it is damaged or was edited; copy it again, or delete it and give --from"
         )
-    values = expect(document.get("values"), dict, "values")
-    if odd := [name for name, value in values.items() if not is_plain(value)]:
-        raise LayoutError(f"the value {listing(odd)} is nested too deeply, or too large")
     ranks = None if document.get("ranks") is None else integer(document["ranks"], "ranks", 1, MAX_RANKS)
     layouts = [_layout(entry, ranks or 1) for entry in _list(document, "layouts")]
-    manifest = Manifest(ranks, {}, {}, {}, dict(zip(as_names(values), values.values(), strict=True)))
+    plain = expect(document.get("values"), dict, "values")
+    manifest = Manifest(ranks, {}, {}, {}, dict(zip(as_names(plain), plain.values(), strict=True)))
     (_read_version_1 if version == 1 else _read_version_2)(document, layouts, manifest)
+    if odd := [name for name, value in manifest.values.items() if not values.is_plain(value, MAX_BYTES)]:
+        raise LayoutError(f"the value {listing(odd)} is nested too deeply, or too large")
     return manifest
 
 
@@ -148,6 +151,8 @@ def _read_version_2(document: dict[str, Any], layouts: Sequence[Layout], manifes
     manifest.stored_names = dict(zip(stored_names, as_names(stored_names.values()), strict=True))
     manifest.stem = as_name(document.get("stem"))
     manifest.side_files = [expect(name, str, "a side file") for name in _list(document, "side_files")]
+    manifest.values = {name: values.decode(data) for name, data in manifest.values.items()}
+    manifest.structure = trees.decode(document.get("structure"))
     manifest.provenance = expect(document.get("provenance"), dict, "provenance")
 
 

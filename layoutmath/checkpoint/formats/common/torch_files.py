@@ -18,8 +18,9 @@ from layoutmath.checkpoint.formats.containers.torch_archive import (
     UnreadableTensor,
 )
 from layoutmath.checkpoint.metadata import WHOLE, Address, ArraySpec, Contents, Keys, Opaque, Tensor, stored_tensor
-from layoutmath.checkpoint.parsing import as_name, blame, is_plain
+from layoutmath.checkpoint.parsing import as_name, blame
 from layoutmath.checkpoint.storage.base import Bytes, Location
+from layoutmath.checkpoint.values import is_plain
 from layoutmath.errors import LayoutError
 
 MAX_NAME = 4096  # characters
@@ -159,7 +160,7 @@ def tensors_in(value: Any) -> Iterator[Any]:
 def _leaves(tree: Any, keys: Keys) -> Iterator[tuple[Keys, Any]]:
     """As in torch's Distributed Checkpoint, a list is one leaf unless it holds tensors or dicts."""
     tree = _state_dict(tree) if _is_module(tree) else pickles.simplify(tree)
-    if isinstance(tree, dict) and tree and all(isinstance(key, str | int | float) for key in tree):
+    if isinstance(tree, dict) and _has_named_entries(tree):
         for key, value in tree.items():
             yield from _leaves(value, (*keys, str(key)))
     elif isinstance(tree, list | tuple) and _is_branch(tree):
@@ -167,6 +168,13 @@ def _leaves(tree: Any, keys: Keys) -> Iterator[tuple[Keys, Any]]:
             yield from _leaves(value, (*keys, index))
     else:
         yield keys, tree
+
+
+def _has_named_entries(table: dict[Any, Any]) -> bool:
+    """A plain one whose keys are numbers stays whole, since its names would make them text."""
+    if all(isinstance(key, str) for key in table):
+        return bool(table)
+    return all(isinstance(key, str | int | float) for key in table) and not is_plain(_simplified(table))
 
 
 def _is_branch(value: Any) -> bool:
@@ -212,7 +220,7 @@ def as_state(leaf: Any) -> Any:
 def _simplified(value: Any) -> Any:
     value = pickles.simplify(value)
     if isinstance(value, dict):
-        return {key: _simplified(inner) for key, inner in value.items()}
+        return type(value)({key: _simplified(inner) for key, inner in value.items()})
     return type(value)(map(_simplified, value)) if isinstance(value, list | tuple) else value
 
 

@@ -12,7 +12,8 @@ from layoutmath.checkpoint.formats.common.torch_files import TorchFile, array_te
 from layoutmath.checkpoint.formats.containers.pickles import Call, attributes
 from layoutmath.checkpoint.formats.containers.torch_archive import ArchivedDTensor, ArchivedTensor
 from layoutmath.checkpoint.metadata import WHOLE, Checkpoint, Opaque, Placement, Shape, Tensor, stored_tensor
-from layoutmath.checkpoint.parsing import MAX_RANKS, blame, integer, integers, same_value
+from layoutmath.checkpoint.parsing import MAX_RANKS, blame, integer, integers
+from layoutmath.checkpoint.values import same_value
 from layoutmath.core.mesh import Mesh
 from layoutmath.distributed.dtensors import Sharding, check_told_apart, layout_of
 from layoutmath.errors import LayoutError

@@ -17,6 +17,7 @@ from layoutmath.checkpoint.formats.base import FileLayout, Format, Output, Sourc
 from layoutmath.checkpoint.formats.common import folders, index, manifest
 from layoutmath.checkpoint.metadata import Checkpoint, Contents, Opaque, Origin
 from layoutmath.checkpoint.parsing import listing
+from layoutmath.checkpoint.planner import CheckpointPlan
 from layoutmath.checkpoint.sharding.assemble import assemble
 from layoutmath.checkpoint.storage.base import Location
 from layoutmath.errors import LayoutError
@@ -155,7 +156,7 @@ class WeightFiles(Format):
 
     # Writing
 
-    def keeps_shards(self) -> bool:
+    def keeps_shards(self, plan: CheckpointPlan) -> bool:
         return True
 
     def lay_out(self, output: Output) -> list[FileLayout]:
@@ -219,6 +220,7 @@ class WeightFiles(Format):
             stem_for(origin),
             list(output.side_files),
             dict(output.provenance),
+            origin.structure,
         )
 
 

@@ -6,9 +6,12 @@
 
 import pickle
 import struct
+from collections import Counter
 from collections.abc import Callable, Iterable
 from itertools import chain
 from typing import Any
+
+import numpy as np
 
 from layoutmath.checkpoint.formats.containers.pickles import PERSISTENT_ID, Call, Global
 from layoutmath.errors import LayoutError
@@ -40,7 +43,9 @@ class _Pickler:
         self.fetches: dict[str | Global, bytes] = {}  # names repeat, so each is written once and then fetched
 
     def write(self, value: Any) -> None:
-        if value is None or isinstance(value, bool):
+        if isinstance(value, np.generic):
+            self.write(value.item())
+        elif value is None or isinstance(value, bool):
             self.out += _CONSTANTS[value]
         elif isinstance(value, int):
             self.out += _integer(value)
@@ -50,6 +55,8 @@ class _Pickler:
             self.out += pickle.BINFLOAT + struct.pack(">d", value)
         elif isinstance(value, tuple):
             self.write_marked(value, pickle.TUPLE)
+        elif isinstance(value, Counter):
+            self.write_call(Call("collections.Counter", (dict(value),)))
         elif isinstance(value, list | dict):
             self.out += pickle.EMPTY_LIST if isinstance(value, list) else pickle.EMPTY_DICT
             self.write_items(value)
@@ -57,6 +64,8 @@ class _Pickler:
             self.write_call(value)
         elif isinstance(value, bytes):
             self.write_call(Call("_codecs.encode", (value.decode("latin1"), "latin1")))
+        elif isinstance(value, complex):
+            self.write_call(Call("__builtin__.complex", (value.real, value.imag)))
         elif isinstance(value, set | frozenset):
             self.write_call(Call(f"__builtin__.{type(value).__name__}", (sorted(value, key=repr),)))
         elif self.replace is not None:

@@ -7,6 +7,7 @@ trainers put into checkpoints. The result can be walked without care; see `unpic
 
 import posixpath
 import re
+from collections import Counter
 from collections.abc import Callable, Mapping
 from math import prod
 from typing import Any
@@ -47,7 +48,14 @@ def _attribute(owner: Any, name: str) -> Global | Call:
     return Call("builtins.getattr", (owner, name))
 
 
-_BUILTINS: Builders = {"set": set, "frozenset": frozenset, "bytes": _bytes, "bytearray": _bytes, "getattr": _attribute}
+_BUILTINS: Builders = {
+    "set": set,
+    "frozenset": frozenset,
+    "complex": complex,
+    "bytes": _bytes,
+    "bytearray": _bytes,
+    "getattr": _attribute,
+}
 _BUILDERS: Builders = {
     **{f"{module}.{name}": build for module in ("builtins", "__builtin__") for name, build in _BUILTINS.items()},
     "collections.OrderedDict": dict,
@@ -94,7 +102,7 @@ def simplify(value: Any) -> Any:
     if value.name in ("argparse.Namespace", "types.SimpleNamespace"):
         return attributes(value)
     if value.name == "collections.Counter" and [type(argument) for argument in value.arguments] == [dict]:
-        return value.arguments[0]
+        return Counter(value.arguments[0])
     if package == "pathlib" and all(isinstance(part, str) for part in value.arguments):
         return posixpath.join("", *value.arguments)
     if package == "numpy" and (array := _numpy_array(name, value)) is not None:

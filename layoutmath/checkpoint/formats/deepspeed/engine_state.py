@@ -21,8 +21,9 @@ from layoutmath.checkpoint.formats.common.torch_files import array_tensor
 from layoutmath.checkpoint.formats.deepspeed.files import MASTER_STEM, MODEL_STATES, OPTIMIZER_STATE
 from layoutmath.checkpoint.formats.deepspeed.model_states import CONFIG, zero_setting
 from layoutmath.checkpoint.metadata import WHOLE, Tensor, stored_tensor
-from layoutmath.checkpoint.parsing import listing, same_value
+from layoutmath.checkpoint.parsing import listing
 from layoutmath.checkpoint.training.state import MASTER, STEP, TrainingState
+from layoutmath.checkpoint.values import same_value
 from layoutmath.core.kernels.cast import TARGETS
 from layoutmath.errors import LayoutError
 

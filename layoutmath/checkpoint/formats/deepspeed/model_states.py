@@ -20,9 +20,10 @@ from layoutmath.checkpoint.formats.containers.torch_archive import ArchivedTenso
 from layoutmath.checkpoint.formats.deepspeed import files
 from layoutmath.checkpoint.formats.deepspeed.flat_buffers import FlatBuffer
 from layoutmath.checkpoint.metadata import Keys, Opaque, Shape, ShardTable, Tensor
-from layoutmath.checkpoint.parsing import MAX_RANKS, as_name, as_shape, blame, expect, integer, integers, is_plain
+from layoutmath.checkpoint.parsing import MAX_RANKS, as_name, as_shape, blame, expect, integer, integers
 from layoutmath.checkpoint.sharding.wrappers import without_inner_wrappers
 from layoutmath.checkpoint.training.state import MASTER, MODEL_KEY, TrainingState
+from layoutmath.checkpoint.values import is_plain
 from layoutmath.core.kernels.cast import TARGETS
 from layoutmath.errors import LayoutError
 from layoutmath.models.batches import Batches
@@ -109,7 +110,7 @@ class ModelStates:
         return state
 
     def _leaves(self, value: Any, keys: Keys) -> Iterator[tuple[str, tuple[Keys, Any]]]:
-        """What is not plain data, such as a scheduler's table by step, is kept as it was pickled for the writer."""
+        """What is not plain data, such as a loss scaler, is kept as it was pickled for the writer."""
         name = ".".join(map(str, keys))
         if keys == (CONFIG,):
             yield name, (keys, value)

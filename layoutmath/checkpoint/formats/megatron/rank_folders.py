@@ -14,8 +14,9 @@ from layoutmath.checkpoint.formats.common.torch_ranks import Shard, sharded_tens
 from layoutmath.checkpoint.formats.containers.torch_archive import ArchivedTensor
 from layoutmath.checkpoint.formats.megatron import common_state, flat_state, names, torch_dist
 from layoutmath.checkpoint.metadata import Checkpoint, Opaque, Placement, Tensor
-from layoutmath.checkpoint.parsing import MAX_RANKS, as_name, blame, expect, integer, same_value
+from layoutmath.checkpoint.parsing import MAX_RANKS, as_name, blame, expect, integer
 from layoutmath.checkpoint.storage.base import Location
+from layoutmath.checkpoint.values import same_value
 from layoutmath.core.cuts import Cut
 from layoutmath.core.layout import Layout
 from layoutmath.core.mesh import Mesh
