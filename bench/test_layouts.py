@@ -60,8 +60,8 @@ def test_boxes(versus):
     versus("`layout.boxes`, 1,024 ranks", ours, peer, calls=(1000, 20), beside="JAX `devices_indices_map`", faster=50)
 
 
-@pytest.mark.parametrize("target", ["rows", "columns"])
-def test_receives(versus, target):
+@pytest.mark.parametrize(("target", "faster"), [("rows", 100), ("columns", 300)])
+def test_receives(versus, target, faster):
     torch = pytest.importorskip("torch")
     from torch.distributed.checkpoint.metadata import ChunkStorageMetadata, TensorProperties, TensorStorageMetadata
     from torch.distributed.checkpoint.planner_helpers import create_read_items_for_chunk_list
@@ -91,7 +91,7 @@ def test_receives(versus, target):
             create_read_items_for_chunk_list("w", saved, wanted)
 
     work = f"`plan(...).receives(rank)`, 1,024 to 48 ranks, rows to {target}"
-    versus(work, ours, peer, calls=(200, 2), beside="torch `create_read_items_for_chunk_list`", faster=100)
+    versus(work, ours, peer, calls=(200, 2), beside="torch `create_read_items_for_chunk_list`", faster=faster)
 
 
 def rows_to_rows(ranks):

@@ -51,7 +51,7 @@ def test_tensor_strategy(versus, layouts):
         calling(ms._get_tensor_strategy, cases),
         calls=(CALLS, CALLS),
         beside="MindSpore _get_tensor_strategy",
-        faster=2,
+        faster=5,
     )
 
 
@@ -65,7 +65,7 @@ def test_slice_index(versus, layouts):
         calling(ms._get_tensor_slice_index, theirs),
         calls=(CALLS, CALLS),
         beside="MindSpore _get_tensor_slice_index",
-        faster=10,
+        faster=30,
     )
 
 

@@ -45,6 +45,16 @@ cdef inline tuple snapshot(object values, str name, Py_ssize_t most):
     return copy_items(values, name, most)
 
 
+cdef inline object frozen(object values, str name, Py_ssize_t most):
+    """As `snapshot`, but a list of plain ints is not copied: reading those runs no code that could change it."""
+    if type(values) is not list or len(<list>values) > most:
+        return snapshot(values, name, most)
+    for value in <list>values:
+        if not PyLong_CheckExact(value):
+            return tuple(<list>values)
+    return values
+
+
 cdef inline int64_t ceil_div(int64_t a, int64_t b) noexcept nogil:
     """For a >= 0 and b > 0."""
     return (a - 1) // b + 1 if a else 0

@@ -2,6 +2,7 @@
 
 from cpython.long cimport PyLong_AsLongLongAndOverflow, PyLong_CheckExact
 from cpython.ref cimport Py_INCREF
+from cpython.sequence cimport PySequence_Fast_GET_ITEM, PySequence_Fast_GET_SIZE
 from cpython.tuple cimport PyTuple_New, PyTuple_SET_ITEM
 from libc.stdint cimport int64_t
 
@@ -45,14 +46,15 @@ cdef tuple copy_items(object values, str name, Py_ssize_t most):
 cdef int read_ints(object values, str name, int64_t least, int64_t* out, int most) except -1:
     """Fill `out` from a sequence of at most `most` integers in [least, MAX_SIZE], and return their count."""
     cdef int overflow = 0
-    cdef tuple items = snapshot(values, name, most)
-    cdef Py_ssize_t i, count = len(items)
+    items = frozen(values, name, most)
+    cdef Py_ssize_t i, count = PySequence_Fast_GET_SIZE(items)
     for i in range(count):
-        if PyLong_CheckExact(items[i]):
-            out[i] = PyLong_AsLongLongAndOverflow(items[i], &overflow)
+        item = <object>PySequence_Fast_GET_ITEM(items, i)
+        if PyLong_CheckExact(item):
+            out[i] = PyLong_AsLongLongAndOverflow(item, &overflow)
             if not overflow and least <= out[i] <= MAX_SIZE:
                 continue
-        out[i] = convert_int(items[i], f"{name}[{i}]", least)
+        out[i] = convert_int(item, f"{name}[{i}]", least)
     return <int>count
 
 

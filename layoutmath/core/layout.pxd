@@ -14,7 +14,7 @@ cdef class Layout(CompiledLayout):
     cdef int read_partial(self, Mesh mesh, object partial) except -1
     cdef int read_shape(self, object shape, int64_t* lengths) except -1
     cdef tuple key(self)
-    cdef Layout with_dims(self, tuple dims, Cut flat)
+    cdef Layout with_dims(self, tuple dims)
     cdef object refuse_reshape(self, tuple shape, tuple new_shape, list blocked)
 
 

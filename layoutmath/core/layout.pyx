@@ -23,7 +23,7 @@ from layoutmath.core.indexing.vectors cimport MAX_ITEMS, refuse_size
 from layoutmath.core.mesh cimport Mesh, axis_names
 from layoutmath.core.opt_shards cimport resolve_size
 from layoutmath.core.planner.matching cimport LayoutPair, pair_layouts, plan_part
-from layoutmath.core.planner.terms cimport check_uneven_op, term_count
+from layoutmath.core.planner.partial_values cimport check_uneven_op, term_count
 from layoutmath.core.tensor_maps cimport NO_AXIS, TensorMap, is_named, read_tensor_map
 
 import functools
@@ -341,7 +341,7 @@ cdef class Layout(CompiledLayout):
         cdef LayoutPair pair
         cdef int64_t lengths[MAX_DIMS]
         cdef int dim, ndim = read_ints(shape, "shape", 0, lengths, MAX_DIMS)
-        cdef CompiledLayout every_term = self.with_terms((), ())
+        cdef CompiledLayout every_term = self.with_partial((), ())
         pair_layouts(&pair, &WHOLE.geometry, &every_term.geometry, lengths, ndim, NULL)
         pair.dst.is_written = False
         transfers = plan_part(&pair, self.mesh.member(rank), True)
@@ -379,7 +379,7 @@ cdef class Layout(CompiledLayout):
         cdef int64_t lengths[MAX_DIMS]
         whole = as_array(array, "array").view()
         cdef int ndim = read_ints(whole.shape, "the array's shape", 0, lengths, MAX_DIMS)
-        cdef CompiledLayout target = self if self.op in ("sum", "prod") else self.with_terms((), ())
+        cdef CompiledLayout target = self if self.op in ("sum", "prod") else self.with_partial((), ())
         pair_layouts(&pair, &WHOLE.geometry, &target.geometry, lengths, ndim, NULL)
         shard = assemble(&pair, self.mesh.member(rank), {0: whole}, whole.dtype, None)
         if self.op == "prod":
@@ -414,7 +414,7 @@ cdef class Layout(CompiledLayout):
         Layout(Mesh({'tp': 2}), (None, 'tp'))
         """
         if self.index is None:
-            return self.with_dims(transposed_dims(self, read_order(axes, len(self.dims))), self.flat)
+            return self.with_dims(transposed_dims(self, read_order(axes, len(self.dims))))
         order = list(read_order(axes, len(self.shape)))
         if len(order) != len(self.shape):
             raise LayoutError(f"axes is {axes!r:.120}, but this layout's boxes were given for shape {self.shape}")
@@ -443,7 +443,7 @@ cdef class Layout(CompiledLayout):
         else:
             dims = reshaped_dims(self, lengths, ndim, new_lengths, new_ndim, blocked)
             if not blocked:
-                return self.with_dims(dims, self.flat)
+                return self.with_dims(dims)
         raise self.refuse_reshape(int_tuple(lengths, ndim), int_tuple(new_lengths, new_ndim), blocked)
 
     cdef object refuse_reshape(self, tuple shape, tuple new_shape, list blocked):
@@ -458,15 +458,17 @@ cdef class Layout(CompiledLayout):
             f" move the tensor first, such as to {Layout(self.mesh, dims, partial=partial)!r}"
         )
 
-    cdef Layout with_dims(self, tuple dims, Cut flat):
+    cdef Layout with_dims(self, tuple dims):
         """This layout with equivalent steps. A cut that has become plainly even holds no partial values any more."""
+        if dims == self.dims:
+            return self
         partial_axes = self.partial_axes
         if partial_axes:
             for steps in dims:
                 for step in steps:
                     if type(step) is Cut and not (<Cut>step).may_duplicate():
                         partial_axes = tuple([axis for axis in partial_axes if axis not in step.axes])
-        return make_layout(self.mesh, dims, flat, partial_axes, self.op)
+        return make_layout(self.mesh, dims, self.flat, partial_axes, self.op)
 
     cdef tuple key(self):
         table = None if self.index is None else (self.shape, self.index.boxes.tobytes())

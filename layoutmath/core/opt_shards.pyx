@@ -1,6 +1,6 @@
 """MindSpore's optimizer shards: the ranks that hold copies of a block share out its rows.
 
-The block is cut on dim 0 into `size` pieces, and the p-th of its holders, in rank order, keeps piece `p mod size`.
+The block is cut on dim 0 into `size` pieces, and the p-th of its replicas, in rank order, keeps piece `p mod size`.
 """
 
 from libc.stdint cimport int64_t
@@ -113,12 +113,12 @@ cdef bint has_compact_form(const TensorMap* parsed) noexcept:
 
     MindSpore leaves out the last condition, and then puts blocks on the wrong ranks.
     """
-    cdef int axis, dim, previous = 0, holders = 0
+    cdef int axis, dim, previous = 0, replica_axes = 0
     if parsed.nested or not holds_copies(parsed, 0):
         return False
     for axis in range(parsed.axis_count):
-        holders += holds_copies(parsed, axis)
-    if holders != 1 and holders != parsed.axis_count:
+        replica_axes += holds_copies(parsed, axis)
+    if replica_axes != 1 and replica_axes != parsed.axis_count:
         return False
     for dim in range(parsed.ndim):
         if parsed.ways[dim] > 1:

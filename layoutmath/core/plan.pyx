@@ -14,7 +14,7 @@ from layoutmath.core.indexing.shapes cimport VARIES
 from layoutmath.core.indexing.vectors cimport MAX_ITEMS
 from layoutmath.core.mesh cimport axis_names, position_of
 from layoutmath.core.planner.matching cimport LayoutPair, pair_layouts, plan_part
-from layoutmath.core.planner.terms cimport as_source, as_target, check_uneven_op, kept_axes, term_count
+from layoutmath.core.planner.partial_values cimport as_source, as_target, check_uneven_op, kept_axes, term_count
 from layoutmath.core.transfers cimport Transfers
 
 import reprlib
@@ -74,7 +74,7 @@ cdef class Plan:
 
     cdef LayoutPair pair
     cdef readonly CompiledLayout src, dst
-    cdef CompiledLayout senders, receivers  # src and dst, as `terms.pyx` makes them
+    cdef CompiledLayout senders, receivers  # src and dst, as `partial_values.pyx` makes them
     cdef int64_t term_count
     cdef tuple over
     cdef object nodes
@@ -223,7 +223,7 @@ def plan(shape, src, dst, *, axes=None, rotate=0, over=(), nodes=None):
     rotate: shift which replica takes the first receiver. A value for each tensor of a model spreads their bytes.
     over: axes along which the copies in `src` are terms of a reduction. A receiver then gets every term.
         `Layout(partial=)` says the same, and names the op too.
-    nodes: the node of rank 0, 1, 2, ... A holder on the receiver's node is then preferred.
+    nodes: the node of rank 0, 1, 2, ... A replica on the receiver's node is then preferred.
 
     >>> import layoutmath as lm
     >>> copies = lm.Layout(lm.Mesh({"dp": 2}))

@@ -6,12 +6,13 @@ Ranks fill the matrix in row-major order. A map counts axes from the right, and 
 cimport numpy as cnp
 from cpython.long cimport PyLong_CheckExact
 from cpython.ref cimport Py_INCREF
+from cpython.sequence cimport PySequence_Fast_GET_ITEM, PySequence_Fast_GET_SIZE
 from cpython.slice cimport PySlice_New
 from cpython.tuple cimport PyTuple_New, PyTuple_SET_ITEM
 from libc.stdint cimport int64_t, uint64_t
 
 from layoutmath.core.checks cimport (
-    MAX_AXES, MAX_DIMS, MAX_TABLE, checked_product, int_tuple, read_int, read_ints, snapshot,
+    MAX_AXES, MAX_DIMS, MAX_TABLE, checked_product, frozen, int_tuple, read_int, read_ints, snapshot,
 )
 
 from layoutmath.errors import LayoutError
@@ -22,17 +23,17 @@ cnp.import_array()
 cdef int read_tensor_map(object dev_matrix, object tensor_map, TensorMap* out) except -1:
     """Check both arguments and fill `out`."""
     cdef int dim, axis
-    cdef tuple dims = snapshot(tensor_map, "tensor_map", MAX_DIMS)
     out.axis_count = read_ints(dev_matrix, "dev_matrix", 1, out.sizes, MAX_AXES)
     out.ranks = checked_product(out.sizes, out.axis_count, "dev_matrix")
-    out.ndim = <int>len(dims)
+    dims = frozen(tensor_map, "tensor_map", MAX_DIMS)
+    out.ndim = <int>PySequence_Fast_GET_SIZE(dims)
     out.named = 0
     out.nested = False
     out.first[0] = 0
     for dim in range(out.ndim):
         out.ways[dim] = 1
         out.first[dim + 1] = out.first[dim]
-        entry = dims[dim]
+        entry = <object>PySequence_Fast_GET_ITEM(dims, dim)
         if PyLong_CheckExact(entry) or not is_nested(entry):
             add_entry(out, dim, entry)
         else:

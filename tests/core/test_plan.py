@@ -8,7 +8,7 @@ from hypothesis import given
 
 import layoutmath as lm
 from tests.core.oracle import check_plan
-from tests.strategies import Reshard, Spec, chance, generated, marked, random_mesh, random_reshard
+from tests.strategies import Reshard, Spec, chance, generated, marked, random_layout, random_mesh, random_reshard
 
 
 def random_plan(rng):
@@ -74,6 +74,24 @@ def test_plans_from_many_holders_obey_the_laws():
     for seed in range(300):
         case, options = random_scatter(random.Random(seed))
         assert check_plan(case, **options) is not None
+
+
+def random_fan(rng):
+    """Between many plain pieces and a few of any kind, so that the planner meets series of equal neighbours."""
+    shape = rng.choice(((37, 3), (24, 4), (3, 29), (50,)))
+    mesh = random_mesh(rng, world=20)
+    cuts = [
+        Spec("Cut", name, uneven=rng.choice(("ceil", "balanced", "pad")), unit=rng.choice((1, 1, 2)))
+        for name in mesh.args[0]
+    ]
+    many = Spec("Layout", mesh, (*[None] * shape.index(max(shape)), tuple(cuts)))
+    if len(shape) == 2 and chance(rng, 4):
+        return Reshard(shape, many, random_layout(rng, shape[::-1], world=3), (1, 0))
+    return Reshard(shape, *rng.sample([many, random_layout(rng, shape, world=3, extras=chance(rng, 2))], 2), None)
+
+
+def test_plans_between_many_ranks_and_few_obey_the_laws():
+    assert all(check_plan(random_fan(random.Random(seed))) for seed in range(100))
 
 
 @pytest.mark.parametrize("n", [3, 10, 25])

@@ -156,10 +156,17 @@ cdef tuple merge_steps(Mesh mesh, tuple of_rows, int64_t rows, tuple of_columns,
     return unless_missing(steps)
 
 
+cdef bint is_even_at_any_scale(Mesh mesh, Cut cut, int64_t rows) except -1:
+    """Whether a cut names no lengths, and divides the rows evenly, so that their length does not matter."""
+    if cut.unit is not None or cut.sizes is not None or cut.cyclic is not None or cut.halo is not None:
+        return False
+    return type(cut.parts) is not tuple and even_parts(mesh, cut, rows) > 0
+
+
 cdef object as_row_step(Mesh mesh, object step, int64_t rows, int64_t columns):
     """A step of the flattened matrix as a step of its rows, if it keeps every row whole."""
     if columns == VARIES:
-        return None
+        return step if is_even_at_any_scale(mesh, step, rows) else None
     if columns == 1:
         return step
     if type(step) is Interleave:
@@ -191,6 +198,8 @@ cdef object as_row_step(Mesh mesh, object step, int64_t rows, int64_t columns):
         if share % columns == 0:
             is_usual = share // columns == ceil_div(rows, stretches)
             return changed(cut, options if is_usual else {**options, "unit": share // columns})
+    if type(cut.parts) is int and cut.uneven == "ceil" and unit == 1 and n != VARIES and rows % cut.parts == 0:
+        return cut if ceil_div(n // cut.parts, stretches) % columns == 0 else None
     return None
 
 

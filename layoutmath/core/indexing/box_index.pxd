@@ -6,7 +6,7 @@ from layoutmath.core.mesh cimport Mesh
 
 
 # A branch splits its region at index `at` of `dim`; its lower child is the next node. A leaf has dim -1, and its
-# region lies wholly inside the boxes at the positions holders[at:at + other].
+# region lies wholly inside the boxes at the positions replicas[at:at + other].
 cdef struct Node:
     int dim
     int64_t at
@@ -19,7 +19,7 @@ cdef struct Tree:
     const int64_t* boxes  # (positions, ndim, 2)
     Node* nodes  # none, if the tensor is empty
     Py_ssize_t size, capacity
-    Ints holders
+    Ints replicas
 
 
 @cython.final

@@ -1,7 +1,7 @@
 """An explicit table of boxes, indexed by a k-d tree whose leaves tile the tensor.
 
-A region is split until no box's edge runs through it. Each leaf then has one set of holders, so the planner treats
-overlapping boxes like any other copies, and a leaf without holders is a gap.
+A region is split until no box's edge runs through it. Each leaf then has one set of replicas, so the planner treats
+overlapping boxes like any other replicas, and a leaf that no rank holds is a gap.
 """
 
 cimport cython
@@ -102,9 +102,9 @@ cdef int build(Builder* builder, Py_ssize_t first, int depth) except -1 nogil:
         grow(&tree.nodes, &tree.capacity, tree.size + 1, sizeof(Node))
     tree.size += 1
     if node.dim < 0:
-        node.at, node.other = tree.holders.size, top - first
+        node.at, node.other = tree.replicas.size, top - first
         for i in range(first, top):
-            push_int(&tree.holders, builder.members.at[i])
+            push_int(&tree.replicas, builder.members.at[i])
     else:
         for upper in range(2):
             for i in range(first, top):
@@ -182,4 +182,4 @@ cdef class BoxIndex:
 
     def __dealloc__(self):
         free(self.tree.nodes)
-        free(self.tree.holders.at)
+        free(self.tree.replicas.at)

@@ -45,7 +45,7 @@ cdef int join_runs(const Geometry* geometry, int dim, int64_t n, int64_t positio
     cdef Py_ssize_t i, k
     cdef Run run
     try:
-        push_segments(&scratch, geometry, dim, n, position, RunList(0, 0), False)
+        push_segments(&scratch, geometry, dim, n, position, RunList(0, 0), False, False)
         for i in range(scratch.segment_count):
             for k in range(scratch.segments[i].runs.start, scratch.segments[i].runs.stop):
                 run = scratch.runs.at[k]
@@ -205,7 +205,7 @@ cdef list rank_runs(const Geometry* geometry, int dim, int64_t n, int64_t positi
         pair = box_at(geometry.tree, position) + 2 * dim
         return [(pair[0], pair[1])] if pair[0] < pair[1] else []
     try:
-        push_segments(&scratch, geometry, dim, n, position, RunList(0, 0), False)
+        push_segments(&scratch, geometry, dim, n, position, RunList(0, 0), False, False)
         for i in range(scratch.segment_count):
             for k in range(scratch.segments[i].runs.start, scratch.segments[i].runs.stop):
                 run = scratch.runs.at[k]

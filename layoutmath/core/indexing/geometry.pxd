@@ -70,7 +70,7 @@ cdef class CompiledLayout:
     cdef int compile_dim(self, Dim* dim, tuple steps, dict unused) except -1
     cdef AxisGroup* add_group(self, tuple names, dict unused) except NULL
     cdef AxisGroup* add_cut(self, Cut cut, dict unused) except NULL
-    cdef CompiledLayout with_terms(self, tuple partial, tuple kept)
+    cdef CompiledLayout with_partial(self, tuple partial, tuple kept)
 
 
 cdef inline const Dim* dim_of(const Geometry* geometry, int dim) noexcept nogil:

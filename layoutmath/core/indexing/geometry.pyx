@@ -8,7 +8,7 @@ from layoutmath.core.indexing.division cimport CYCLIC, EQUAL_PARTS, PAD, PLAIN, 
 from layoutmath.errors import LayoutError
 
 
-cdef bint holds_terms(Cut cut, tuple partial) except -1:
+cdef bint holds_partial_values(Cut cut, tuple partial) except -1:
     """Whether a cut's axes are among the partial ones. That needs a cut which can store an element more than once."""
     named = [axis for axis in cut.axes if axis in partial]
     if not named:
@@ -121,14 +121,14 @@ cdef class CompiledLayout:
         cut.compile(group.size, &group.rule)
         group.cut = <PyObject*>cut
         if self.partial_axes:
-            group.partial = holds_terms(cut, self.partial_axes)
+            group.partial = holds_partial_values(cut, self.partial_axes)
         if not group.partial:
             self.geometry.replica_count *= group.size // group.rule.pieces
         self.geometry.repeats |= group.rule.uneven == REPEAT
         self.geometry.pads |= group.rule.uneven == PAD
         return group
 
-    cdef CompiledLayout with_terms(self, tuple partial, tuple kept):
+    cdef CompiledLayout with_partial(self, tuple partial, tuple kept):
         """The same cuts, with other axes for the partial values."""
         if not kept and partial == self.partial_axes:
             return self

@@ -9,12 +9,13 @@ from libc.string cimport memset
 
 from layoutmath.core.checks cimport gcd, mul_overflows
 from layoutmath.core.indexing.division cimport (
-    PAD, Division, Section, divide, first_piece_of, piece_length, section_of, share_of, stretch_at, stretch_start,
+    PAD, SIZES, Division, Section, divide, first_piece_of, piece_length, section_of, share_of, stretch_at,
+    stretch_start,
 )
 from layoutmath.core.indexing.geometry cimport MAX_AXIS_GROUPS, AxisGroup, Dim, Order, dim_of, piece_at, position_for
 from layoutmath.core.indexing.halos cimport Frame, visit_frames
 from layoutmath.core.indexing.runs cimport X, Y, Run, interval, match, next_in_run, push_run
-from layoutmath.core.indexing.vectors cimport grow, push_int
+from layoutmath.core.indexing.vectors cimport MAX_ITEMS, grow, push_int
 
 
 cdef struct Search:
@@ -22,6 +23,7 @@ cdef struct Search:
     const Geometry* geometry
     const Dim* dim
     int64_t own  # the position whose pieces to follow, or -1 to follow the wanted indices
+    bint as_series  # for the pieces of the last cut
     int64_t repeat[MAX_AXIS_GROUPS]
 
 
@@ -39,10 +41,10 @@ cdef void free_scratch(Scratch* scratch) noexcept nogil:
     free(scratch.keys)
 
 
-cdef inline int push_key(Scratch* scratch, int64_t piece, int64_t repeat) except -1 nogil:
+cdef inline int push_key(Scratch* scratch, int64_t piece, int64_t repeat, int64_t count) except -1 nogil:
     if scratch.key_count == scratch.key_capacity:
         grow(&scratch.keys, &scratch.key_capacity, scratch.key_count + 1, sizeof(Key))
-    scratch.keys[scratch.key_count] = Key(piece, repeat)
+    scratch.keys[scratch.key_count] = Key(piece, repeat, count)
     scratch.key_count += 1
     return 0
 
@@ -70,12 +72,21 @@ cdef void sort_unique_keys(Scratch* scratch, Py_ssize_t start) noexcept nogil:
     scratch.key_count = kept
 
 
-cdef int push_touched(Scratch* scratch, const Division* division, Run run) except -1 nogil:
+cdef inline int64_t equal_stretches(const Division* division, int64_t stretch, int64_t stop) noexcept nogil:
+    """How many stretches from this one on have its length, and end by `stop`. At least it counts itself."""
+    cdef int64_t start = stretch_start(division, stretch)
+    cdef int64_t count = (stop - start) // (stretch_start(division, stretch + 1) - start)
+    if stretch < division.section.longer:
+        count = min(count, division.section.longer - stretch)
+    return max(min(count, MAX_ITEMS), 1)
+
+
+cdef int push_touched(Scratch* scratch, const Division* division, Run run, bint as_series) except -1 nogil:
     """Push the pieces whose stretches of the loaded section meet `run`, hopping from each straight to the next."""
     cdef const Section* section = &division.section
     cdef int64_t stop = section.start + section.count * section.length
     cdef int64_t x = next_in_run(&run, section.start), unbroken_since = x
-    cdef int64_t period = 0, offset, stretch, after
+    cdef int64_t period = 0, offset, stretch, after, count = 1
     # Once both patterns have come round together, nothing new is touched.
     if section.count > 1 and run.count > 1 and x < stop:
         if not mul_overflows(section.length // gcd(section.length, run.x_stride), run.x_stride, &period):
@@ -83,8 +94,10 @@ cdef int push_touched(Scratch* scratch, const Division* division, Run run) excep
     while x < stop and x - unbroken_since < section.length:
         offset = x - section.start if section.count == 1 else (x - section.start) % section.length
         stretch = stretch_at(division, offset)
-        push_key(scratch, first_piece_of(division, stretch), section.repeat)
-        after = x - offset + stretch_start(division, stretch + 1)
+        if as_series and offset == stretch_start(division, stretch):
+            count = equal_stretches(division, stretch, run.x + run.length)
+        push_key(scratch, first_piece_of(division, stretch), section.repeat, count)
+        after = x - offset + stretch_start(division, stretch + count)
         x = next_in_run(&run, after)
         if x != after:
             unbroken_since = x
@@ -147,10 +160,10 @@ cdef int descend(Search* search, int level, const Segment* whole) except -1 nogi
     for index in range(group.rule.sections):
         section = section_of(&division, index)
         if section.count and search.own >= 0:
-            push_key(scratch, piece - piece % section.repeat, section.repeat)
+            push_key(scratch, piece - piece % section.repeat, section.repeat, 1)
         elif section.count:
             for i in range(whole.wanted.start, whole.wanted.stop):
-                push_touched(scratch, &division, scratch.runs.at[i])
+                push_touched(scratch, &division, scratch.runs.at[i], last and search.as_series)
     sort_unique_keys(scratch, top)
     reserve(scratch, scratch.key_count - top)
 
@@ -165,6 +178,7 @@ cdef int descend(Search* search, int level, const Segment* whole) except -1 nogi
         part.position = whole.position + position_for(group, key.piece)
         search.repeat[level] = key.repeat
         if last:
+            part.series = Series(key.count, part.length, group.axes[0].stride)
             push_segment(search, &part)
         else:
             descend(search, level + 1, &part)
@@ -193,26 +207,38 @@ cdef int push_order(Runs* runs, const Order* order, int64_t n) except -1 nogil:
 
 cdef int push_framed(void* context, const Frame* frame) except -1 nogil:
     cdef Search* search = <Search*>context
-    cdef RunList runs = frame.runs
-    cdef Segment segment = Segment(runs, RunList(0, 0), frame.length, frame.position, 0)
+    cdef Segment segment = Segment(RunList(0, 0), RunList(0, 0), frame.length, frame.position, 0, Series(1, 0, 0))
     cdef int level
+    segment.runs = frame.runs
     for level in range(search.dim.first_group, search.dim.stop_group):
         search.repeat[level] = 1
     return push_segment(search, &segment)
 
 
+cdef bint forms_series(const Geometry* geometry, const Dim* cuts, const Runs* runs, RunList wanted) noexcept nogil:
+    """Whether one range is wanted, and the last cut gives equal neighbouring ranges to evenly spaced ranks."""
+    if not cuts.plain or cuts.first_group == cuts.stop_group or geometry.flat >= 0 or geometry.repeats:
+        return False
+    cdef const AxisGroup* last = &geometry.groups[cuts.stop_group - 1]
+    cdef bint is_one_range = wanted.stop - wanted.start == 1 and runs.at[wanted.start].count == 1
+    return is_one_range and last.rule.kind != SIZES and last.axis_count == 1
+
+
 cdef int push_segments(
-    Scratch* scratch, const Geometry* geometry, int dim, int64_t n, int64_t own, RunList wanted, bint ghosts
+    Scratch* scratch, const Geometry* geometry, int dim, int64_t n, int64_t own, RunList wanted, bint ghosts,
+    bint as_series,
 ) except -1 nogil:
     """Push the segments that the rank at position `own` holds; there are several only under "repeat".
 
     If `own` is -1, push those that hold any y of `wanted`, at a cost that does not depend on the others.
     With `ghosts`, a rank also counts as holding the elements that its ghost cells mirror.
+    With `as_series`, one segment may stand for a `Series`, all of whose indices are wanted.
     """
     cdef Search search
     cdef const Dim* cuts = dim_of(geometry, dim)
-    cdef Segment whole = Segment(RunList(scratch.runs.size, 0), RunList(0, 0), n, 0, 0)
+    cdef Segment whole = Segment(RunList(scratch.runs.size, 0), RunList(0, 0), n, 0, 0, Series(1, 0, 0))
     search.scratch, search.geometry, search.dim, search.own = scratch, geometry, cuts, own
+    search.as_series = as_series and forms_series(geometry, cuts, &scratch.runs, wanted)
     if n == 0:
         return 0
     if cuts.halo != NULL:

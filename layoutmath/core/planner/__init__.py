@@ -1,6 +1,6 @@
 """From two layouts to one rank's transfers. Each part builds on those above it.
 
-terms               what becomes of each axis that holds partial values
+partial_values      what becomes of each axis that holds partial values
 tiles               a layout covers the tensor with tiles: elements that the same ranks store
 bounding_ranges     bounds on the tiles that a box meets, found without visiting them
 sender_selection    which replica sends a piece to which receiver

@@ -37,6 +37,7 @@ cdef struct RankPlan:
     Ints receivers, served
     const Tile* own
     int64_t own_term, own_first_replica  # a sender's, of that tile
+    int series_dim  # as the rank's own side numbers it
     int64_t visits  # of tiles on either side
 
 
@@ -99,6 +100,14 @@ cdef inline int64_t* put_loop(
     return loop + 1
 
 
+cdef inline int reserve(Transfers transfers, Py_ssize_t entries, Py_ssize_t boxes) except -1 nogil:
+    if entries > transfers.entry_capacity:
+        grow(&transfers.entries, &transfers.entry_capacity, entries, sizeof(Entry))
+    if boxes > transfers.box_capacity:
+        grow(&transfers.boxes, &transfers.box_capacity, boxes, (2 + 3 * transfers.loops) * sizeof(int64_t))
+    return 0
+
+
 cdef inline int add_entry(
     RankPlan* part, Transfers transfers, const Entry* piece, const Tile* src, const Tile* dst, const RunList* lists
 ) except -1 nogil:
@@ -113,10 +122,7 @@ cdef inline int add_entry(
     cdef const Run* run
     # Expect a transfer for each segment, so that the arrays seldom grow twice.
     cdef Py_ssize_t expected = part.scratch.segment_count, boxes = transfers.box_count + piece.box_count
-    if transfers.count == transfers.entry_capacity:
-        grow(&transfers.entries, &transfers.entry_capacity, max(transfers.count + 1, expected), sizeof(Entry))
-    if boxes > transfers.box_capacity:
-        grow(&transfers.boxes, &transfers.box_capacity, max(boxes, expected), width * sizeof(int64_t))
+    reserve(transfers, max(transfers.count + 1, expected), max(boxes, expected))
     cdef Entry* entry = &transfers.entries[transfers.count]
     entry.src, entry.dst, entry.term, entry.size = piece.src, piece.dst, piece.term, 0
     entry.first_box, entry.box_count = transfers.box_count, piece.box_count
@@ -147,6 +153,31 @@ cdef inline int add_entry(
         chosen[dim] += 1
     transfers.count += 1
     transfers.box_count = boxes
+    return 0
+
+
+cdef int add_series(RankPlan* part, Transfers transfers, const Tile* other) except -1 nogil:
+    """The last entry is for the first tile of a series. The others differ in a rank, and in an offset on this side."""
+    cdef Entry first = transfers.entries[transfers.count - 1]
+    cdef Py_ssize_t i, box, word, more = other.series.count - 1, words = first.box_count * (2 + 3 * part.pair.loops)
+    cdef Address own
+    locate(&own, part.own, part.pair.ndim, part.rank)
+    reserve(transfers, transfers.count + more, transfers.box_count + more * first.box_count)
+    cdef Entry* entries = &transfers.entries[transfers.count - 1]
+    cdef int64_t* boxes = transfers.boxes + first.first_box * (2 + 3 * part.pair.loops)
+    cdef int64_t peer, shift = other.series.length * own.strides[part.series_dim]
+    for i in range(1, more + 1):
+        peer = rank_at(&other.geometry.ranks, other.position + i * other.series.position_step)
+        entries[i] = Entry(
+            peer if part.receiving else first.src, first.dst if part.receiving else peer,
+            first.term, first.size, first.first_box + i * first.box_count, first.box_count,
+        )
+        for word in range(words):
+            boxes[i * words + word] = boxes[word]
+        for box in range(first.box_count):
+            boxes[i * words + box * (2 + 3 * part.pair.loops) + part.receiving] += i * shift  # src_offset or dst_offset
+    transfers.count += more
+    transfers.box_count += more * first.box_count
     return 0
 
 
@@ -215,6 +246,8 @@ cdef int visit_piece(void* context, const Tile* other) except -1 nogil:
         receive_piece(part, &entry, other, lists)
     elif entry.box_count:
         send_piece(part, &entry, other, lists)
+    if entry.box_count and other.series.count > 1:
+        add_series(part, <Transfers>part.transfers, other)
     part.scratch.runs.size = top
     return 0
 
@@ -234,6 +267,11 @@ cdef bint visit_served(RankPlan* part, const Walk* walk, const RunList* wanted) 
     return True
 
 
+cdef inline bint has_one_peer_per_piece(const RankPlan* part, const Geometry* other) noexcept nogil:
+    """Whether no sender is selected and nothing is reduced, so that like pieces have like entries."""
+    return other.replica_count == 1 and not other.partial and (part.receiving or part.own.replica_count == 1)
+
+
 cdef int visit_own(void* context, const Tile* tile) except -1 nogil:
     cdef RankPlan* part = <RankPlan*>context
     cdef const LayoutPair* pair = part.pair
@@ -241,7 +279,7 @@ cdef int visit_own(void* context, const Tile* tile) except -1 nogil:
     cdef const End* other = &pair.src if part.receiving else &pair.dst
     cdef Walk walk = Walk(
         &part.scratch, other.geometry, &other.shape[0], pair.ndim, part.other_origin, other.is_written,
-        visit_piece, part,
+        -1, visit_piece, part,
     )
     cdef RunList wanted[MAX_DIMS]
     cdef RankSet terms
@@ -256,6 +294,8 @@ cdef int visit_own(void* context, const Tile* tile) except -1 nogil:
         return 0
     for dim in range(pair.ndim):
         wanted[other.dims[dim]] = tile.runs[own.dims[dim]]
+        if other.dims[dim] == other.geometry.ndim - 1 and has_one_peer_per_piece(part, other.geometry):
+            walk.series_dim, part.series_dim = <int>other.dims[dim], <int>own.dims[dim]
     if part.receiving or tile.replica_count == 1 or not visit_served(part, &walk, wanted):
         visit_touched_tiles(&walk, wanted)
     return 0
@@ -268,7 +308,9 @@ cdef Transfers plan_part(const LayoutPair* pair, int64_t rank, bint receiving):
     cdef const End* other = &pair.src if receiving else &pair.dst
     cdef int64_t kept, position = position_of(&own.geometry.ranks, rank)
     cdef RankPlan part
-    cdef Walk walk = Walk(&part.scratch, own.geometry, &own.shape[0], pair.ndim, 0, own.is_written, visit_own, &part)
+    cdef Walk walk = Walk(
+        &part.scratch, own.geometry, &own.shape[0], pair.ndim, 0, own.is_written, -1, visit_own, &part
+    )
     transfers.loops = pair.loops
     if position < 0 or pair.empty:
         return transfers

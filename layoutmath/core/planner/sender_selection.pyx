@@ -57,7 +57,7 @@ cdef void form_queue(Selection* selection, const Geometry* src, const Tile* dst)
     selection.first, selection.shift = 0, selection.policy.rotate
     if dst.listed != NULL:
         replicas_of(&selection.queue, dst, dst.position)
-        selection.shift += dst.listed - geometry.tree.holders.at
+        selection.shift += dst.listed - geometry.tree.replicas.at
         return
     start_set(&selection.queue, geometry, dst.origin)
     for dim in range(geometry.ndim):
@@ -217,7 +217,7 @@ cdef int push_if_in_queue(const Selection* selection, int64_t count, int64_t ran
 
 
 cdef int push_assigned(const Selection* selection, int64_t count, int64_t sender, Ints* out) except -1 nogil:
-    """Push the numbers of the ranks that `sender` serves, among `count` ranks of the queue from `deal.first`."""
+    """Push the numbers of the ranks that `sender` serves, among `count` ranks of the queue from `selection.first`."""
     cdef int64_t size = selection.replicas.size
     cdef int64_t own = number_of(&selection.replicas, position_of(&selection.replicas.geometry.ranks, sender))
     cdef int64_t first_turn = lacking_before(selection, selection.first)

@@ -4,7 +4,7 @@ from layoutmath.core.checks cimport MAX_DIMS
 from layoutmath.core.indexing.geometry cimport MAX_AXIS_GROUPS, Geometry
 from layoutmath.core.indexing.rank_sets cimport RankSet
 from layoutmath.core.indexing.runs cimport RunList
-from layoutmath.core.indexing.segments cimport Scratch
+from layoutmath.core.indexing.segments cimport Scratch, Series
 
 
 # Elements that the same ranks store: a product of one segment per dim, within one window if the layout is flat.
@@ -21,6 +21,7 @@ cdef struct Tile:
     int64_t repeat[MAX_AXIS_GROUPS]  # by axis group, if Geometry.repeats
     const int64_t* listed  # explicit boxes only: the positions of the ranks that store it, ascending
     int64_t listed_count
+    Series series  # of the tiles that it stands for, along its Walk's series_dim
 
 
 ctypedef int (*Visit)(void* context, const Tile* tile) except -1 nogil
@@ -33,6 +34,7 @@ cdef struct Walk:
     int ndim
     int64_t origin  # what the coordinates on the kept axes add to every position
     bint is_written  # whether the layout is a plan's dst
+    int series_dim  # the dim along which one visit may stand for a series of tiles, or -1
     Visit visit
     void* context
 

@@ -111,6 +111,8 @@ cdef int combine(Traversal* traversal, int dim, int64_t position, int64_t replic
         segment, repeats = &scratch.segments[i], 1
         traversal.block[dim], traversal.wanted[dim] = segment.runs, segment.wanted
         traversal.lengths[dim] = segment.length
+        if dim == traversal.walk.series_dim:
+            tile.series = segment.series
         if tile.geometry.repeats:
             for level in range(cuts.first_group, cuts.stop_group):
                 tile.repeat[level] = scratch.repeats.at[segment.repeats + level - cuts.first_group]
@@ -134,7 +136,7 @@ cdef int visit_cuts(Traversal* traversal, const RunList* wanted) except -1 nogil
     for dim in range(walk.ndim):
         push_segments(
             walk.scratch, walk.geometry, dim, walk.shape[dim], traversal.own,
-            RunList(0, 0) if wanted == NULL else wanted[dim], counts_ghosts(walk, dim),
+            RunList(0, 0) if wanted == NULL else wanted[dim], counts_ghosts(walk, dim), dim == walk.series_dim,
         )
         traversal.segments[dim + 1] = walk.scratch.segment_count
         tiles = min(tiles * (traversal.segments[dim + 1] - traversal.segments[dim]), MAX_ITEMS + 1)
@@ -154,7 +156,7 @@ cdef int visit_leaves(Traversal* traversal, const RunList* wanted, Py_ssize_t in
     cdef int64_t start, stop
     cdef int dim = node.dim
     if dim < 0:
-        tile.listed, tile.listed_count = tree.holders.at + node.at, node.other
+        tile.listed, tile.listed_count = tree.replicas.at + node.at, node.other
         tile.position = tile.listed[0]
         tile.replica_count = 1 if walk.geometry.partial else tile.listed_count
         for dim in range(walk.ndim):
@@ -197,7 +199,7 @@ cdef int visit_tiles(const Walk* walk, int64_t own, const RunList* wanted) excep
     cdef Py_ssize_t runs = scratch.runs.size, repeats = scratch.repeats.size, segments = scratch.segment_count
     cdef Traversal traversal
     traversal.walk, traversal.own, traversal.tile.geometry = walk, own, walk.geometry
-    traversal.tile.origin = walk.origin
+    traversal.tile.origin, traversal.tile.series.count = walk.origin, 1
     if walk.geometry.tree == NULL:
         visit_cuts(&traversal, wanted)
     else:

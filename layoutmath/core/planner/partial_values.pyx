@@ -4,6 +4,8 @@
     partial in src alone         A receiver gets a term from every coordinate, and reduces them.
     partial in dst alone         For a sum, the first coordinate gets the value and the others stay zero. For a maximum,
                                  a minimum or a mean every coordinate gets it, as if it held a replica.
+
+A *term* is one of an element's partial values, as numbered by `Transfer.term`.
 """
 
 from libc.stdint cimport int64_t
@@ -41,7 +43,7 @@ cdef CompiledLayout as_source(CompiledLayout src, tuple over, tuple kept):
     for axis in over:
         src.mesh.axis(axis)
     reduced = [axis for axis in src.partial_axes if axis not in kept and axis not in over]
-    return src.with_terms((*reduced, *over), kept)
+    return src.with_partial((*reduced, *over), kept)
 
 
 cdef CompiledLayout as_target(CompiledLayout dst, tuple kept):
@@ -52,7 +54,7 @@ cdef CompiledLayout as_target(CompiledLayout dst, tuple kept):
             f"dst holds the factors of a product along {new}, but a plan cannot split values into factors;"
             " move to a layout without partial=, and put ones on all but one rank yourself"
         )
-    return dst.with_terms(new if dst.op == "sum" else (), kept)
+    return dst.with_partial(new if dst.op == "sum" else (), kept)
 
 
 cdef int64_t terms_of_group(const AxisGroup* group, int64_t n) except -2:
