@@ -10,6 +10,7 @@ nav:
   - index.md
   - layouts.md
   - plans.md
+  - algebra.md
   - resharding.md
   - collectives.md
   - arrays.md

@@ -1,12 +1,14 @@
 """Layouts and plans as grids of coloured cells, and those grids in a terminal. `pictures` draws the same ones."""
 
-from collections import defaultdict
+from collections import Counter, defaultdict
 from collections.abc import Iterable, Sequence
 from itertools import groupby, pairwise, product
 from math import prod
 from typing import NamedTuple
 
-from layoutmath import Layout, LayoutError, Plan
+import layoutmath as lm
+from layoutmath import Layout, LayoutError, Mesh, Plan
+from layoutmath.cli.text import printable
 
 MAX_RANKS = 4096
 MAX_CELLS = 4096
@@ -17,6 +19,8 @@ PALETTE = (
     *("#8fdcd0", "#d9b99b", "#b3bfff", "#d2e68c", "#eeb0e6", "#ff9d8a"),
 )
 GREY = "#e4e4e4"
+
+RanksByBox = dict[tuple[tuple[int, int], ...], list[int]]
 
 
 class Cell(NamedTuple):
@@ -63,28 +67,66 @@ def require_few(count: int, what: str, limit: int) -> None:
         raise LayoutError(f"that takes more than {limit} {what}, which is the most we show; try a smaller case")
 
 
-def layout_grids(layout: Layout, shape: Sequence[int], title: str = "") -> list[Grid]:
-    """The tensor, cut wherever its holders change. Dims before the last two give a grid for each of their parts."""
-    require_few(layout.mesh.size, "ranks", MAX_RANKS)
-    holders = defaultdict(list)
+def stored_runs(layout: Layout, shape: Sequence[int], rank: int) -> list[list[tuple[int, int]]]:
+    """`layout.runs`, with the indices that the ghost cells mirror. Those may wrap round more than once."""
+    runs = list(layout.runs(shape, rank))
+    for dim, cut in layout._halos.items():
+        require_few(sum(cut.halo or ()) // shape[dim], "cells", MAX_CELLS)
+        filling = lm.plan([shape[dim]], Layout(Mesh({})), Layout(layout.mesh, [layout.dims[dim]])).receives(rank)
+        boxes = [box for transfer in filling for box in transfer.boxes]
+        runs[dim] = [(box.src_offset, box.src_offset + box.shape[0]) for box in boxes]
+    return runs
+
+
+def held_boxes(layout: Layout, shape: Sequence[int]) -> tuple[RanksByBox, RanksByBox]:
+    """The boxes that the ranks own; and, if there is a halo, those that they store, ghost cells included."""
+    owned, stored = defaultdict(list), defaultdict(list)
     for rank in layout.mesh.ranks:
-        require_few(prod(map(len, layout.runs(shape, rank))), "cells", MAX_CELLS)
+        runs = stored_runs(layout, shape, rank)
+        require_few(prod(map(len, runs)), "cells", MAX_CELLS)
         for piece in layout.pieces(shape, rank):
-            holders[tuple((part.start, part.stop) for part in piece.slices)].append(rank)
-        require_few(len(holders), "cells", MAX_CELLS)
-    if not holders:
+            owned[tuple((part.start, part.stop) for part in piece.slices)].append(rank)
+        for box in product(*runs) if layout._halos else ():
+            stored[box].append(rank)
+        require_few(max(len(owned), len(stored)), "cells", MAX_CELLS)
+    return owned, stored
+
+
+def ranks_by_cell(boxes: RanksByBox, edges: Sequence[Sequence[int]]) -> dict[tuple[int, ...], Counter[int]]:
+    cells: dict[tuple[int, ...], Counter[int]] = defaultdict(Counter)
+    for box, ranks in boxes.items():
+        spans = [range(row.index(start), row.index(stop)) for row, (start, stop) in zip(edges, box, strict=True)]
+        for index in product(*spans):
+            cells[index].update(ranks)
+    return cells
+
+
+def describe_cell(layout: Layout, owners: Iterable[int], ghosts: Iterable[int]) -> str:
+    """As "0,1" for replicas, "0,1+2,3" for a sum of two partial values, "max(0|1)", or "0[1]" with a ghost cell."""
+    terms = defaultdict(list)
+    for rank in sorted(owners):
+        coordinates = layout.mesh.coordinates(rank)
+        terms[tuple(coordinates[axis] for axis in layout.partial)].append(rank)
+    op, lists = next(iter(layout.partial.values()), "sum"), list(map(rank_list, terms.values()))
+    text = "+".join(lists) if op == "sum" else f"{op}({'|'.join(lists)})"
+    return f"{text}[{rank_list(ghosts)}]" if ghosts else text
+
+
+def layout_grids(layout: Layout, shape: Sequence[int], title: str = "") -> list[Grid]:
+    """The tensor, cut wherever its ranks change. Dims before the last two give a grid for each of their parts."""
+    require_few(layout.mesh.size, "ranks", MAX_RANKS)
+    if not all(shape):
         return []
-    edges = [sorted({edge for box in holders for edge in box[dim]}) for dim in range(len(shape))]
+    owned, stored = held_boxes(layout, shape)
+    edges = [sorted({edge for box in (*owned, *stored) for edge in box[dim]}) for dim in range(len(shape))]
     require_few(prod(len(row) - 1 for row in edges), "cells", MAX_CELLS)
     require_few(prod(len(row) - 1 for row in edges[:-2]), "grids", MAX_PANELS)
 
-    owners: dict[tuple[int, ...], list[int]] = defaultdict(list)
-    padding = (0,) * (2 - len(shape))
-    for box, ranks in holders.items():
-        spans = [range(row.index(start), row.index(stop)) for row, (start, stop) in zip(edges, box, strict=True)]
-        for index in product(*spans):
-            owners[padding + index] += ranks
-    cells = {index: Cell(rank_list(ranks), rank_colour(min(ranks))) for index, ranks in owners.items()}
+    padding, storers = (0,) * (2 - len(shape)), ranks_by_cell(stored, edges)
+    cells = {
+        padding + index: Cell(describe_cell(layout, owners, storers[index] - owners), rank_colour(min(owners)))
+        for index, owners in ranks_by_cell(owned, edges).items()
+    }
     *leading, rows, columns = [Scale("", (0, 1))] * len(padding) + [Scale(f"dim {i}", e) for i, e in enumerate(edges)]
     grids = []
     for panel in product(*(range(len(scale.edges) - 1) for scale in leading)):
@@ -94,17 +136,24 @@ def layout_grids(layout: Layout, shape: Sequence[int], title: str = "") -> list[
     return grids
 
 
+def describe_collective(plan: Plan) -> str:
+    collective = plan.collective
+    if collective is None or collective.kind == "local":
+        return ""
+    return printable(f": {collective.kind} over {', '.join(collective.axes)}")
+
+
 def traffic_grid(plan: Plan) -> Grid:
     """The elements that each rank sends to each. What a rank keeps is grey."""
     senders, receivers = sorted(plan.src.mesh.ranks), sorted(plan.dst.mesh.ranks)
     require_few(len(senders) * len(receivers), "pairs of ranks", MAX_CELLS)
-    cells = {
-        (transfer.src, rank): Cell(str(transfer.size), GREY if transfer.src == rank else rank_colour(transfer.src))
-        for rank in receivers
-        for transfer in plan.receives(rank)
-    }
+    sizes: Counter[tuple[int, int]] = Counter()
+    for rank in receivers:
+        for transfer in plan.receives(rank):
+            sizes[transfer.src, rank] += transfer.size
+    cells = {(src, dst): Cell(str(n), GREY if src == dst else rank_colour(src)) for (src, dst), n in sizes.items()}
     return Grid(
-        f"{plan.moved:,} elements move",
+        f"{plan.moved:,} elements move{describe_collective(plan)}",
         Scale("from rank", range(len(senders) + 1), senders),
         Scale("to rank", range(len(receivers) + 1), receivers),
         [[cells.get((sender, receiver), Cell("", None)) for receiver in receivers] for sender in senders],

@@ -1,6 +1,7 @@
 """Layouts as typed on a command line. Python's parser reads the text, and nothing in it is ever run."""
 
 import ast
+import re
 from collections.abc import Callable
 from typing import Any
 
@@ -27,8 +28,9 @@ def parse_layout(text: str, mesh: Mesh | None = None) -> Layout:
             if not isinstance(layout, Layout):
                 raise LayoutError("that is not a layout")
             return layout
-        axes, colon, dims = text.rpartition(":")
-        if colon:
+        dims = text
+        if with_mesh := re.fullmatch(r"([^{]*):(.*)", text, re.DOTALL):  # a colon within braces is a dict's
+            axes, dims = with_mesh.groups()
             unsized, sizes = arguments(axes)
             if unsized:
                 raise LayoutError(f"the mesh has {unsized[0]!r:.40} without a size, as in {EXAMPLE}")

@@ -2,7 +2,7 @@
 
 A layout is written as Python prints it, or in short as MESH:DIMS. In DIMS, _ leaves a dim whole, + joins one cut to
 the next, and options are those of Layout and Cut. A second layout may leave out "MESH:" to use the first one's mesh,
-but has its own options.
+but has its own options. Ranks in brackets hold a cell as a ghost cell, and + stands between partial sums.
 """
 
 import argparse
@@ -20,6 +20,9 @@ EXAMPLES = """
 layoutmath show 8x6 dp=2,tp=2:tp,_
 layoutmath show 10x6 dp=2,tp=2:tp+dp,uneven=ceil
 layoutmath show 12x12 'r=2,c=2:r(cyclic=2),c(cyclic=3)' --picture cyclic.png
+layoutmath show 16 'cp=4:cp(zigzag=True)'
+layoutmath show 8x8 'x=2,y=2:x(halo=1),y(halo=1,periodic=True)'
+layoutmath show 8x6 dp=2,tp=2:dp,partial=tp dp,tp
 layoutmath show 8x6 tp=4:tp _,tp,uneven=balanced
 layoutmath show 7x9x5 p=2,q=2:p,q,_,uneven=balanced p,_,q,uneven=balanced
 layoutmath show 12 tp=2:tp 'tp=3,ranks=range(2,5):tp'

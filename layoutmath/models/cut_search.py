@@ -224,6 +224,19 @@ def guess_cuts(
                     yield Cut(axes, ways=None if ways == count else ways, **options)
 
 
+def _zigzags(owners: Indices, lengths: Indices, ways: int, effort: int) -> Iterator[dict[str, Any]]:
+    """For stretches whose owners go up and down. Each turn at the last coordinate is the middle of one part."""
+    if (np.abs(np.diff(owners)) != 1).any():
+        return
+    parts = (lengths[owners == ways - 1] * ways).tolist()
+    if len(parts) > 1:
+        yield {"zigzag": True, "uneven": "error", "parts": len(parts) if len(set(parts)) == 1 else parts}
+        return
+    units = [1, gcd(*lengths[:-1].tolist()), int(lengths[0])] if effort == ANY_LENGTHS else [1]
+    for unit, rule in product(dict.fromkeys(units), ("error", "ceil", "balanced", "pad")):
+        yield {"zigzag": True, "uneven": rule, "unit": unit}
+
+
 def _options(low: Indices, high: Indices, ways: int, padded: int, effort: int) -> Iterator[dict[str, Any]]:
     # A stretch has the same owners throughout. A section starts wherever the deal starts again.
     starts = np.flatnonzero(np.r_[True, (np.diff(low) != 0) | (np.diff(high) != 0)])
@@ -232,6 +245,8 @@ def _options(low: Indices, high: Indices, ways: int, padded: int, effort: int) -
     sections = np.diff(starts[opens], append=len(low)).tolist()
     if len(sections) > 1 and effort == ONE_RUN:
         return
+    if len(sections) > 1:
+        yield from _zigzags(low[starts], lengths, ways, effort)
     if len(sections) > _FUSED:
         yield {"cyclic": int(lengths[0])}
 

@@ -54,6 +54,12 @@ def rules(text):
         ('dims = [{axis = "tp", sizes = [0, "n - 1", 1]}]', (lm.Cut("tp", sizes=(0, 11, 1)),), {}),
         ('dims = [{axis = "tp", parts = [9, 3]}]', (lm.Cut("tp", parts=(9, 3)),), {}),
         ('dims = [{axis = "tp", parts = 2}]', (lm.Cut("tp", parts=2),), {}),
+        ('dims = [{axis = "tp", zigzag = true}]', (lm.Cut("tp", zigzag=True),), {}),
+        (
+            'dims = [[{interleave = [2, 2], groups = 2, blocks = 3}, "dp"]]',
+            ((lm.Interleave((2, 2), 2, blocks=3), "dp"),),
+            {},
+        ),
         ('dims = [{axis = "dp", cyclic = 5}]', (lm.Cut("dp", cyclic=5),), {}),
         ('dims = [{axis = ["dp", "tp"], ways = 2}]', (lm.Cut(("dp", "tp"), ways=2),), {}),
         (
@@ -76,6 +82,14 @@ def test_every_option_of_a_cut(text, dims, options):
     )
     for rank, found in enumerate(ranks):
         assert_same(found, {"w": layout.shard(array, rank)})
+
+
+def test_ghost_cells_are_loaded_but_never_stored():
+    array, framed = arange(12, 6, start=1), rules('[mesh]\np = 3\n[default]\ndims = [{axis = "p", halo = [1, 2]}]')
+    source = write("model/model.safetensors", {"w": array}).parent
+    assert_same(checkpoint.load(source, dst=framed, rank=1), {"w": array[3:10]})
+    with pytest.raises(lm.LayoutError, match="no ghost cells"):
+        checkpoint.reshard(source, "out", dst=framed)
 
 
 def test_grouped_qkv_to_sections_with_repeated_heads():

@@ -16,7 +16,7 @@ from tests.strategies import generated, marked, random_placed
 MESH = lm.Mesh({"dp": 2, "tp": 4})
 
 
-@given(generated(random_placed))
+@given(generated(random_placed) | generated(random_placed, extras=True))
 def test_a_printed_layout_reads_back(case):
     layout = case.layout.build()
     assert parse_layout(repr(layout)) == parse_layout(repr(case.layout)) == layout
@@ -90,6 +90,27 @@ def test_every_cell_names_the_ranks_that_hold_it(case):
         for i, j in np.ndindex(len(grid.cells), len(grid.cells[0])):
             for element in panel[..., slice(*grid.rows.edges[i : i + 2]), slice(*grid.columns.edges[j : j + 2])].flat:
                 assert ranks_in(grid.cells[i][j].text) == sorted(rank for rank in held if element in held[rank])
+
+
+@pytest.mark.parametrize(
+    ("shape", "text", "cells"),
+    [
+        ((8,), "p=2:p(zigzag=True)", ["0", "1", "1", "0"]),
+        ((8,), "p=2:p(halo=(1,0))", ["0", "0[1]", "1"]),
+        ((8,), "p=2:p(halo=1,periodic=True)", ["0[1]", "0", "0[1]", "1[0]", "1", "1[0]"]),
+        ((2, 2), "x=2,y=2:x(halo=1),y(halo=1)", ["0[1-3]", "1[0,2,3]", "2[0,1,3]", "3[0-2]"]),
+        ((4,), "dp=2,tp=2:_,partial=dp", ["0,1+2,3"]),
+        ((4,), "dp=2,tp=2:tp,partial={dp:max}", ["max(0|2)", "max(1|3)"]),
+    ],
+)
+def test_ghost_cells_and_partial_values_are_marked(shape, text, cells):
+    (grid,) = layout_grids(parse_layout(text), shape)
+    assert [cell.text for row in grid.cells for cell in row] == cells
+
+
+def test_a_plan_that_is_a_collective_says_so(capsys):
+    assert main(["show", "4x6", "p=2:partial=p", "p"]) == 0
+    assert "24 elements move: reduce_scatter over p\n" in capsys.readouterr().out
 
 
 def test_a_plan_in_the_terminal(capsys):

@@ -32,6 +32,10 @@ def grouped_qkv(x, rank, groups):
     return chunk(np.concatenate(parts, axis=1).reshape(x.shape), 4, rank)
 
 
+def zigzag(pieces, rank):
+    return np.concatenate([pieces[rank], pieces[-1 - rank]])
+
+
 def cut(**options):
     return lm.Layout(TP4, (lm.Cut("tp", **options),))
 
@@ -48,6 +52,20 @@ CODES = [
     ((23,), lambda x, r: x[r::4], cut(cyclic=1)),
     ((8,), lambda x, r: chunk(x, 2, r % 2), cut(ways=2)),
     ((16, 2), lambda x, r: np.concatenate([chunk(half, 4, r) for half in np.split(x, 2)]), cut(parts=2)),
+    ((16, 2), lambda x, r: zigzag(np.split(x, 8), r), cut(zigzag=True)),
+    ((19,), lambda x, r: zigzag(np.array_split(x, 8), r), cut(zigzag=True, uneven="balanced")),
+    ((19,), lambda x, r: zigzag(np.split(pad(x, 8), 8), r), cut(zigzag=True, uneven="pad")),
+    ((32,), lambda x, r: np.hstack([zigzag(np.split(s, 8), r) for s in np.split(x, 2)]), cut(zigzag=True, parts=2)),
+    (
+        (40,),
+        lambda x, r: np.hstack([zigzag(np.split(packed, 8), r) for packed in np.split(x, [8, 32])]),
+        cut(zigzag=True, parts=(8, 24, 8)),
+    ),
+    (
+        (8, 2),
+        lambda x, r: np.hsplit(zigzag(np.split(x, 4), r // 2), 2)[r % 2],
+        lm.Layout(GRID, (lm.Cut("dp", zigzag=True), "tp")),
+    ),
     ((32, 2), lambda x, r: fused_qkv(x, r, 2), cut(parts=(24, 4, 4), unit=2, uneven="repeat")),
     ((28, 2), lambda x, r: fused_qkv(x, r, 1), cut(parts=(24, 2, 2), unit=2, uneven="repeat")),
     ((32, 2), lambda x, r: grouped_qkv(x, r, 8), lm.Layout(TP4, ((lm.Interleave((16, 8, 8), 8), "tp"),))),

@@ -49,3 +49,41 @@ def test_the_pencil_fft_is_numpys(ranks, size, shape):
 
 def test_the_pencil_fft_finds_its_wave(ranks):
     assert one_node(4).run(ranks, printed_by, "pencil_fft", (7, 9, 5))[0].endswith("peak at (1, 2, 3)\n")
+
+
+def call(comm, name, function, *arguments):
+    return example(name)[function](comm, *arguments)
+
+
+def numpy_block():
+    """The example's block, with the same random numbers."""
+    rng = np.random.default_rng(0)
+    shapes = [*[(20, 20)] * 4, (20, 51), (51, 20), (3, 7, 20)]
+    query, key, value, out, up, down, x = (rng.normal(size=shape) / 20**0.5 for shape in shapes)
+    h = x / np.sqrt((x**2).mean(-1, keepdims=True))
+    q, k, v = ((h @ weight).reshape(3, 7, 5, 4).swapaxes(1, 2) for weight in (query, key, value))
+    scores = np.exp(q @ k.swapaxes(2, 3) / 2)
+    x = x + (scores / scores.sum(-1, keepdims=True) @ v).swapaxes(1, 2).reshape(3, 7, 20) @ out
+    return x + np.tanh(x / np.sqrt((x**2).mean(-1, keepdims=True)) @ up) @ down
+
+
+@pytest.mark.parametrize("size", [4, 6])
+def test_the_transformer_block_equals_one_process(ranks, size):
+    result, _ = one_node(size).run(ranks, call, "transformer_block", "run")[0]
+    np.testing.assert_allclose(result, numpy_block(), rtol=0, atol=1e-12)
+
+
+def test_the_transformer_block_compares_itself(ranks):
+    assert float(one_node(2).run(ranks, printed_by, "transformer_block")[0].split()[-1]) < 1e-12
+
+
+@pytest.mark.parametrize(("size", "shape"), [(4, (7, 9, 5)), (6, (2, 5, 1))])
+def test_the_stencil_equals_one_process(ranks, size, shape):
+    field = expected = np.random.default_rng(0).normal(size=shape)
+    for _ in range(3):
+        expected = sum(np.roll(expected, (1 - i, 1 - j, 1 - k), (0, 1, 2)) for i, j, k in np.ndindex(3, 3, 3)) / 27
+    assert np.array_equal(one_node(size).run(ranks, call, "heat_stencil", "diffuse", field, 3)[0], expected)
+
+
+def test_the_stencil_keeps_its_heat(ranks):
+    assert "sums to 1.000000" in one_node(4).run(ranks, printed_by, "heat_stencil", (7, 9, 5))[0]

@@ -18,7 +18,7 @@ _WAY_OUT = "so its shards do not tell its shape; give `shape` in its rule, or `s
 def stated_length(steps: Steps) -> int | None:
     """The length of a dim, if its first cut spells it out."""
     lengths = steps and (getattr(steps[0], "sizes", None) or steps[0].parts)
-    return sum(lengths) if lengths and isinstance(lengths, tuple) else None
+    return sum(lengths) * getattr(steps[0], "blocks", 1) if lengths and isinstance(lengths, tuple) else None
 
 
 def ways(cut: Cut, mesh: Mesh) -> int:
