@@ -71,6 +71,10 @@ def torch(folder):
     return {"w": ARRAYS["w"], "turned": base[2:10].reshape(2, 4).T[:3]}
 
 
+def accelerate(folder):
+    return distcp(folder / "pytorch_model_fsdp_0")
+
+
 def meta_llama(folder):
     name, query = "layers.0.attention.wq.weight", arange(4, 4)
     for rank in range(2):
@@ -110,6 +114,7 @@ MAKERS = {
     "dcp-safetensors": dcp_safetensors,
     "distcp": distcp,
     "torch": torch,
+    "accelerate": accelerate,
     "meta-llama": meta_llama,
     "orbax": orbax,
     "deepspeed": deepspeed,

@@ -32,6 +32,7 @@ class Registration(NamedTuple):
 
 TORCH_FILES = ("*.pt", "*.pth", "*.bin", "*.ckpt", "*.pth.tar", "*.bin.index*.json")
 _SAFETENSORS_FILES = ("*.safetensors", "*.safetensors.index*.json")
+_ACCELERATE_FILES = ("optimizer.pt", "optimizer.bin", "pytorch_model_fsdp_0")
 _DEEPSPEED_FILES = ("latest", "latest_universal", "*_model_states.pt", "*_optim_states.pt")
 _MEGATRON_FILES = ("latest_checkpointed_iteration.txt", "metadata.json", "mp_rank_*")
 
@@ -45,6 +46,7 @@ FORMATS = (
     Registration("deepspeed", "deepspeed", _DEEPSPEED_FILES, writes=True, replaceable=False),
     Registration("orbax", "orbax", ("_metadata", "_checkpoint_metadata"), replaceable=False),
     Registration("meta-llama", "meta_llama", ("consolidated.*.pth",), replaceable=False),
+    Registration("accelerate", "accelerate", _ACCELERATE_FILES, replaceable=False),
     Registration("torch", "torch_save", TORCH_FILES, replaceable=False),
     Registration("safetensors", "safetensors", _SAFETENSORS_FILES, writes=True, suffix=".safetensors"),
     Registration("ckpt", "ckpt", ("*.ckpt",), writes=True, suffix=".ckpt"),
