@@ -17,6 +17,7 @@ nav:
   - models.md
   - adapting.md
   - checkpoints.md
+  - In a running job: jobs.md
   - trainers.md
   - rule-files.md
   - formats.md

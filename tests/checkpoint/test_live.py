@@ -305,7 +305,7 @@ def saves_what_ranks_do_not_have(comm):
 
 def test_a_format_that_needs_other_pieces_gets_them(call):
     Path("config").mkdir()
-    Path("config/config.json").write_text("{}")
+    Path("config/config.json").write_text('{"model_type": "own"}')
     call(saves_what_ranks_do_not_have)
     assert sorted(os.listdir()) == ["config", "dcp", "hf"] and Path("dcp/.metadata").exists()
     assert spelled(checkpoint.load("dcp")["model"]) == spelled({"lm_head.weight": arange(8, 2)})

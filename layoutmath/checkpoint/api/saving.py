@@ -10,7 +10,7 @@ from typing import Any, NamedTuple
 from layoutmath.checkpoint import formats, opening, side_files
 from layoutmath.checkpoint.api.resharding import reshard
 from layoutmath.checkpoint.executor import MEMORY, Executor
-from layoutmath.checkpoint.formats.base import Format, Output
+from layoutmath.checkpoint.formats.base import Output
 from layoutmath.checkpoint.live import offers, snapshots
 from layoutmath.checkpoint.live.replicas import check_replicas
 from layoutmath.checkpoint.sharding import Spec
@@ -25,7 +25,7 @@ from layoutmath.distributed.private import private_group
 
 class _Request(NamedTuple):
     destination: Location
-    format: Format
+    format: str
     model: Location | None
     overwrite: bool
     mode: int
@@ -74,7 +74,8 @@ def save(
         snapshots.finish_last()
         executor, destination = Executor(memory, threads), locate(output)
         model_folder = None if model is None else opening.model_folder(destination, model)
-        request = _Request(destination, formats.writer_of(format), model_folder, overwrite, mode, executor)
+        formats.writer_of(format)  # an unknown one is refused now, and not in the background
+        request = _Request(destination, format, model_folder, overwrite, mode, executor)
         offer = offers.offer_of(shards, src, shapes or {}, group)
         if async_op:
             offer = offer._replace(arrays=snapshots.copy(offer.arrays))
@@ -85,7 +86,7 @@ def save(
 
 
 def _save(group: Group, own: offers.Offer, request: _Request) -> None:
-    options = str(request.destination), request.overwrite, request.mode, request.format.name
+    options = str(request.destination), request.overwrite, request.mode, request.format
     group.agree("the output or the options", options)
     offered = offers.Offers.shared(own, group)
     with group.together():
@@ -96,13 +97,17 @@ def _save(group: Group, own: offers.Offer, request: _Request) -> None:
     with plan.reading(own.arrays):
         if group.size > 1:
             check_replicas(request.executor, group, plan.job, output.sharding.stages_stand_alone)
-        (_write if request.format.keeps_shards(output.plan) else _write_and_convert)(group, output, request)
+        if formats.writer_of(request.format).keeps_shards(output.plan):
+            _write(group, output, request)
+        else:
+            _write_and_convert(group, output, request)
 
 
 def _write(group: Group, output: Output, request: _Request) -> None:
     with group.together():
-        output = output._replace(source=request.format.prepare(output.source))
-        writer = Writer(request.format, output, request.destination, overwrite=request.overwrite, mode=request.mode)
+        format = formats.writer_of(request.format)
+        output = output._replace(source=format.prepare(output.source))
+        writer = Writer(format, output, request.destination, overwrite=request.overwrite, mode=request.mode)
     with writer.writing(group), group.together():
         request.executor.run(output.plan, writer, output.items[output.ranks == group.rank])
 
@@ -118,12 +123,12 @@ def _write_and_convert(group: Group, output: Output, request: _Request) -> None:
         _write(
             group,
             _with_structure(output),
-            request._replace(destination=shards, format=formats.writer_of(formats.DEFAULT)),
+            request._replace(destination=shards, format=formats.DEFAULT),
         )
         reshard(
             str(shards),
             str(destination),
-            format=request.format.name,
+            format=request.format,
             overwrite=request.overwrite,
             mode=request.mode,
             memory=executor.memory,
