@@ -105,7 +105,7 @@ def cast_tensors(tensors: Sequence[Tensor], target: Dtype) -> list[Tensor]:
 
 def cast_checkpoint(checkpoint: Checkpoint, target: Dtype, is_cast: Callable[[str], bool]) -> Checkpoint:
     """Integers, quantised weights, their scales and counts of steps keep their bits, as do names that are not cast."""
-    quantised = {name.rpartition(".")[0] for name, tensor in checkpoint.tensors.items() if _is_quantised(tensor)}
+    quantised = {name.rpartition(".")[0] for name, tensor in checkpoint.tensors.items() if is_quantised(tensor)}
 
     def keeps_bits(tensor: Tensor) -> bool:
         module, _, last = tensor.name.rpartition(".")
@@ -117,7 +117,7 @@ def cast_checkpoint(checkpoint: Checkpoint, target: Dtype, is_cast: Callable[[st
     return replace(checkpoint, tensors=checkpoint.tensors | changed)
 
 
-def _is_quantised(tensor: Tensor) -> bool:
+def is_quantised(tensor: Tensor) -> bool:
     dtype = tensor._kind.dtype
     is_narrow = dtype.bits <= 8 and dtype.name != "bool" and len(tensor.shape) > 1
     return is_narrow or tensor.name.endswith(_PACKED_NAMES)

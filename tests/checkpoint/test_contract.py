@@ -105,6 +105,15 @@ def megatron(folder):
     return {name: ARRAYS["w"]}
 
 
+def vllm(folder):
+    small_models.save(folder, small_models.configuration(num_hidden_layers=1))
+    gate, up = arange(12, 8), arange(12, 8, start=100)
+    for rank, rows in enumerate((slice(6), slice(6, 12))):
+        fused = {"model.layers.0.mlp.gate_up_proj.weight": np.vstack([gate[rows], up[rows]])}
+        write(folder / f"model-rank-{rank}-part-0.safetensors", fused)
+    return {"model.layers.0.mlp.gate_proj.weight": gate, "model.layers.0.mlp.up_proj.weight": up}
+
+
 # For each format: what makes its sample in a new folder, and returns the tensors that are in it.
 MAKERS = {
     "safetensors": safetensors,
@@ -119,6 +128,7 @@ MAKERS = {
     "orbax": orbax,
     "deepspeed": deepspeed,
     "megatron": megatron,
+    "vllm": vllm,
 }
 
 
@@ -139,6 +149,7 @@ PEERS = {
     "dcp": "test_trainers.py",
     "deepspeed": "test_deepspeed.py",
     "megatron": "test_megatron.py",
+    "vllm": None,  # which needs a GPU; test_vllm.py follows its source
 }
 
 

@@ -128,7 +128,7 @@ def reshard(
         origin = checkpoint._origin
         placing.check_state(checkpoint)
 
-        sharding = shardings.resolve(dst, origin.config or origin.model)
+        sharding = shardings.resolve(writes.layouts(dst), origin.config or origin.model)
         checkpoint = sharding.transformed(checkpoint)
         placed = placing.place(checkpoint, sharding)
         if absent := sharding.absent({*checkpoint.tensors, *origin.missing_names}, wanted):

@@ -35,6 +35,7 @@ _SAFETENSORS_FILES = ("*.safetensors", "*.safetensors.index*.json")
 _ACCELERATE_FILES = ("optimizer.pt", "optimizer.bin", "pytorch_model_fsdp_0")
 _DEEPSPEED_FILES = ("latest", "latest_universal", "*_model_states.pt", "*_optim_states.pt")
 _MEGATRON_FILES = ("latest_checkpointed_iteration.txt", "metadata.json", "mp_rank_*")
+_VLLM_FILES = ("model-rank-*-part-*.safetensors", "model-pp-*-part-*.safetensors")
 
 # The first that detects a checkpoint reads it.
 FORMATS = (
@@ -44,6 +45,7 @@ FORMATS = (
     Registration("layoutmath", "native", ("layoutmath.json", "layoutmath.rank.json")),
     Registration("unified", "mindspore_unified", ("param_name_map.json",)),
     Registration("deepspeed", "deepspeed", _DEEPSPEED_FILES, writes=True, replaceable=False),
+    Registration("vllm", "vllm", _VLLM_FILES, writes=True),
     Registration("orbax", "orbax", ("_metadata", "_checkpoint_metadata"), replaceable=False),
     Registration("meta-llama", "meta_llama", ("consolidated.*.pth",), replaceable=False),
     Registration("accelerate", "accelerate", _ACCELERATE_FILES, replaceable=False),

@@ -146,6 +146,10 @@ class Format:
         """Whether each rank of a job can write its shards as they are, to files of its own, for `Output.for_rank`."""
         return False
 
+    def layouts(self, given: shardings.Spec) -> shardings.Spec:
+        """What the caller's `--to` stands for in this format."""
+        return given
+
     def prepare(self, checkpoint: Checkpoint) -> Checkpoint:
         """Another trainer's checkpoint with the tensors, names and values that this format's reader expects."""
         return checkpoint

@@ -9,6 +9,7 @@ from dataclasses import replace
 from typing import Any
 
 from layoutmath.checkpoint.formats.base import FileLayout, Output
+from layoutmath.checkpoint.formats.common.samples import are_equal
 from layoutmath.checkpoint.formats.common.weight_files import STEM
 from layoutmath.checkpoint.formats.safetensors import Safetensors
 from layoutmath.checkpoint.metadata import Checkpoint, Tensor
@@ -25,7 +26,7 @@ from layoutmath.errors import LayoutError
 from layoutmath.models.batches import Ints
 
 _CONFIG = "config.json"
-_HEAD = "lm_head.weight"
+EMBEDDING, HEAD = "model.embed_tokens.weight", "lm_head.weight"
 _DTYPE_KEYS = ("dtype", "torch_dtype")
 _LAYER = re.compile(r"(.*?(?:^|\.)(?:layers|layer|h|blocks|block))\.([0-9]{1,6})\.")
 _UNCHECKED = "give its own configuration with --model, or write the weights unchecked with --only weights"
@@ -40,11 +41,39 @@ def weights_for_transformers(checkpoint: Checkpoint, config: dict[str, Any]) -> 
         names = without_owner(weights.tensors)
         tensors = {names[name]: tensor for name, tensor in weights.tensors.items()}
         ties = {names[alias]: names[owner] for alias, owner in weights._origin.ties.items()}
-        if config.get("tie_word_embeddings") and _HEAD in ties:  # transformers ties it again
-            del tensors[_HEAD]
+        if config.get("tie_word_embeddings") and HEAD in ties:  # transformers ties it again
+            del tensors[HEAD]
         weights = with_parameters(weights, tensors, ties)
         _check(weights, config)
     return weights
+
+
+def required_config(checkpoint: Checkpoint) -> dict[str, Any]:
+    if not (config := documents.config_of(checkpoint._origin)):
+        raise LayoutError(f"this format needs a {_CONFIG}, and {checkpoint._origin.model} has none; give --model")
+    return config
+
+
+def tied_once(tensors: Mapping[str, Tensor], config: Mapping[str, Any]) -> dict[str, Tensor]:
+    """A decoder's tensors, with a matrix that is tied under the embedding's name alone."""
+    kept = dict(tensors)
+    head = kept.pop(HEAD, None) if config.get("tie_word_embeddings") else None
+    if head is not None and not are_equal(head, kept.setdefault(EMBEDDING, head)):
+        raise LayoutError(f"{_CONFIG} ties {HEAD!r} to the embedding, but they differ")
+    return kept
+
+
+def corrected_config(written: Checkpoint) -> Iterator[tuple[str, int, bytes]]:
+    """For `Format.finish`: the configuration, if it does not yet state the dtype that most elements have."""
+    config = documents.config_of(written._origin)
+    sizes: Counter[str] = Counter()
+    for tensor in written.tensors.values():
+        sizes[tensor.dtype] += tensor.nbytes // tensor._kind.dtype.bits if tensor.dtype in TARGETS else 0
+    if config and (floating := +sizes):
+        [(dtype, _)] = floating.most_common(1)
+        stated = {} if any(key in config for key in _DTYPE_KEYS) else {_DTYPE_KEYS[0]: dtype}
+        if (corrected := _with_dtype(config | stated, dtype)) != config:
+            yield _CONFIG, 0, json.dumps(corrected, indent=2).encode() + b"\n"
 
 
 class HuggingFace(Safetensors):
@@ -52,9 +81,7 @@ class HuggingFace(Safetensors):
         return False
 
     def prepare(self, checkpoint: Checkpoint) -> Checkpoint:
-        if not (config := documents.config_of(checkpoint._origin)):
-            raise LayoutError(f"transformers needs a {_CONFIG}, and {checkpoint._origin.model} has none; give --model")
-        weights = weights_for_transformers(checkpoint, config)
+        weights = weights_for_transformers(checkpoint, required_config(checkpoint))
         notes = {**weights._origin.notes, "format": "pt"}
         return replace(weights, _origin=replace(weights._origin, stem=STEM, notes=notes))
 
@@ -65,15 +92,7 @@ class HuggingFace(Safetensors):
 
     def finish(self, output: Output, files: Sequence[FileLayout], crcs: Ints) -> Iterator[tuple[str, int, bytes]]:
         yield from super().finish(output, files, crcs)
-        config = documents.config_of(output.source._origin)
-        sizes: Counter[str] = Counter()
-        for tensor in output.source.tensors.values():
-            sizes[tensor.dtype] += tensor.nbytes // tensor._kind.dtype.bits if tensor.dtype in TARGETS else 0
-        if config and (floating := +sizes):
-            [(dtype, _)] = floating.most_common(1)
-            stated = {} if any(key in config for key in _DTYPE_KEYS) else {_DTYPE_KEYS[0]: dtype}
-            if (corrected := _with_dtype(config | stated, dtype)) != config:
-                yield _CONFIG, 0, json.dumps(corrected, indent=2).encode() + b"\n"
+        yield from corrected_config(output.source)
 
 
 def _with_dtype(config: dict[str, Any], dtype: str) -> dict[str, Any]:
@@ -125,7 +144,7 @@ def _gaps(tensors: Mapping[str, Tensor], config: Mapping[str, Any]) -> Iterator[
         is_causal = str(config.get("architectures")).endswith("ForCausalLM']")
         if not tables:
             yield f"has a vocabulary of {vocabulary}, but no matrix is that long"
-        elif is_causal and config.get("tie_word_embeddings") is False and _HEAD not in tensors and len(tables) < 2:
+        elif is_causal and config.get("tie_word_embeddings") is False and HEAD not in tensors and len(tables) < 2:
             yield "does not tie the head to the embedding, but the checkpoint has only one of them"
 
 

@@ -40,6 +40,12 @@ def _sizes_in(spec: str | os.PathLike[str]) -> re.Match[str] | None:
     return None if Path(spec).exists() else _SIZES.fullmatch(os.fspath(spec))
 
 
+def with_rules(spec: Spec, name: str) -> Spec:
+    """Sizes that name no rules, such as `tp=2`, with these."""
+    sized = _sizes_in(spec) if isinstance(spec, str) else None
+    return f"{name}:{spec}" if sized and not sized[1] else spec
+
+
 def of_strategy(spec: str | os.PathLike[str] | Strategy | Mapping[str, Any]) -> StrategySharding:
     return StrategySharding(spec if isinstance(spec, Strategy) else Strategy(spec))
 

@@ -4,7 +4,8 @@ import warnings
 from collections.abc import Mapping
 from typing import Any
 
-from layoutmath.checkpoint.formats.common.samples import are_equal
+from layoutmath.checkpoint.casting import is_quantised
+from layoutmath.checkpoint.formats import huggingface
 from layoutmath.checkpoint.formats.megatron import names
 from layoutmath.checkpoint.metadata import Checkpoint
 from layoutmath.checkpoint.parsing import listing
@@ -18,7 +19,6 @@ _FOREIGN_OPTIONS = ("rotary_interleaved", "apply_layernorm_1p", "layernorm_zero_
 # Settings that no weight shows, as the trainer and config.json name them. A user may mean to change one.
 _SETTINGS = {"rotary_base": "rope_theta", "layernorm_epsilon": "rms_norm_eps", "norm_epsilon": "rms_norm_eps"}
 _PARTS = ("embedding.", "decoder.", "output_layer.")
-_HEAD, _EMBEDDING = "lm_head.weight", "model.embed_tokens.weight"
 
 
 def _rules(config: Mapping[str, Any]) -> Rules:
@@ -41,12 +41,12 @@ def _check(weights: Checkpoint, rules: Rules) -> None:
 
 def from_transformers(weights: Checkpoint, config: Mapping[str, Any]) -> Checkpoint:
     """The result has its layers and its experts apart."""
-    tensors = {name: tensor for name, tensor in weights.tensors.items() if not name.endswith("rotary_emb.inv_freq")}
-    if quantised := [name for name, tensor in tensors.items() if "float" not in tensor.dtype or "_e" in tensor.dtype]:
+    tensors = huggingface.tied_once(weights.tensors, config)
+    if computed := [name for name in tensors if name.endswith("rotary_emb.inv_freq")]:
+        warnings.warn(f"Megatron computes {listing(computed, 1)}, which is left out", stacklevel=2)
+        tensors = {name: tensor for name, tensor in tensors.items() if name not in computed}
+    if quantised := [name for name, tensor in tensors.items() if is_quantised(tensor)]:
         raise LayoutError(f"Megatron takes no quantised weights, such as {listing(quantised, 1)}")
-    head = tensors.pop(_HEAD, None) if config.get("tie_word_embeddings") and _EMBEDDING in tensors else None
-    if head is not None and not are_equal(head, tensors[_EMBEDDING]):
-        raise LayoutError(f"config.json ties {_HEAD!r} to the embedding, but they differ")
     rules = _rules(config)
     result = rules.transformed(with_parameters(weights, tensors, {}))
     _check(result, rules)

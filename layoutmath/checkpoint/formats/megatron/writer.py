@@ -18,7 +18,6 @@ from layoutmath.checkpoint.formats.megatron import common_state, mapping, names,
 from layoutmath.checkpoint.formats.megatron.common_state import ARGUMENTS
 from layoutmath.checkpoint.metadata import Checkpoint, Opaque, Tensor
 from layoutmath.checkpoint.parsing import blame, listing
-from layoutmath.checkpoint.sharding.language import documents
 from layoutmath.checkpoint.training.checkpoints import state_of, with_parameters
 from layoutmath.checkpoint.training.state import MASTER, STEP, TrainingState
 from layoutmath.errors import LayoutError
@@ -120,11 +119,7 @@ def _as_megatrons(checkpoint: Checkpoint, tensors: Mapping[str, Tensor], ties: M
     if names.are_megatrons(tensors):
         with blame(checkpoint.path):
             return names.with_both_norms(names.apart(tensors))
-    if not (config := documents.read_config(checkpoint._origin.model)):
-        raise LayoutError(
-            f"only the model's config.json tells how Megatron keeps it, and {checkpoint._origin.model} has none;"
-            " give --model"
-        )
+    config = huggingface.required_config(checkpoint)
     checked = huggingface.weights_for_transformers(with_parameters(checkpoint, dict(tensors), dict(ties)), config)
     with blame(checkpoint.path):
         return names.with_both_norms(mapping.from_transformers(checked, config).tensors)

@@ -74,7 +74,7 @@ def _balanced(total: int, pieces: int) -> list[int]:
 
 
 def read_pipeline(value: object, mesh: Mesh, scope: Scope) -> Pipeline:
-    table = table_of(value, "[pipeline]", "axis", "layers", "extra", "chunks", "local")
+    table = table_of(value, "[pipeline]", "axis", "layers", "extra", "chunks", "local", "spare")
     axis = _axis(table.get("axis", "pp"), mesh, "the pipeline's axis")
     count = mesh.axes[axis]
     pieces = count * integer(scope.integer(table.get("chunks", 1), "chunks"), "chunks", 1, MAX_LAYERS // count)
@@ -87,6 +87,10 @@ def read_pipeline(value: object, mesh: Mesh, scope: Scope) -> Pipeline:
         if 0 < total < pieces:
             raise LayoutError(f"{total} layers cannot fill {pieces} pipeline stages or chunks; make {axis} smaller")
         lengths = _balanced(total, pieces)
+        if (spare := table.get("spare", "first")) == "before_last":
+            lengths = [*reversed(lengths[:-1]), lengths[-1]]
+        elif spare != "first":
+            raise LayoutError(f'spare is {spare!r:.40}, but must be "first" or "before_last"')
     layers = integer(sum(lengths), "the number of layers", 1, MAX_LAYERS)
     lengths[-1] += integer(scope.integer(table.get("extra", 0), "extra"), "extra", 0, MAX_LAYERS)
     seats = []
