@@ -270,6 +270,8 @@ class Origin:
     name_state: Callable[[Checkpoint], Checkpoint] | None = None
     # If the model's own names are not those of transformers: from its weights and `config.json`, the weights there.
     to_transformers: Callable[[Checkpoint, dict[str, Any]], Checkpoint] | None = None
+    # If its trainer alone has such a model: the checkpoint, optimizer and all, for the model of transformers.
+    for_other_trainers: Callable[[Checkpoint], Checkpoint] | None = None
     # Of a checkpoint that was opened for one target rank: the ranks without files, and names that only they may have.
     missing_ranks: list[int] = field(default_factory=list)
     missing_names: list[str] = field(default_factory=list)

@@ -255,9 +255,8 @@ def test_every_writer_keeps_the_weights_and_the_side_files_and_replaces_only_its
         checkpoint.reshard("run", "out", format=format, overwrite=True)
 
 
-@pytest.mark.parametrize(("first", "second"), [pair for pair in permutations(RESUMED, 2) if pair[0] != "megatron"])
+@pytest.mark.parametrize(("first", "second"), list(permutations(RESUMED, 2)))
 def test_the_optimizers_state_goes_from_one_trainer_to_another(first, second):
-    """From Megatron, the parameters keep its names."""
     checkpoint.reshard(training_run(), "first", format=first)
     checkpoint.reshard("first", "second", format=second)
     for kind, expected in TRAINED.items():

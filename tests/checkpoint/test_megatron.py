@@ -116,6 +116,20 @@ def test_masters_that_are_only_remainders_are_refused():
         checkpoint.reshard("dist", "out", only="master")
 
 
+def test_another_trainer_gets_the_names_of_transformers_if_there_is_a_configuration():
+    config = configuration(tie_word_embeddings=True)
+    states = {kind: weights_of(config, start) for kind, start in (("param", 1), ("exp_avg", 10**5))}
+    megatron_files.save("run", states["param"], config, tp=2, states=states)
+    checkpoint.reshard("run", "out", format="dcp", model=small_models.save("base", config))
+    written, embedding = checkpoint.load("out"), "model.embed_tokens.weight"
+    assert np.array_equal(written["model.lm_head.weight"], states["param"][embedding])
+    assert np.array_equal(written[f"optimizer.state.{embedding}.exp_avg"], states["exp_avg"][embedding])
+    assert written[f"optimizer.state.{embedding}.step"] == 7
+    assert set(written["optimizer.param_groups.1.params"]) == {name for name in states["param"] if "norm" in name}
+    with pytest.warns(UserWarning, match="the names stay Megatron's"):
+        checkpoint.reshard("run", "unmapped", format="dcp")
+
+
 def adamw_run(*groups):
     state = {name: {kind: STATES[kind][name] for kind in ("exp_avg", "exp_avg_sq")} | {"step": 7} for name in WEIGHTS}
     settings = {"lr": 0.5, "betas": (0.9, 0.95), "eps": 1e-8, "weight_decay": 0.25}

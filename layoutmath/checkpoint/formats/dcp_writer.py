@@ -21,7 +21,7 @@ from layoutmath.checkpoint.parsing import blame, listing
 from layoutmath.checkpoint.planner import CheckpointPlan
 from layoutmath.checkpoint.sharding.placing import check_state
 from layoutmath.checkpoint.training import trees
-from layoutmath.checkpoint.training.checkpoints import state_of, with_state
+from layoutmath.checkpoint.training.checkpoints import portable_state_of, with_state
 from layoutmath.checkpoint.training.state import MASTER, STEP, TrainingState
 from layoutmath.checkpoint.values import encode
 from layoutmath.errors import LayoutError
@@ -68,7 +68,7 @@ class DcpWriter(Format):
         if checkpoint.format in ("distcp", "dcp-safetensors") or checkpoint._origin.selected:
             return checkpoint
         check_state(checkpoint)
-        state = state_of(checkpoint)
+        state = portable_state_of(checkpoint)
         with blame(checkpoint.path):
             state.require_names()
         return trees.with_values_split(with_state(checkpoint, _as_torch_has_it(state)))

@@ -22,6 +22,7 @@ from layoutmath.checkpoint.formats.huggingface import EMBEDDING, HEAD
 from layoutmath.checkpoint.formats.safetensors import Safetensors
 from layoutmath.checkpoint.metadata import WHOLE, Checkpoint, Contents, stored_tensor
 from layoutmath.checkpoint.parsing import blame, listing
+from layoutmath.checkpoint.planner import CheckpointPlan
 from layoutmath.checkpoint.sharding.language import documents
 from layoutmath.checkpoint.sharding.rules.sharding import Rules
 from layoutmath.checkpoint.storage.base import Location
@@ -73,7 +74,7 @@ class ShardedState(Safetensors):
             source.spec = f"{'vllm_ep' if _deals_out_experts(ranks[0]) else 'vllm'}:pp={pp},tp={tp}"
         return finish_reading(source, self.name, ranks)
 
-    def keeps_shards(self) -> bool:
+    def keeps_shards(self, plan: CheckpointPlan) -> bool:
         return False
 
     def layouts(self, given: shardings.Spec) -> shardings.Spec:

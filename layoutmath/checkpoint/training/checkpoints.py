@@ -33,6 +33,12 @@ def state_of(checkpoint: Checkpoint, *, only_weights: bool = False) -> TrainingS
     return state
 
 
+def portable_state_of(checkpoint: Checkpoint) -> TrainingState[Tensor]:
+    """For another trainer than the one that saved it, whose own model the other would not have."""
+    translate = checkpoint._origin.for_other_trainers
+    return state_of(checkpoint if translate is None else translate(checkpoint))
+
+
 def with_state(checkpoint: Checkpoint, state: TrainingState[Tensor]) -> Checkpoint:
     """The checkpoint with this state for its contents, under the names that torch's `get_state_dict` leads to."""
     tensors, values = state.tree()

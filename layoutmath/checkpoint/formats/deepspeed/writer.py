@@ -29,7 +29,7 @@ from layoutmath.checkpoint.formats.deepspeed.universal import SPARE_GROUP
 from layoutmath.checkpoint.metadata import Checkpoint, Keys, Opaque, Tensor
 from layoutmath.checkpoint.parsing import blame, integer, listing
 from layoutmath.checkpoint.sharding.placing import check_state
-from layoutmath.checkpoint.training.checkpoints import state_of, with_state
+from layoutmath.checkpoint.training.checkpoints import portable_state_of, state_of, with_state
 from layoutmath.checkpoint.training.state import MASTER, STEP, TrainingState
 from layoutmath.models.batches import Ints
 
@@ -43,7 +43,7 @@ class UniversalWriter(Format):
 
     def prepare(self, checkpoint: Checkpoint) -> Checkpoint:
         check_state(checkpoint)
-        state = state_of(checkpoint)
+        state = portable_state_of(checkpoint)
         with blame(checkpoint.path):
             state.require_names()
             return with_state(checkpoint, as_the_engine_has_it(state))

@@ -36,6 +36,7 @@ class Megatron(MegatronWriter):
             source.origin.step += f"{folder.name} "
         checkpoint = (rank_folders if rank_folders.find(folder) else torch_dist).read(source, folder)
         source.origin.to_transformers = partial(mapping.to_transformers, checkpoint.values.get(ARGUMENTS, {}))
+        source.origin.for_other_trainers = mapping.for_other_trainers
         checkpoint.format = self.name
         return checkpoint
 

@@ -68,7 +68,7 @@ def optimizer_settings(saved: list[Any], weights: Mapping[str, Tensor]) -> dict[
                 settings = {key: value for key, value in group.items() if key not in ("params", "step")}
                 groups.setdefault(repr(settings), {}).update(group)
     if groups:
-        values[GROUPS] = _with_parameters(list(groups.values()), weights)
+        values[GROUPS] = with_members(list(groups.values()), weights)
     return values
 
 
@@ -81,7 +81,7 @@ def _optimizers(saved: Any) -> Iterator[dict[Any, Any]]:
         yield from _optimizers(inner)
 
 
-def _with_parameters(groups: list[dict[str, Any]], weights: Mapping[str, Tensor]) -> list[dict[str, Any]]:
+def with_members(groups: list[dict[str, Any]], weights: Mapping[str, Tensor]) -> list[dict[str, Any]]:
     """No file lists them. Megatron decays all but vectors, and experts that it deals out have their own groups."""
     has_expert_groups = any(group.get("is_expert_parallel") for group in groups)
     kinds = [(group.get("wd_mult") != 0, bool(group.get("is_expert_parallel"))) for group in groups]

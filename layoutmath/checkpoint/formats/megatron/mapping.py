@@ -2,16 +2,18 @@
 
 import warnings
 from collections.abc import Mapping
+from dataclasses import replace
 from typing import Any
 
 from layoutmath.checkpoint.casting import is_quantised
 from layoutmath.checkpoint.formats import huggingface
-from layoutmath.checkpoint.formats.megatron import names
-from layoutmath.checkpoint.metadata import Checkpoint
+from layoutmath.checkpoint.formats.megatron import common_state, names
+from layoutmath.checkpoint.metadata import Checkpoint, Tensor
 from layoutmath.checkpoint.parsing import listing
 from layoutmath.checkpoint.sharding import placing, rule_files
+from layoutmath.checkpoint.sharding.language import documents
 from layoutmath.checkpoint.sharding.rules.sharding import Rules
-from layoutmath.checkpoint.training.checkpoints import with_parameters
+from layoutmath.checkpoint.training.checkpoints import state_of, with_parameters, with_state
 from layoutmath.errors import LayoutError
 
 # Under these options, tensors of the same names and shapes are another model.
@@ -62,6 +64,25 @@ def to_transformers(arguments: Mapping[str, Any], weights: Checkpoint, config: d
     rules, apart = _rules(config), with_parameters(weights, names.apart(weights.tensors), {})
     _check(apart, rules)
     return rules.restored(apart)
+
+
+def for_other_trainers(checkpoint: Checkpoint) -> Checkpoint:
+    """Each state of the optimizer goes the way of the weights. Without a configuration, the names stay Megatron's."""
+    if not (config := documents.config_of(checkpoint._origin)):
+        warnings.warn(
+            f"{checkpoint.path}: the names stay Megatron's; for those of transformers, give --model", stacklevel=2
+        )
+        return checkpoint
+
+    def mapped(tensors: dict[str, Tensor]) -> dict[str, Tensor]:
+        return huggingface.weights_for_transformers(with_parameters(checkpoint, tensors, {}), config).tensors
+
+    state = state_of(checkpoint)
+    weights, states = mapped(state.weights), {kind: mapped(table) for kind, table in state.states.items()}
+    groups = common_state.with_members(state.groups, weights)
+    ties = {huggingface.HEAD: huggingface.EMBEDDING} if config.get("tie_word_embeddings") else {}
+    weights |= {alias: weights[owner] for alias, owner in ties.items()}
+    return with_state(checkpoint, replace(state, weights=weights, ties=ties, states=states, groups=groups))
 
 
 def _check_arguments(arguments: Mapping[str, Any], config: Mapping[str, Any]) -> None:
