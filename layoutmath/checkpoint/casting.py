@@ -29,7 +29,7 @@ class Cast(Chunk):
 
     def __init__(self, chunk: Chunk, first: int, source: Dtype, target: Dtype) -> None:
         self.chunk, self.first, self.ranks = chunk, first, chunk.ranks
-        self.source, self.target = source.to_numpy(), target.to_numpy()
+        self.source, self.target = source, target  # not yet NumPy's, since ml_dtypes is slow to import
         self.shards: list[tuple[int, str]] = []  # where each starts here, and its tensor
         self.overflowed: set[str] = set()
 
@@ -41,10 +41,10 @@ class Cast(Chunk):
         return self.chunk.transposed
 
     def origin(self, position: int) -> str:
-        return self.chunk.origin(self.first + position // self.target.itemsize * self.source.itemsize)
+        return self.chunk.origin(self.first + position * 8 // self.target.bits * self.source.bits // 8)
 
     def read_ranges(self, ranges: Ranges, out: Bytes, reader: Reader) -> None:
-        source_size, size = self.source.itemsize, self.target.itemsize
+        source_size, size = self.source.bits // 8, self.target.bits // 8
         starts, counts = ranges.starts // size, ranges.sizes // size
         packed = starts_of(counts)  # the elements of all the ranges, back to back
         table = Ranges(starts, counts, packed[:-1]).as_boxes()
@@ -57,10 +57,11 @@ class Cast(Chunk):
                 self.chunk.read(wanted.as_boxes(), scratch, reader)
                 if reader.dry:
                     continue
+                source_dtype, dtype = self.source.to_numpy(), self.target.to_numpy()
                 targets = ranges.places[rows] + (firsts - starts[rows]) * size
                 for first, length, place, target in np.column_stack([firsts, lengths, places, targets]).tolist():
-                    before = scratch[place * source_size : (place + length) * source_size].view(self.source)
-                    after = out[target : target + length * size].view(self.target)
+                    before = scratch[place * source_size : (place + length) * source_size].view(source_dtype)
+                    after = out[target : target + length * size].view(dtype)
                     if cast(after, before):
                         self._note_overflows((first + np.flatnonzero(np.isinf(after) & np.isfinite(before))) * size)
 
