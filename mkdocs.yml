@@ -19,6 +19,7 @@ nav:
   - checkpoints.md
   - In a running job: jobs.md
   - trainers.md
+  - deepspeed.md
   - rule-files.md
   - formats.md
   - frameworks.md

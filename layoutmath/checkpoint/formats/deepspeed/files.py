@@ -17,6 +17,7 @@ PARAMETERS, OPTIMIZER_STATE, MASTER_STEM = "zero", "optimizer_state.pt", "fp32"
 
 _STATE_FILES = ("*_model_states.pt", "*_optim_states.pt")
 _RANK = re.compile(r"(?:bf16_)?zero_pp_rank_([0-9]{1,7})_mp_rank_00_(model|optim)_states\.pt")
+_SCRIPTS = ("zero_to_fp32.py", "zero_to_torch.py")  # which the engine copies beside its steps
 _MAX_TAG = 4096
 _NOT_READ = {
     r"layer_[0-9]+-.*": "pipeline parallelism",
@@ -41,10 +42,10 @@ def enter_step(source: Source) -> None:
     if not is_step(given):
         source.location = _latest(given)
         source.origin.step = f"{source.location.name} "
-        source.explain(given.files(LATEST, LATEST_UNIVERSAL, "zero_to_fp32.py"))
+        source.explain(given.files(LATEST, LATEST_UNIVERSAL, *_SCRIPTS))
     elif source.model == given and not given.files("config.json") and given.parent.files(LATEST, LATEST_UNIVERSAL):
         source.model = given.parent
-        source.explain(given.parent.files("zero_to_fp32.py"))
+        source.explain(given.parent.files(*_SCRIPTS))
     for child in source.location.children():
         for pattern, feature in _NOT_READ.items():
             if child.matches("*") and re.fullmatch(pattern, child.name):
