@@ -31,3 +31,24 @@ nav:
   - api.md
   - contributing.md
 hooks: [tools/site_index.py]
+plugins:
+  - search
+  - mkdocstrings:
+      handlers:
+        python:
+          options:
+            extensions: [tools/docstrings.py]
+            docstring_style: null
+            filters: ["!^_", "^__call__$"]
+            inherited_members: true
+            members_order: __all__
+            merge_init_into_class: true
+            separate_signature: true
+            show_signature_annotations: false
+            show_attribute_values: false
+            show_bases: false
+            show_labels: false
+            show_root_heading: true
+            show_source: false
+            line_length: 100
+markdown_extensions: [pymdownx.superfences]

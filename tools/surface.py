@@ -1,13 +1,13 @@
-"""The public surface: every exported name, with its members. Run it, where torch and JAX are, to rewrite docs/api.md.
+"""The public surface: every exported name, with its members.
 
-With `--pin` it also rewrites tests/public_api.txt, the list that later releases may add to but never take from.
+`python tools/surface.py --pin`, where torch and JAX are, rewrites tests/public_api.txt: the list that later releases
+may add to but never take from.
 """
 
 import argparse
 import ast
 import importlib
 import inspect
-import sys
 from collections.abc import Iterator
 from pathlib import Path
 from types import ModuleType
@@ -16,7 +16,6 @@ from typing import Any, NamedTuple
 from layoutmath import cli
 
 ROOT = Path(__file__).resolve().parent.parent
-REFERENCE = ROOT / "docs" / "api.md"
 PINNED = ROOT / "tests" / "public_api.txt"
 
 MODULES = [
@@ -66,6 +65,10 @@ class Name(NamedTuple):
         return inspect.cleandoc(text.partition("\n")[2] if text.startswith(f"{self.path}(") else text)
 
 
+def is_public(member: str) -> bool:
+    return not member.startswith("_") or member == "__call__"
+
+
 def names(module_name: str) -> Iterator[Name]:
     module = importlib.import_module(module_name)
     for name in module.__all__:
@@ -78,7 +81,7 @@ def names(module_name: str) -> Iterator[Name]:
             if base.__module__.startswith("layoutmath"):
                 members |= dict.fromkeys(inspect.get_annotations(base)) | dict(vars(base))
         for member in sorted(members):
-            if not member.startswith("_") or member == "__call__":
+            if is_public(member):
                 yield Name(module, f"{name}.{member}", getattr(value, member, None))
 
 
@@ -93,36 +96,11 @@ def command_lines() -> list[str]:
     return lines
 
 
-def markdown(doc: str) -> str:
-    """A docstring's paragraphs, with its examples fenced and its `name: meaning` lines as a list."""
-    paragraphs = []
-    for paragraph in doc.split("\n\n"):
-        if paragraph.startswith(">>>"):
-            paragraph = f"```pycon\n{paragraph}\n```"
-        elif paragraph.partition(": ")[0].isidentifier():
-            entries = (line.partition(": ") for line in paragraph.splitlines())
-            paragraph = "\n".join(
-                f"- `{a}`: {b}" if a.isidentifier() and colon else a + colon + b for a, colon, b in entries
-            )
-        paragraphs.append(paragraph)
-    return "\n\n".join(paragraphs)
-
-
-def reference() -> str:
-    parts = ["# API reference", "Generated from the docstrings by `make docs`. What is not on this page is private."]
-    for module_name in MODULES + MODULES_NEEDING_PEERS:
-        parts += [f"## `{module_name}`", (importlib.import_module(module_name).__doc__ or "").partition("\n")[0]]
-        for name in names(module_name):
-            if "." not in name.path:
-                parts += [f"### `{name.path}`", f"`{name.path}{name.parameters}`" * bool(name.parameters)]
-            else:
-                parts.append(f"**`{name.path}{name.parameters}`**")
-            parts.append(markdown(name.doc))
-    return "\n\n".join(filter(None, parts)) + "\n"
-
-
 if __name__ == "__main__":
-    REFERENCE.write_text(reference())
-    if "--pin" in sys.argv:
-        pinned = [name.line for module in MODULES + MODULES_NEEDING_PEERS for name in names(module)]
-        PINNED.write_text("\n".join(pinned + command_lines()) + "\n")
+    options = argparse.ArgumentParser(description=__doc__)
+    options.add_argument("--pin", action="store_true", help="rewrite the list, and do not print it")
+    lines = [name.line for module in MODULES + MODULES_NEEDING_PEERS for name in names(module)] + command_lines()
+    if options.parse_args().pin:
+        PINNED.write_text("\n".join(lines) + "\n")
+    else:
+        print(*lines, sep="\n")

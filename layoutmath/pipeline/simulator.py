@@ -155,9 +155,9 @@ def simulate(
     latency: ArrayLike = 0.0,
     blocking: bool = False,
 ) -> Simulation:
-    """Time one step. Each cost is a number or a table [chunk][stage], for one piece and one whole micro-batch.
+    """Time one step. Each cost is a number or a table `[chunk][stage]`, for one piece and one whole micro-batch.
 
-    Where micro-batches differ, a cost is a table [micro][chunk][stage], whose last two sizes may be 1.
+    Where micro-batches differ, a cost is a table `[micro][chunk][stage]`, whose last two sizes may be 1.
     `backward` is twice `forward` unless given. `weight` is the time within `backward` that a W block takes, by default
     half. `recompute` is time added to every B or I block. A forward holds `activation` until its B or W block ends, and
     a stage always holds the `parameters` of all its chunks. Slices share their micro-batch's times and activation.

@@ -16,7 +16,3 @@ def test_names_and_signatures_are_as_released(module):
 def test_every_public_name_has_an_example_that_runs(module, tmp_path, monkeypatch):
     monkeypatch.chdir(tmp_path)
     surface_checks.check_examples(module)
-
-
-def test_the_api_reference_is_current():
-    assert surface.REFERENCE.read_text() == surface.reference(), "run make docs"
