@@ -8,7 +8,10 @@ export PIP_DISABLE_PIP_VERSION_CHECK := 1
 # The tests start hundreds of interpreters, and each would compile the package again.
 unexport PYTHONDONTWRITEBYTECODE
 
-.PHONY: build demo test lint docs bench clean sanitize coverage
+# A file's tests stay in one worker, since they share launches of MPI.
+PARALLEL ?= --numprocesses=auto --maxprocesses=4 --dist=loadfile
+
+.PHONY: build demo test conformance style lint hooks docs bench clean sanitize coverage
 .PHONY: test-slow test-long test-openmpi test-peers test-install test-network test-aarch64
 .SECONDARY:
 
@@ -21,8 +24,21 @@ demo: export LAYOUTMATH_DEMO_MODEL := $(value MODEL)
 demo: build
 	$(BIN)/mpiexec -n 4 $(BIN)/python examples/reshard_gpt2.py $${LAYOUTMATH_DEMO_MODEL:+-- "$$LAYOUTMATH_DEMO_MODEL"}
 
-test: build $(ENVS)/main/test.installed
-	$(BIN)/python -m pytest -q --ignore=tests/peers
+# The tests' own packages are installed while the compiler runs.
+test: $(ENVS)/main/run.installed
+	@$(MAKE) --no-print-directory --jobs=2 build $(ENVS)/main/test.installed
+	$(BIN)/python -m pytest -q $(PARALLEL) --ignore=tests/peers
+
+# The peers' recorded answers are kept outside the repository.
+CONFORMANCE ?= ../shared/conformance
+ifneq ($(wildcard $(CONFORMANCE)/check.py),)
+conformance: build $(ENVS)/main/test.installed
+	$(BIN)/python $(CONFORMANCE)/check.py
+	$(BIN)/python $(CONFORMANCE)/check.py torch-save deepspeed orbax megatron
+else
+conformance:
+	@echo "The conformance check did not run: there is no folder $(CONFORMANCE). Name another with CONFORMANCE=."
+endif
 
 test-openmpi: build $(ENVS)/openmpi/openmpi.installed
 	$(ENVS)/openmpi/bin/python -m pytest -q tests/mpi
@@ -55,7 +71,7 @@ test-long: build $(ENVS)/main/test.installed
 	$(BIN)/python -m pytest -q --timeout=0 -m hypothesis --hypothesis-profile=long $(TESTS)
 
 # An instrumented copy of the checkout, with Cython's bounds checks on. It needs GCC, and leaves the usual binaries alone.
-COPIED := $(wildcard layoutmath layoutmath_command.py tools tests docs examples bench README.md LICENSE pyproject.toml setup.py)
+COPIED := $(wildcard layoutmath layoutmath_command.py tools tests docs examples bench .ci .github Makefile README.md LICENSE pyproject.toml setup.py)
 define build_copy
 	mkdir -p build/$@ && cd build/$@ && rm -rf $(COPIED)
 	tar cf - --exclude='*.so' --exclude=__pycache__ $(COPIED) | tar xf - -C build/$@
@@ -71,11 +87,13 @@ sanitize: $(ENVS)/main/run.installed $(ENVS)/main/test.installed
 	    ASAN_OPTIONS=detect_leaks=0:allocator_may_return_null=1 UBSAN_OPTIONS=print_stacktrace=1 \
 	    $(BIN)/python -m pytest -q --timeout=0 --capture=sys -W error::pytest.PytestUnraisableExceptionWarning $(TESTS)
 
+# It fails if less than this percentage of all lines ran. For a part of the suite, pass COVERAGE_FLOOR=0.
+COVERAGE_FLOOR ?= 85
 coverage: $(ENVS)/main/run.installed $(ENVS)/main/test.installed
 	$(call build_copy,-O0 -g0 --coverage -fprofile-update=atomic)
 	cd build/$@ && find . \( -name '*.gcda' -o -name '.coverage*' \) -delete
-	cd build/$@ && $(BIN)/coverage run -m pytest -q --timeout=0 $(TESTS)
-	cd build/$@ && $(BIN)/coverage combine --quiet && $(BIN)/python tests/line_coverage.py
+	cd build/$@ && $(BIN)/coverage run -m pytest -q $(PARALLEL) --timeout=0 $(TESTS)
+	cd build/$@ && $(BIN)/coverage combine --quiet && $(BIN)/python tests/line_coverage.py $(COVERAGE_FLOOR)
 
 # The C kernels on an emulated ARM CPU. On Debian: apt-get install gcc-aarch64-linux-gnu libc6-dev-arm64-cross qemu-user
 test-aarch64:
@@ -83,16 +101,22 @@ test-aarch64:
 	aarch64-linux-gnu-gcc -O3 -ffp-contract=off -static -pthread -I. tests/core/kernels_selftest.c -lm -o build/selftest-aarch64
 	qemu-aarch64 build/selftest-aarch64
 
-lint: build $(ENVS)/main/lint.installed
+# The quick checks, which need nothing compiled. `make hooks` has git run them before each commit.
+style: $(ENVS)/main/lint.installed
 	$(BIN)/ruff check .
 	$(BIN)/ruff format --check .
 	$(BIN)/cython-lint $(shell find layoutmath examples -name '*.pyx' -o -name '*.pxd')
+	$(BIN)/actionlint
+
+hooks: $(ENVS)/main/lint.installed
+	$(BIN)/pre-commit install
+
+lint: style build
 	$(BIN)/mypy
 	$(BIN)/stubtest --mypy-config-file pyproject.toml --allowlist tools/stubtest-allowlist.txt --concise \
 	    $(subst /,.,$(basename $(shell find layoutmath -name '*.pyx')))
 
-docs: build $(ENVS)/main/docs.installed $(ENVS)/peers/peers.installed
-	$(ENVS)/peers/bin/python tools/surface.py
+docs: build $(ENVS)/main/docs.installed
 	$(BIN)/mkdocs build
 
 # Each file runs where its peer is installed. The MPI figures are taken on both MPIs.
@@ -111,10 +135,18 @@ clean:
 
 $(ENVS)/%/pyvenv.cfg:
 	$(PYTHON) -m venv $(@D)
-	$(@D)/bin/python -m pip install --quiet "pip>=25.1"
+	$(@D)/bin/python -m pip install --quiet "pip>=25.1" "tomli; python_version < '3.11'"
 
-# .venv/ENV/GROUP.installed: a dependency group of pyproject.toml, in that environment.
+# .venv/ENV/GROUP.installed: a dependency group of pyproject.toml, in that environment, with the package's requirements
+# and these extras. Compiling every module that is installed would take longer than compiling those that are imported.
+EXTRAS_run := mpich build-system
+EXTRAS_test := orbax pictures relabel
+EXTRAS_lint := pictures
+EXTRAS_release := build-system
+EXTRAS_openmpi := mpi relabel
+EXTRAS_peers := mpich
 .SECONDEXPANSION:
 $(ENVS)/%.installed: pyproject.toml | $$(@D)/pyvenv.cfg
-	$(@D)/bin/python -m pip install --quiet --group $(*F)
+	$(@D)/bin/python tools/requirements.py $(EXTRAS_$(*F)) > $(@D)/$(*F).txt
+	$(@D)/bin/python -m pip install --quiet --no-compile --requirement $(@D)/$(*F).txt --group $(*F)
 	@touch $@

@@ -37,6 +37,7 @@ plugins:
       handlers:
         python:
           options:
+            allow_inspection: false
             extensions: [tools/docstrings.py]
             docstring_style: null
             filters: ["!^_", "^__call__$"]

@@ -1,5 +1,7 @@
 """Print the lines that a run never reached, and each folder's share. `make coverage` runs this in its own build.
 
+It fails if the percentage of all lines that ran is below its argument.
+
 coverage.py counts the Python, and gcov the C. Cython marks where each statement's C begins, so gcov's counts serve for
 Cython too. Its own tracing would take the GIL at every line of the kernels, and cannot see into their C headers.
 """
@@ -7,6 +9,7 @@ Cython too. Its own tracing would take the GIL at every line of the kernels, and
 import json
 import re
 import subprocess
+import sys
 from collections import defaultdict
 from pathlib import Path
 
@@ -49,7 +52,7 @@ def cython_lines(generated, counts):
             statement = None
 
 
-def main():
+def main(floor):
     files = defaultdict(lambda: defaultdict(bool))
     for file, line, ran in (*python_lines(), *compiled_lines()):
         if file.startswith("layoutmath/"):
@@ -62,7 +65,9 @@ def main():
     folders["all"] = [ran for lines in folders.values() for ran in lines]
     for folder, lines in folders.items():
         print(f"{folder:24}{sum(lines):6} of {len(lines):6} lines {sum(lines) / len(lines):7.1%}")
+    if 100 * sum(folders["all"]) < floor * len(folders["all"]):
+        sys.exit(f"less than {floor:g}% of the lines ran")
 
 
 if __name__ == "__main__":
-    main()
+    main(float(sys.argv[1]))

@@ -13,7 +13,7 @@ PINNED = [line.partition("(")[0] for line in surface.PINNED.read_text().splitlin
 @pytest.fixture(scope="module")
 def package():
     extensions = griffe.load_extensions(docstrings.Docstrings)
-    return griffe.load("layoutmath", search_paths=[surface.ROOT], extensions=extensions)
+    return griffe.load("layoutmath", search_paths=[surface.ROOT], extensions=extensions, allow_inspection=False)
 
 
 def is_described(package, path):

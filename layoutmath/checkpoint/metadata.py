@@ -238,6 +238,7 @@ class Checkpoint:
     """
 
     path: Path
+    """Where it was read from."""
     format: str
     tensors: dict[str, Tensor]
     values: dict[str, Any] = field(default_factory=dict)

@@ -18,7 +18,8 @@ class Cut:
         periodic: bool = False,
     ) -> Cut: ...
     @property
-    def axes(self) -> tuple[str, ...]: ...
+    def axes(self) -> tuple[str, ...]:
+        """The names of the mesh axes that it divides among, the slowest first."""
     @property
     def uneven(self) -> str | None: ...
     @property
@@ -45,7 +46,8 @@ class Cut:
 class Interleave:
     def __new__(cls, parts: Sequence[int], groups: int, *, blocks: int = 1) -> Interleave: ...
     @property
-    def parts(self) -> tuple[int, ...]: ...
+    def parts(self) -> tuple[int, ...]:
+        """The lengths of the parts whose pieces are interleaved."""
     @property
     def groups(self) -> int: ...
     @property

@@ -14,9 +14,11 @@ class Plan:
     @property
     def dst_shape(self) -> tuple[int, ...]: ...
     @property
-    def src(self) -> Layout: ...
+    def src(self) -> Layout:
+        """The layout that the tensor has before the move."""
     @property
-    def dst(self) -> Layout: ...
+    def dst(self) -> Layout:
+        """The layout that it has afterwards."""
     @property
     def terms(self) -> int | None: ...
     @property

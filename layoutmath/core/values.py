@@ -51,10 +51,15 @@ class Box(NamedTuple):
     """
 
     shape: tuple[int, ...]
+    """The length of each loop. The box moves one element for each combination of their indices."""
     src_offset: int
+    """Where its first element lies in the sender's shard."""
     src_strides: tuple[int, ...]
+    """How far each loop steps in the sender's shard."""
     dst_offset: int
+    """Where its first element goes in the receiver's shard."""
     dst_strides: tuple[int, ...]
+    """How far each loop steps in the receiver's shard."""
 
 
 class Collective(NamedTuple):
@@ -89,9 +94,13 @@ class Cost(NamedTuple):
     """
 
     bytes_sent: int
+    """The most bytes that any rank sends."""
     bytes_received: int
+    """The most bytes that any rank receives."""
     messages_sent: int
+    """The most messages that any rank sends."""
     messages_received: int
+    """The most messages that any rank receives."""
 
 
 class Propagation(NamedTuple):
@@ -104,7 +113,9 @@ class Propagation(NamedTuple):
     """
 
     inputs: tuple[Any, ...]
+    """The layout that each operand must have."""
     output: Any
+    """The layout of the result, which is partial where a cut dim is summed."""
 
 
 def pieces_of(boxes: Iterable[Box], shape: Sequence[int], within: Sequence[int]) -> list[Piece]:

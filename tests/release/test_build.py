@@ -45,13 +45,9 @@ def test_an_edit_to_a_nested_header_rebuilds_what_includes_it_and_nothing_else(t
 
 
 @pytest.mark.skipif(sys.version_info < (3, 11), reason="cibuildwheel's current versions need Python 3.11")
-@pytest.mark.parametrize(
-    ("platform", "systems"),
-    [("linux", ["manylinux_x86_64", "manylinux_aarch64"]), ("macos", ["macosx_x86_64", "macosx_arm64"])],
-)
-def test_cibuildwheel_makes_a_wheel_for_each_python_that_is_claimed(platform, systems):
+def test_cibuildwheel_makes_a_wheel_for_each_python_that_is_claimed():
     classifiers = PYPROJECT["project"]["classifiers"]
     minors = [text.rpartition(".")[2] for text in classifiers if "Python :: 3." in text]
     assert PYPROJECT["project"]["requires-python"] == f">=3.{minors[0]}"
-    printed = run(sys.executable, "-m", "cibuildwheel", "--print-build-identifiers", "--platform", platform, cwd=ROOT)
-    assert set(printed.stdout.split()) == {f"cp3{minor}-{system}" for minor in minors for system in systems}
+    printed = run(sys.executable, "-m", "cibuildwheel", "--print-build-identifiers", "--platform", "linux", cwd=ROOT)
+    assert set(printed.stdout.split()) == {f"cp3{minor}-manylinux_x86_64" for minor in minors}

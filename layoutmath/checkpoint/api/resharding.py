@@ -40,9 +40,13 @@ class Report(NamedTuple):
     """
 
     tensors: int
+    """The number of tensors in the output."""
     files: int
+    """The number of weight files in the output."""
     bytes_read: int
+    """The bytes of tensors that are read from the source."""
     bytes_written: int
+    """The size of the output's weight files, headers included."""
     source_ranks: tuple[int, ...]
 
 

@@ -79,6 +79,7 @@ class Strategy:
 
     @property
     def stages(self) -> int:
+        """The number of pipeline stages."""
         return self._stages
 
     @property

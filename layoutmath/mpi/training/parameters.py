@@ -34,6 +34,7 @@ class Gradients(NamedTuple):
     """
 
     arrays: dict[str, Any]
+    """The averaged gradients, by name."""
     local_norms: tuple[float, ...] | None = None
     global_norm: float | None = None
 
