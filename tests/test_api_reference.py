@@ -22,7 +22,7 @@ def is_described(package, path):
     parent = docstrings.find(package, owner)
     member = parent.all_members.get(name)
     if member is not None and member.docstring:
-        return True
+        return not member.is_module
     if not parent.is_class or not parent.docstring:
         return False
     prose = parent.docstring.value.partition("```")[0]

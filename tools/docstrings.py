@@ -21,22 +21,28 @@ ARGUMENT = re.compile(r"^(\w+(?:, \w+)*): ", re.MULTILINE)
 
 class Docstrings(griffe.Extension):
     def on_package(self, *, pkg: griffe.Module, **_: Any) -> None:
-        for name in surface.MODULES + surface.MODULES_NEEDING_PEERS:
-            module = find(pkg, name)
-            for export in module.exports:
-                target = module[str(export)]
-                if target.is_alias:
-                    target = target.final_target
+        for path in surface.MODULES + surface.MODULES_NEEDING_PEERS:
+            module = find(pkg, path)
+            targets = {name: exported(module, name) for name in map(str, module.exports)}
+            for name, target in targets.items():
                 if target.is_class:
                     settle_constructor(target)
                 for member in (target, *public_members(target)):
                     prepare(member.final_target if member.is_alias else member)
+                if module[name].is_module:
+                    module.members[name] = griffe.Alias(name, target, parent=module)
             if module.docstring:  # the rest is a map for contributors
                 module.docstring.value = module.docstring.value.partition("\n\n")[0]
 
 
 def find(package: griffe.Module, path: str) -> Any:
     return reduce(lambda parent, name: parent[name], path.split(".")[1:], package)
+
+
+def exported(module: griffe.Module, name: str) -> Any:
+    """Where a function has the name of its module, griffe sees only the module."""
+    member = module[name][name] if module[name].is_module else module[name]
+    return member.final_target if member.is_alias else member
 
 
 def public_members(target: griffe.Object) -> Iterator[Any]:
@@ -47,7 +53,7 @@ def public_members(target: griffe.Object) -> Iterator[Any]:
 def settle_constructor(cls: griffe.Class) -> None:
     """The page shows the arguments of `__init__`, which stubs call `__new__`, and only if users call the class."""
     if cls.name not in surface.CONSTRUCTED:
-        cls.set_member("__init__", griffe.Function("__init__"))
+        cls.members.pop("__init__", None)
     elif "__new__" in cls.members:
         cls.set_member("__init__", griffe.Function("__init__", parameters=cls["__new__"].parameters))
 

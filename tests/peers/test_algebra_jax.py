@@ -11,7 +11,7 @@ from jax.sharding import AxisType, NamedSharding
 
 import layoutmath as lm
 from layoutmath.interop.jax import from_layout, to_layout
-from tests.core.algebra.cases import random_einsum, random_new_shape, random_plain_layout, random_small_mesh
+from tests.core.algebra.cases import random_new_shape, random_plain_layout, random_small_mesh
 from tests.core.oracle import outcome
 from tests.strategies import marked, random_shape
 

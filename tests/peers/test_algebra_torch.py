@@ -5,7 +5,6 @@ from collections import Counter
 from math import prod
 
 import pytest
-import torch
 from torch.distributed.tensor import Partial, Replicate, Shard, init_device_mesh
 from torch.distributed.tensor._ops._view_ops import propagate_shape_and_sharding, view_groups
 from torch.distributed.tensor.placement_types import _StridedShard

@@ -6,7 +6,8 @@ from layoutmath.core.mesh import Mesh
 @disjoint_base
 class CompiledLayout:
     @property
-    def mesh(self) -> Mesh: ...
+    def mesh(self) -> Mesh:
+        """The ranks that hold the tensor."""
     @property
     def dims(self) -> tuple[tuple[Cut | Interleave, ...], ...]: ...
     @property

@@ -49,16 +49,8 @@ def reduce_together(routes: Topology, rank: int, tensors: Sequence[Reduced]) -> 
     # Along an axis on which the operands are themselves replicated, each target reduces those that are nearby.
     apart = plan.src.copy_axes if plan.src.mesh == mesh else ()
     axes = [axis for axis in plan.dst.copy_axes if axis not in apart]
-    plans = {id(tensor.plan): tensor.plan for tensor in tensors}
-
-    outgoing: dict[int, list[Region]] = {}
-    if rank in plan.src.mesh:
-        pieces = {key: by_peer(each.sends(rank), "dst") for key, each in plans.items()}
-        for tensor in tensors:
-            for piece in pieces[id(tensor.plan)]:
-                outgoing.setdefault(piece.peer, []).append(piece.region(tensor.src, dtype.itemsize))
     sends, own = [], []
-    for first, regions in outgoing.items():
+    for first, regions in _outgoing(tensors, rank).items():
         if not any(mesh.coordinates(first)[axis] for axis in axes):
             replicas = mesh.along(axes, first).ranks
             for peer, share in zip(replicas, _shares(regions, len(replicas)), strict=False):
@@ -72,6 +64,7 @@ def reduce_together(routes: Topology, rank: int, tensors: Sequence[Reduced]) -> 
 
     replicas = mesh.along(axes, rank).ranks
     place = replicas.index(rank)
+    plans = {id(tensor.plan): tensor.plan for tensor in tensors}
     parts = {key: _parts(each, replicas[0]) for key, each in plans.items()}
     results: dict[tuple[int, ...], list[Region]] = {}  # by the ranks that have the operands
     for tensor in tensors:
@@ -87,6 +80,18 @@ def reduce_together(routes: Topology, rank: int, tensors: Sequence[Reduced]) -> 
     yield Step(sends, receives, reducer.divisor)
     nodes = Topology([routes.node_of[member] for member in replicas])
     yield from algorithms.among(replicas, algorithms.all_gather(nodes, place, blocks[place], blocks))
+
+
+def _outgoing(tensors: Sequence[Reduced], rank: int) -> dict[int, list[Region]]:
+    """A rank's operands, by the ranks that the plans send them to."""
+    outgoing: dict[int, list[Region]] = {}
+    if rank in tensors[0].plan.src.mesh:
+        plans = {id(tensor.plan): tensor.plan for tensor in tensors}
+        pieces = {key: by_peer(plan.sends(rank), "dst") for key, plan in plans.items()}
+        for tensor in tensors:
+            for piece in pieces[id(tensor.plan)]:
+                outgoing.setdefault(piece.peer, []).append(piece.region(tensor.src, tensor.dtype.itemsize))
+    return outgoing
 
 
 def _parts(plan: Plan, rank: int) -> list[tuple[tuple[int, ...], PeerBoxes]]:

@@ -36,6 +36,17 @@ def dumps(value: Any, *, replace: Callable[[Any], Any] | None = None) -> bytes:
     return pickle.PROTO + b"\2" + pickler.out + pickle.STOP
 
 
+def _as_call(value: Counter[Any] | bytes | complex | set[Any] | frozenset[Any]) -> Call:
+    """For the types that protocol 2 has no opcode for."""
+    if isinstance(value, Counter):
+        return Call("collections.Counter", (dict(value),))
+    if isinstance(value, bytes):
+        return Call("_codecs.encode", (value.decode("latin1"), "latin1"))
+    if isinstance(value, set | frozenset):
+        return Call(f"__builtin__.{type(value).__name__}", (sorted(value, key=repr),))
+    return Call("__builtin__.complex", (value.real, value.imag))
+
+
 class _Pickler:
     def __init__(self, replace: Callable[[Any], Any] | None) -> None:
         self.out = bytearray()
@@ -55,19 +66,13 @@ class _Pickler:
             self.out += pickle.BINFLOAT + struct.pack(">d", value)
         elif isinstance(value, tuple):
             self.write_marked(value, pickle.TUPLE)
-        elif isinstance(value, Counter):
-            self.write_call(Call("collections.Counter", (dict(value),)))
+        elif isinstance(value, Counter | bytes | complex | set | frozenset):
+            self.write_call(_as_call(value))
         elif isinstance(value, list | dict):
             self.out += pickle.EMPTY_LIST if isinstance(value, list) else pickle.EMPTY_DICT
             self.write_items(value)
         elif isinstance(value, Call):
             self.write_call(value)
-        elif isinstance(value, bytes):
-            self.write_call(Call("_codecs.encode", (value.decode("latin1"), "latin1")))
-        elif isinstance(value, complex):
-            self.write_call(Call("__builtin__.complex", (value.real, value.imag)))
-        elif isinstance(value, set | frozenset):
-            self.write_call(Call(f"__builtin__.{type(value).__name__}", (sorted(value, key=repr),)))
         elif self.replace is not None:
             self.write(self.replace(value))
         else:

@@ -5,7 +5,7 @@ import fnmatch
 import operator
 import warnings
 from collections.abc import Callable, Collection, Mapping, Sequence
-from functools import lru_cache
+from functools import lru_cache, partial
 from typing import Any
 
 from layoutmath.checkpoint.parsing import expect, integer
@@ -96,13 +96,7 @@ class Scope:
         self._steps += 1
         if self._steps > _MAX_STEPS:
             raise LayoutError(f"it takes more than the limit of {_MAX_STEPS} steps")
-
-        def value(node: ast.expr) -> object:
-            return self._value(node, open_formulas)
-
-        def number(node: ast.expr) -> int:
-            return _as_integer(value(node), node.id if isinstance(node, ast.Name) else "an operand")
-
+        value = partial(self._value, open_formulas=open_formulas)
         match node:
             case ast.Constant(value=int() | str() as constant):
                 return constant
@@ -113,36 +107,44 @@ class Scope:
             case ast.Attribute(value=table, attr=key):
                 return _entry(value(table), key)
             case ast.Subscript(value=table, slice=index):
-                return _entry(value(table), number(index))
-            case ast.UnaryOp(op=ast.USub(), operand=operand):
-                return -number(operand)
-            case ast.UnaryOp(op=ast.Not(), operand=operand):
-                return not value(operand)
-            case ast.BinOp(left=left, op=op, right=right) if type(op) in _ARITHMETIC:
-                return integer(_ARITHMETIC[type(op)](number(left), number(right)), "the result", -_LIMIT)
-            case ast.Compare(left=left, ops=[comparison], comparators=[right]) if type(comparison) in _COMPARISONS:
-                return _COMPARISONS[type(comparison)](value(left), value(right))
-            case ast.IfExp(test=test, body=body, orelse=otherwise):
-                return value(body if value(test) else otherwise)
-            case ast.BoolOp(op=ast.And(), values=operands):
-                return all(map(value, operands))
-            case ast.BoolOp(op=ast.Or(), values=[*options, last]):
-                for option in options:
-                    try:
-                        found = value(option)
-                    except Undefined:
-                        continue
-                    if found or not _is_condition(option):
-                        return found
-                return value(last)
+                return _entry(value(table), _number(index, value))
             case ast.Call(func=ast.Name(id="len"), args=[items], keywords=[]):
                 return len(expect(value(items), list, "the argument of len"))
             case ast.Call(func=ast.Name(id="has"), args=[ast.Constant(value=str(glob))], keywords=[]):
                 self.consulted.add("has")
                 return any(fnmatch.fnmatchcase(name, glob) for name in self.tensors)
-        raise LayoutError(
-            "only integers, names, text, + - * // %, comparisons, and, or, not, if, len and has are allowed"
-        )
+        return _operate(node, value)
+
+
+def _operate(node: ast.expr, value: Callable[[ast.expr], object]) -> object:
+    """An operator's result. `value` evaluates the operands."""
+    match node:
+        case ast.UnaryOp(op=ast.USub(), operand=operand):
+            return -_number(operand, value)
+        case ast.UnaryOp(op=ast.Not(), operand=operand):
+            return not value(operand)
+        case ast.BinOp(left=left, op=op, right=right) if type(op) in _ARITHMETIC:
+            return integer(_ARITHMETIC[type(op)](_number(left, value), _number(right, value)), "the result", -_LIMIT)
+        case ast.Compare(left=left, ops=[comparison], comparators=[right]) if type(comparison) in _COMPARISONS:
+            return _COMPARISONS[type(comparison)](value(left), value(right))
+        case ast.IfExp(test=test, body=body, orelse=otherwise):
+            return value(body if value(test) else otherwise)
+        case ast.BoolOp(op=ast.And(), values=operands):
+            return all(map(value, operands))
+        case ast.BoolOp(op=ast.Or(), values=[*options, last]):
+            for option in options:
+                try:
+                    found = value(option)
+                except Undefined:
+                    continue
+                if found or not _is_condition(option):
+                    return found
+            return value(last)
+    raise LayoutError("only integers, names, text, + - * // %, comparisons, and, or, not, if, len and has are allowed")
+
+
+def _number(node: ast.expr, value: Callable[[ast.expr], object]) -> int:
+    return _as_integer(value(node), node.id if isinstance(node, ast.Name) else "an operand")
 
 
 @lru_cache(maxsize=1024)
