@@ -19,7 +19,11 @@ nav:
   - checkpoints.md
   - In a running job: jobs.md
   - trainers.md
+<<<<<<< HEAD
   - deepspeed.md
+=======
+  - megatron.md
+>>>>>>> fd483cc (Have megatron-core judge our checkpoints, and describe Megatron and vLLM)
   - rule-files.md
   - formats.md
   - frameworks.md
