@@ -140,11 +140,11 @@ $(ENVS)/%/pyvenv.cfg:
 # .venv/ENV/GROUP.installed: a dependency group of pyproject.toml, in that environment, with the package's requirements
 # and these extras. Compiling every module that is installed would take longer than compiling those that are imported.
 EXTRAS_run := mpich build-system
-EXTRAS_test := orbax pictures relabel
-EXTRAS_lint := pictures
+EXTRAS_test := orbax pictures relabel s3
+EXTRAS_lint := pictures s3
 EXTRAS_release := build-system
 EXTRAS_openmpi := mpi relabel
-EXTRAS_peers := mpich
+EXTRAS_peers := mpich s3
 .SECONDEXPANSION:
 $(ENVS)/%.installed: pyproject.toml | $$(@D)/pyvenv.cfg
 	$(@D)/bin/python tools/requirements.py $(EXTRAS_$(*F)) > $(@D)/$(*F).txt

@@ -104,7 +104,7 @@ class Chunk:
                 progress.add(sums, wanted, *ranges, None if reader.dry else buffer)
 
         lengths = boxes.run_lengths(table)
-        direct = lengths >= (1 if len(table) == 1 else LONG_RUN)
+        direct = lengths >= (1 if len(table) == 1 else max(LONG_RUN, self.gap))
         for row in np.flatnonzero(direct):
             fetch(Ranges.one(table[row, SRC], lengths[row], table[row, DST]), out)
 

@@ -6,7 +6,7 @@
 import resource
 import threading
 import warnings
-from collections.abc import Callable, Iterable, Iterator
+from collections.abc import Callable, Iterable, Iterator, Mapping
 from contextlib import suppress
 from functools import partial
 from typing import TypeVar
@@ -15,8 +15,9 @@ import numpy as np
 from zlib_ng.zlib_ng import crc32
 
 from layoutmath.checkpoint import checksums
-from layoutmath.checkpoint.checksums import Piece, Progress
+from layoutmath.checkpoint.checksums import Checksums, Piece, Progress
 from layoutmath.checkpoint.chunks import ALIGNMENT, Chunk, Ranges, Reader
+from layoutmath.checkpoint.metadata import Checkpoint
 from layoutmath.checkpoint.parsing import integer_option, parse_size
 from layoutmath.checkpoint.planner import BUFFER, CheckpointPlan, Portion
 from layoutmath.checkpoint.storage.base import Bytes
@@ -28,6 +29,7 @@ from layoutmath.models.replicas import primaries_among
 MEMORY = "256M"
 LEAST_MEMORY = 256
 _PER_THREAD = 2 << 20  # with less memory than this for each, fewer threads do better
+_PER_REQUEST = 16 << 20  # the same, where each read is a request; and the length of a portion there
 
 Task = TypeVar("Task")
 ProgressCallback = Callable[[int, int], object]
@@ -37,20 +39,44 @@ class Sink:
     """Where the portions go. This one drops them."""
 
     spares = 0  # further buffers, each as long as the portion's, that `take` gets to work in
+    in_order = False  # whether `take` gets one portion at a time, in their order
 
     def own_buffer(self, portion: Portion) -> Bytes | None:
         """The memory to make a portion in, if the sink has it. Such a portion is not given to `take`."""
         return None
 
     def take(self, portion: Portion, data: Bytes, spare: Bytes, reader: Reader) -> None:
-        """Called from many threads at once. The buffers are used again when it returns."""
+        """Called from many threads at once, unless `in_order`. The buffers are used again when it returns."""
+
+
+class _Turns:
+    """Which of the numbered tasks have ended, and how."""
+
+    def __init__(self) -> None:
+        self.failures: list[tuple[int, BaseException]] = []
+        self._next = 0  # if the tasks wait for their turns
+        self._changed = threading.Condition()
+
+    def wait_for(self, number: int) -> bool:
+        """Until the tasks before this one have ended. False if any has failed."""
+        with self._changed:
+            self._changed.wait_for(lambda: self.failures or self._next == number)
+        return not self.failures
+
+    def end(self, number: int, failure: BaseException | None = None) -> None:
+        with self._changed:
+            self._next = number + 1
+            if failure is not None:
+                self.failures.append((number, failure))
+            self._changed.notify_all()
 
 
 class _Thread:
-    """The memory of one thread."""
+    """The memory of one thread, and the number of its task."""
 
-    def __init__(self, reader: Reader, budget: int) -> None:
-        self.reader, self.budget = reader, budget
+    def __init__(self, reader: Reader, budget: int, turns: _Turns) -> None:
+        self.reader, self.budget, self.turns = reader, budget, turns
+        self.task = -1
         self._buffer: Bytes = np.empty(0, np.uint8)
 
     def buffer(self, size: int) -> Bytes:
@@ -58,6 +84,9 @@ class _Thread:
             del self._buffer  # first, since the two together might not fit
             self._buffer = np.empty(max(size, min(BUFFER, self.budget)), np.uint8)
         return self._buffer[:size]
+
+    def wait_for_turn(self) -> bool:
+        return self.turns.wait_for(self.task)
 
 
 class Executor:
@@ -67,17 +96,52 @@ class Executor:
     """
 
     def __init__(self, memory: int | str, threads: int | None, *, checks: bool = True, dry: bool = False) -> None:
-        self.memory = memory = parse_size(memory, "memory", LEAST_MEMORY)
+        self.memory = parse_size(memory, "memory", LEAST_MEMORY)
+        self._most_threads = None if threads is None else integer_option(threads, "threads", 1, 1024)
+        self._requests = 0  # that are worth making at once
+        self._share_out(self.memory)
+        self.checks: dict[Chunk, Progress] | None = {} if checks else None
+        self._told: dict[tuple[Chunk, int], int] = {}  # of the pieces of each checksum, how many `new_pieces` has given
+        self.dry = dry
+        self.bytes_read = 0
+
+    def _share_out(self, memory: int) -> None:
         # Threads also wait for the disk, so two help even on one core. Each has one file open at a time.
-        wanted = max(get_threads(), 2) if threads is None else integer_option(threads, "threads", 1, 1024)
+        wanted = self._most_threads or max(2, min(self._requests, memory // _PER_REQUEST) or get_threads())
         file_limit = resource.getrlimit(resource.RLIMIT_NOFILE)[0]
         spare_files = wanted if file_limit == resource.RLIM_INFINITY else file_limit // 4
         self.threads = max(min(wanted, memory // _PER_THREAD, spare_files), 1)
-        self.scratch = min(memory // self.threads // 4, 2 * BUFFER)
-        self.budget = memory // self.threads - self.scratch
-        self.checks: dict[Chunk, Progress] | None = {} if checks else None
-        self.dry = dry
-        self.bytes_read = 0
+        each = memory // self.threads
+        self.scratch = each // 2 if self._requests else min(each // 4, 2 * BUFFER)
+        self.budget = each - self.scratch
+        self.length = _PER_REQUEST if self._requests else BUFFER
+
+    def read_from(self, *sources: Checkpoint) -> None:
+        """Over a network, there are more threads and longer reads."""
+        places = [source._origin.location for source in sources]
+        self._requests = max((place.store.concurrency for place in places if place is not None), default=0)
+        self._share_out(self.memory)
+
+    def lend_half(self) -> int:
+        """Leave half of the memory to the sink, and return its size."""
+        self._share_out(self.memory // 2)
+        return self.memory // 2
+
+    def _portions(self, plan: CheckpointPlan, sink: Sink, items: Ints | None, share: Group | None) -> Iterator[Portion]:
+        """A rank's portions: a consecutive part of the bytes."""
+        budget = self.budget // (1 + sink.spares) // ALIGNMENT * ALIGNMENT
+        total, position = _bytes_of(plan, items), 0
+        for portion in plan.portions(budget, items, self.length):
+            size = portion.nbytes
+            if share is None or (2 * position + size) * share.size // (2 * total) == share.rank:
+                yield portion
+            position += size
+
+    def bytes_to_make(self, plan: CheckpointPlan, sink: Sink, items: Ints | None, share: Group | None) -> int:
+        """What this rank would make in a `run`."""
+        if share is None or share.size == 1:
+            return _bytes_of(plan, items)
+        return sum(portion.nbytes for portion in self._portions(plan, sink, items, share))
 
     def run(
         self,
@@ -89,10 +153,7 @@ class Executor:
         progress: ProgressCallback | None = None,
     ) -> None:
         """Make these items, or all. The ranks of `share` each make their part, and must have the same `budget`."""
-        budget = self.budget // (1 + sink.spares) // ALIGNMENT * ALIGNMENT
-        total = int(plan.sizes.sum() if items is None else plan.sizes[items].sum())
-        portions = partial(_share_of, partial(plan.portions, budget, items), total, share)
-        mine = total if share is None or share.size == 1 else sum(portion.nbytes for portion in portions())
+        mine = 0 if progress is None else self.bytes_to_make(plan, sink, items, share)
         lock, done = threading.Lock(), 0
 
         def work(thread: _Thread, portion: Portion) -> None:
@@ -102,34 +163,35 @@ class Executor:
             if plan.is_padded(portion) and not self.dry:
                 memory[:size] = 0
             plan.reads(portion).read(memory[:size], thread.reader)
-            if own is None:
+            if own is None and (not sink.in_order or thread.wait_for_turn()):
                 sink.take(portion, memory[:size], memory[size:], thread.reader)
             if progress is not None:
                 with lock:
                     done += size
                     progress(done, mine)
 
-        self._on_threads(portions(), work, self.checks)
+        self._on_threads(self._portions(plan, sink, items, share), work, self.checks)
 
     def _on_threads(
         self, tasks: Iterable[Task], work: Callable[[_Thread, Task], None], checks: dict[Chunk, Progress] | None
     ) -> None:
         """Tasks begin in order. After a failure no more begin, and that of the earliest task is raised."""
-        numbered, lock = enumerate(tasks), threading.Lock()
-        failures: list[tuple[int, BaseException]] = []
+        numbered, lock, turns = enumerate(tasks), threading.Lock(), _Turns()
+        failures = turns.failures
 
         def serve() -> None:
-            number, thread = -1, _Thread(Reader(self.scratch, checks, self.dry), self.budget)
+            thread = _Thread(Reader(self.scratch, checks, self.dry), self.budget, turns)
             try:
                 while not failures:
                     with lock:
                         task = next(numbered, None)
                     if task is None:
                         break
-                    number = task[0]
+                    thread.task = task[0]
                     work(thread, task[1])
+                    turns.end(thread.task)
             except BaseException as error:
-                failures.append((number, error))
+                turns.end(thread.task, error)
             with lock:
                 self.bytes_read += thread.reader.bytes_read
 
@@ -144,6 +206,31 @@ class Executor:
         if failures:
             raise min(failures, key=lambda failure: failure[0])[1]
 
+    def new_pieces(self) -> dict[str, list[Piece]]:
+        """What has been read of each checksum since the last call."""
+        found: dict[str, list[Piece]] = {}
+        for chunk, progress in (self.checks or {}).items():
+            assert chunk.checksums is not None
+            for number, pieces in progress.pieces.items():
+                if (told := self._told.get((chunk, number), 0)) < len(pieces):
+                    found.setdefault(_key(chunk.checksums, number), []).extend(pieces[told:])
+                    self._told[chunk, number] = len(pieces)
+        return found
+
+    def assume_read(self, plan: CheckpointPlan, items: Ints, pieces: Mapping[str, list[Piece]]) -> None:
+        """An earlier run made these items and saw these `pieces`. `check_sums` is to finish their checksums too."""
+        if self.checks is None:
+            return
+        dry = Executor(self.memory, self.threads, dry=True)
+        dry.run(plan, Sink(), items)
+        for chunk, used in (dry.checks or {}).items():
+            assert chunk.checksums is not None
+            progress = self.checks.setdefault(chunk, Progress.none(chunk.checksums))
+            progress.needed |= used.needed
+            for number in progress.pending(chunk.checksums):
+                progress.pieces[number] += pieces.get(_key(chunk.checksums, number), ())
+                self._told[chunk, number] = len(progress.pieces[number])
+
     def check_sums(self, group: Group) -> None:
         """Finish every checksum that covers something that was used: once in the group, reading what no rank has."""
         mine: dict[str, tuple[Chunk, int]] = {}
@@ -152,7 +239,7 @@ class Executor:
             assert chunk.checksums is not None
             sums = chunk.checksums
             for number in progress.pending(sums):
-                key = f"{sums.owner}\0{sums.covers(number)}\0{sums.starts[number]}\0{sums.expected[number]}"
+                key = _key(sums, number)
                 mine[key] = chunk, number
                 pieces.setdefault(key, []).extend(progress.pieces[number])
         readers: dict[str, list[int]] = {}
@@ -178,14 +265,13 @@ class Executor:
             self._on_threads(own, check, None)
 
 
-def _share_of(portions: Callable[[], Iterator[Portion]], total: int, group: Group | None) -> Iterator[Portion]:
-    """A rank's portions: a consecutive part of the bytes."""
-    position = 0
-    for portion in portions():
-        size = portion.nbytes
-        if group is None or (2 * position + size) * group.size // (2 * total) == group.rank:
-            yield portion
-        position += size
+def _bytes_of(plan: CheckpointPlan, items: Ints | None) -> int:
+    return int(plan.sizes.sum() if items is None else plan.sizes[items].sum())
+
+
+def _key(sums: Checksums, number: int) -> str:
+    """The same in every process."""
+    return f"{sums.owner}\0{sums.covers(number)}\0{sums.starts[number]}\0{sums.expected[number]}"
 
 
 def _crc_of(chunk: Chunk, reader: Reader, start: int, stop: int) -> int:

@@ -237,8 +237,12 @@ class Checkpoint:
     ('safetensors', 1, ['w'], {'epoch': 3})
     """
 
+<<<<<<< HEAD
     path: Path
     """Where it was read from."""
+=======
+    path: Path | str  # text, if it is a URL
+>>>>>>> 829fe9e (Read and write object stores, and resume a killed conversion)
     format: str
     tensors: dict[str, Tensor]
     values: dict[str, Any] = field(default_factory=dict)

@@ -6,6 +6,7 @@ import re
 import warnings
 from collections.abc import Collection, Sequence
 from dataclasses import replace
+from pathlib import Path
 from typing import Any
 
 import numpy as np
@@ -21,6 +22,7 @@ from layoutmath.checkpoint.parsing import listing
 from layoutmath.checkpoint.sharding.assemble import Wanted
 from layoutmath.checkpoint.storage import PathLike, locate
 from layoutmath.checkpoint.storage.base import Location
+from layoutmath.checkpoint.storage.local import LOCAL
 from layoutmath.errors import LayoutError
 from layoutmath.models.batches import distinct, starts_of
 
@@ -88,6 +90,8 @@ def open_checkpoint(
     source = Source(location, model_folder(location, model), wanted, spec, option, partial, outline, origin)
     source.needs_optimizer = needs_optimizer
     checkpoint = format.read(source)
+    if location.store is not LOCAL:
+        checkpoint.path = location.store.show(Path(checkpoint.path))
     check_unchanged(source.origin)
     checkpoint._origin = replace(
         source.origin,
@@ -199,6 +203,8 @@ def _what_else(folder: Location) -> str:
 
 def check_unchanged(origin: Origin) -> None:
     """A trainer replaces one file after another. If none has been since they were opened, they are of one save."""
+    if origin.files:
+        origin.files[0].location.store.refresh()
     for file in origin.files:
         file.check_unchanged()
 

@@ -179,10 +179,11 @@ class CheckpointPlan:
         stored = self.rows.table
         return ReadItems(stack_boxes(tables), stored.chunk_of[np.concatenate(rows)], stored.chunks)
 
-    def portions(self, budget: int, items: Ints | None = None) -> Iterator[Portion]:
+    def portions(self, budget: int, items: Ints | None = None, length: int = BUFFER) -> Iterator[Portion]:
         """Portions of at most `budget` bytes that make these ascending items, or all, each from its start to its end.
 
-        Small tensors are taken several at a time, and a large one in portions of its own.
+        Small tensors are taken several at a time, and a large one in portions of its own. They have about `length`
+        bytes, unless longer ones are cheaper.
         """
         items = np.flatnonzero(self.sizes) if items is None else items[self.sizes[items] > 0]
         edges = np.append(np.flatnonzero(np.diff(self.placed_of[items], prepend=-1)), len(items))  # between tensors
@@ -191,13 +192,13 @@ class CheckpointPlan:
         boxes_before = starts_of(box_counts[self.grouping.batch_of[self.placed_of[items[edges[:-1]]]]])
         tensor = 0
         while tensor < len(edges) - 1:
-            fit_bytes = np.searchsorted(bytes_before, bytes_before[tensor] + min(budget, BUFFER), "right")
+            fit_bytes = np.searchsorted(bytes_before, bytes_before[tensor] + min(budget, length), "right")
             fit_boxes = np.searchsorted(boxes_before, boxes_before[tensor] + MAX_BOXES, "right")
             stop = int(min(fit_bytes, fit_boxes)) - 1
             if stop > tensor:
                 yield self._whole(items[edges[tensor] : edges[stop]])
             else:
-                yield from self._portions_of_tensor(items[edges[tensor] : edges[tensor + 1]], budget)
+                yield from self._portions_of_tensor(items[edges[tensor] : edges[tensor + 1]], budget, length)
             tensor = max(stop, tensor + 1)
 
     def _whole(self, items: Ints) -> Portion:
@@ -205,7 +206,7 @@ class CheckpointPlan:
         items = items[np.argsort(self._first_rank[self.target_of[items]], kind="stable")]
         return Portion(items, np.zeros_like(items), self.sizes[items])
 
-    def _portions_of_tensor(self, items: Ints, budget: int) -> Iterator[Portion]:
+    def _portions_of_tensor(self, items: Ints, budget: int, length: int) -> Iterator[Portion]:
         placed = int(self.placed_of[items[0]])
         number = self.grouping.batch_of[placed]
         route = self.batches[number].route
@@ -215,12 +216,12 @@ class CheckpointPlan:
         alike = Batches(route.rows_of(target) for target in self.target_of[items] - self._first_target[number])
         bands = [items[members] for members in alike.members()]  # shards that lie side by side in the tensor
         sizes = [int(self.sizes[band].sum()) for band in bands]
-        for run in _runs(sizes, budget if transposed else min(budget, BUFFER), len(bands)):
+        for run in _runs(sizes, budget if transposed else min(budget, length), len(bands)):
             if run.stop - run.start > 1:
                 yield self._whole(np.concatenate(bands[run]))
                 continue
             band = bands[run.start]
-            size = budget if transposed else min(budget, max(BUFFER, len(band) * LEAST_WRITE))
+            size = budget if transposed else min(budget, max(length, len(band) * LEAST_WRITE))
             target = self.targets[self.target_of[band[0]]]
             rows = target.shape[0] if target.shape and target.dtype.bits >= 8 else 1
             widths = self.sizes[band] // rows

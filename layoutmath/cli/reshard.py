@@ -34,7 +34,7 @@ def octal(text: str) -> int:
 def add_arguments(parser: argparse.ArgumentParser) -> None:
     add_source(parser)
     add = parser.add_argument
-    add("output", metavar="DST", help="the folder to create")
+    add("output", metavar="DST", help="the folder to create, or a URL such as s3://bucket/folder")
     add("--to", dest="dst", metavar="LAYOUTS", help=f"write DST/rank_N/, and not whole tensors: {LAYOUTS}")
     add("--format", choices=WRITTEN, help="of the output (default: ckpt if SRC is, else safetensors)")
     add_only(parser)
@@ -45,6 +45,7 @@ def add_arguments(parser: argparse.ArgumentParser) -> None:
     add("--no-copies", dest="copies", action="store_false", help="write a shard that several ranks hold only once")
     add("--max-file-size", metavar="SIZE", default=MAX_FILE_SIZE, help="for whole tensors (default: %(default)s)")
     add("--overwrite", action="store_true", help="replace DST if it holds a checkpoint and nothing else")
+    add("--resume", action="store_true", help="go on from where a killed run stopped; keep the work if this one fails")
     add("--mode", type=octal, default=0o700, help="the permissions of new folders, in octal (default: 700)")
     add("--no-checksums", dest="checksums", action="store_false", help="do not check the checksums of SRC")
     add_resources(parser)

@@ -181,7 +181,7 @@ def test_another_name_of_a_models_weights_is_not_changed_without_a_word():
     assert "'weights' are written as 'model'" in warned(checkpoint.reshard, "a", "b")
 
 
-@pytest.mark.parametrize("path", ["s3://bucket/model", "https://example.invalid/model", Path("gs://bucket/model")])
+@pytest.mark.parametrize("path", ["https://example.invalid/model", Path("ftp://example.invalid/model")])
 def test_a_url_is_never_a_folders_name(path):
     with refused("is a URL"):
         checkpoint.Strategy({"w": item([2], [0])}).write(path)

@@ -13,7 +13,7 @@ from hypothesis import strategies as st
 
 import layoutmath as lm
 from layoutmath import checkpoint
-from layoutmath.checkpoint import chunks, parsing, planner, routes
+from layoutmath.checkpoint import chunks, executor, parsing, routes
 from layoutmath.checkpoint.formats import ckpt
 from layoutmath.checkpoint.formats.containers import safetensors
 from layoutmath.checkpoint.metadata import Placement
@@ -93,8 +93,8 @@ def calls(monkeypatch):
         return preadv(descriptor, buffers, offset)
 
     def writing(descriptor, buffers, offset):
-        if offset:
-            seen["writes"].append(sum(map(len, buffers)))
+        if len(buffers[-1]) > 4096:  # or else it is the manifest. A header goes with the bytes after it.
+            seen["writes"].append(len(buffers[-1]))
             seen["offsets"].append(offset)
         return pwritev(descriptor, buffers, offset)
 
@@ -107,7 +107,7 @@ def calls(monkeypatch):
     ("band", "reads", "writes"), [(4 * MIB, [MIB] * 4, [4 * MIB]), (MIB, [MIB // 4] * 16, [MIB] * 4)]
 )
 def test_columns_merge_in_a_few_large_reads_and_sequential_writes(calls, monkeypatch, band, reads, writes):
-    monkeypatch.setattr(planner, "BUFFER", band)
+    monkeypatch.setattr(executor, "BUFFER", band)
     arrays, layouts = {"w": arange(1024, 1024)}, {"w": tp(4, None, "tp")}
     checkpoint.reshard(write_split("a", arrays, layouts), "b", src=layouts, threads=1)
     assert (calls["reads"], calls["writes"]) == (reads, writes)

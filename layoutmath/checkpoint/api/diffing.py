@@ -80,6 +80,7 @@ def diff(
     first = opening.open_checkpoint(source, src, model, wanted, needs_optimizer=needs_optimizer)
     second = opening.open_checkpoint(other, dst, model, wanted, option="--to", needs_optimizer=needs_optimizer)
     wanted.warn_of_unused(first, second)
+    executor.read_from(first, second)
     first, second = training.only(first, only), training.only(second, only)
     for side in (first, second):
         placing.check_state(side)

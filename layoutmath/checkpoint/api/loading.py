@@ -77,6 +77,7 @@ def load(
         request = requests.request_for(dst, out, opening.Skip(skip), group)
         checkpoint = opening.open_checkpoint(source, src, model, request.wants)
         request.meet(checkpoint)
+        executor.read_from(checkpoint)
         sharding = shardings.resolve(request.spec, checkpoint._origin.model, max(group.size, (rank or 0) + 1))
         if rank is None and comm is None and (sharding.ranks or 1) > 1:
             raise LayoutError(f"the layouts are for {sharding.ranks} ranks; say which this is with rank= or comm=")

@@ -8,7 +8,7 @@ import numpy as np
 
 from layoutmath.checkpoint import casting, formats, opening, side_files
 from layoutmath.checkpoint import sharding as shardings
-from layoutmath.checkpoint.api import explaining
+from layoutmath.checkpoint.api import explaining, resuming
 from layoutmath.checkpoint.executor import MEMORY, Executor, Sink
 from layoutmath.checkpoint.formats.base import Output
 from layoutmath.checkpoint.metadata import Checkpoint
@@ -67,6 +67,7 @@ def reshard(
     copies: bool = True,
     max_file_size: int | str = MAX_FILE_SIZE,
     overwrite: bool = False,
+    resume: bool = False,
     mode: int = 0o700,
     checksums: bool = True,
     memory: int | str = MEMORY,
@@ -94,6 +95,7 @@ def reshard(
     - `copies`: if false, a shard that several ranks hold is written by one.
     - `max_file_size`: above it, whole tensors go into several safetensors files, with an index.
     - `overwrite`, `mode`: replace an existing checkpoint; the permissions of new folders.
+    - `resume`: go on from where a killed run stopped, if there was one, and keep what this run has made if it fails.
     - `checksums`: if false, those of the source are not checked.
     - `memory`, `threads`: the cap on each process's buffers, and the most threads that share it.
     - `comm`: an MPI `Communicator` or a torch process group, whose ranks all make this call and share the work.
@@ -123,6 +125,7 @@ def reshard(
             source, src, model, wanted, partial=rank is not None, needs_optimizer=needs_optimizer
         )
         wanted.warn_of_unused(checkpoint)
+        executor.read_from(checkpoint)
         checkpoint._origin.skipped = wanted.has_matched
         checkpoint = _dequantised(checkpoint, dtype) if dequantize else checkpoint
         writes = formats.writer_of(format or formats.default_for(checkpoint.format))
@@ -154,6 +157,12 @@ def reshard(
             warnings.warn(f"{format} has no place for the notes {listing(notes)} of the source's headers", stacklevel=2)
         inputs = [locate(source), *(file.location for file in origin.files), *result.side_files.values(), *layout_files]
         writer = Writer(writes, result, destination, overwrite=overwrite, mode=mode, inputs=inputs)
+        choices: dict[str, object] = {
+            **{"format": writes.name, "only": only, "dtype": dtype, "dequantize": dequantize, "rank": rank},
+            **{"skip": sorted(wanted.names), "keep_dtype": sorted(opening.Skip(keep_dtype).names), "mode": mode},
+            **{"no_copies": copies, "max_file_size": result.max_file_size, "no_checksums": checksums},
+        }
+        journal = resuming.journal_for(writer, src, dst, choices, resume=resume)
         if explain is not None:
             explain(explaining.explain(result))
         check_assumptions(executor, checkpoint, [tensor for tensor, _, _ in placed[group.rank :: group.size]])
@@ -161,17 +170,19 @@ def reshard(
     if group.size > 1:
         read = [(str(file), file.size) for file in origin.files]
         stored = [kind.shard_sets[0].placement for kind, _ in result.plan.grouping.keys]
-        options = str(destination), only, stored, overwrite, mode, checksums, dry_run
+        options = str(destination), only, stored, overwrite, resume, mode, checksums, dry_run
         group.agree("the source, the output or the options", (read, options, writer.digest()))
         executor.budget = min(group.share(executor.budget))
 
-    def execute(sink: Sink) -> None:
+    def execute(run: Callable[[], None]) -> None:
         with group.together():
-            executor.run(result.plan, sink, share=group, progress=None if dry_run else progress)
+            run()
             opening.check_unchanged(origin)
         executor.check_sums(group)
         may_cast = dtype is not None or sharding.has_transforms
-        if may_cast and (names := sorted(set().union(*group.share(casting.overflowed(checkpoint))))):
+        if may_cast and (
+            names := sorted(journal.earlier.overflowed.union(*group.share(casting.overflowed(checkpoint))))
+        ):
             how = " with --keep-dtype" if dtype else ""
             message = (
                 f"finite values of {listing(names, 1000)} became infinite in {dtype or 'the cast'}; exempt them{how}"
@@ -179,10 +190,10 @@ def reshard(
             warnings.warn(message, stacklevel=3)
 
     if dry_run:
-        execute(Sink())
+        execute(lambda: executor.run(result.plan, Sink(), share=group))
     else:
-        with writer.writing(group):
-            execute(writer)
+        with writer.writing(group, journal):
+            execute(lambda: writer.fill(executor, progress))
     written = {result.plan.placed[entry].tensor.name for entry in distinct(result.plan.placed_of).tolist()}
     used = tuple(result.plan.source_ranks()) if checkpoint.ranks else ()
     return Report(len(written), len(writer.files), sum(group.share(executor.bytes_read)), writer.nbytes, used)

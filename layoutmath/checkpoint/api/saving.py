@@ -109,7 +109,7 @@ def _write(group: Group, output: Output, request: _Request) -> None:
         output = output._replace(source=format.prepare(output.source))
         writer = Writer(format, output, request.destination, overwrite=request.overwrite, mode=request.mode)
     with writer.writing(group), group.together():
-        request.executor.run(output.plan, writer, output.items[output.ranks == group.rank])
+        writer.fill(request.executor)
 
 
 def _write_and_convert(group: Group, output: Output, request: _Request) -> None:

@@ -54,6 +54,7 @@ def verify(
         _compare_tensors(*both)
         _compare_values(*both)
     wanted.warn_of_unused(*both)
+    executor.read_from(*both)
     for side in both:
         compare(executor, first, list(side.tensors.values()), read_all=other is None)
     for side in both:

@@ -1,7 +1,8 @@
 """What a format provides, and what it is given."""
 
-from collections.abc import Iterable, Mapping, Sequence
-from dataclasses import dataclass, field
+from collections.abc import Callable, Iterable, Mapping, Sequence
+from dataclasses import dataclass, field, replace
+from functools import cached_property
 from itertools import chain
 from typing import Any, NamedTuple
 
@@ -13,10 +14,12 @@ from layoutmath.checkpoint.metadata import Checkpoint, Origin
 from layoutmath.checkpoint.planner import CheckpointPlan
 from layoutmath.checkpoint.sharding.assemble import Wanted
 from layoutmath.checkpoint.sharding.base import Sharding
-from layoutmath.checkpoint.storage.base import Location
+from layoutmath.checkpoint.storage.base import Bytes, Location
 from layoutmath.errors import LayoutError
 from layoutmath.models.batches import Ints
 from layoutmath.models.replicas import primaries_among
+
+_NONE: Ints = np.empty(0, np.int64)
 
 
 @dataclass
@@ -97,10 +100,12 @@ class Output(NamedTuple):
         return Output(source, sharding, plan, items[kept], ranks[kept], lacks_replicas=bool(kept.sum() < replicas))
 
 
-class FileLayout(NamedTuple):
+@dataclass(frozen=True, eq=False)
+class FileLayout:
     """A file as its `skeleton`, which is its bytes without the tensors', and the gaps that those go into.
 
     Gap g is at `positions[g]` of the skeleton, and takes `sizes[g]` bytes of item `items[g]`, from `starts[g]` on.
+    The skeleton has the CRC-32 of `crc_items[c]` at the ascending `crc_positions[c]`, which is after that item's gaps.
     """
 
     name: str
@@ -109,6 +114,8 @@ class FileLayout(NamedTuple):
     positions: Ints
     sizes: Ints
     starts: Ints
+    crc_positions: Ints = field(default_factory=lambda: _NONE)
+    crc_items: Ints = field(default_factory=lambda: _NONE)
 
     @staticmethod
     def of(name: str, skeleton: bytes, items: Ints, positions: int | Sequence[int], sizes: Ints) -> "FileLayout":
@@ -116,9 +123,30 @@ class FileLayout(NamedTuple):
         each = np.broadcast_to(np.array(positions, np.int64), len(items))
         return FileLayout(name, skeleton, items, each, sizes, np.broadcast_to(np.int64(0), len(items)))
 
-    @property
+    def with_crcs(self, places: Sequence[tuple[int, int]]) -> "FileLayout":
+        """Each place is a position in the skeleton, and the item whose CRC goes there."""
+        positions, items = np.array(sorted(places), np.int64).reshape(-1, 2).T
+        return replace(self, crc_positions=positions, crc_items=items)
+
+    @cached_property
     def size(self) -> int:
         return len(self.skeleton) + int(self.sizes.sum())
+
+    @cached_property
+    def tail(self) -> int:
+        """Where in the skeleton the last bytes of a tensor go."""
+        return int(self.positions[self.sizes > 0].max(initial=0))
+
+    def part(self, start: int, stop: int | None, crcs_of: Callable[[Ints], Ints] | None) -> Bytes:
+        """Of the skeleton. It has its CRCs if `crcs_of` is given, which makes an array that is right for some items."""
+        part = np.frombuffer(self.skeleton, np.uint8)[start:stop]
+        if crcs_of is None or not len(self.crc_items):
+            return part
+        inside = slice(*np.searchsorted(self.crc_positions, [start, start + len(part)]))
+        items, part = self.crc_items[inside], part.copy()
+        crcs = crcs_of(items)[items].astype("<u4").view(np.uint8).reshape(-1, 4)
+        part[self.crc_positions[inside, None] - start + np.arange(4)] = crcs
+        return part
 
 
 class Format:
@@ -158,6 +186,6 @@ class Format:
         """The files with tensors. Refuse here what the format cannot hold, and warn of what it leaves out."""
         raise NotImplementedError
 
-    def finish(self, output: Output, files: Sequence[FileLayout], crcs: Ints) -> Iterable[tuple[str, int, bytes]]:
-        """What is known last, given each item's CRC-32, as names, offsets and bytes. A new name is a new file."""
+    def finish(self, output: Output, files: Sequence[FileLayout], crcs: Ints) -> Iterable[tuple[str, bytes]]:
+        """The files that are known last, given each item's CRC-32, by name. They appear in this order."""
         return ()

@@ -25,7 +25,7 @@ from layoutmath.checkpoint.training.checkpoints import portable_state_of, with_s
 from layoutmath.checkpoint.training.state import MASTER, STEP, TrainingState
 from layoutmath.checkpoint.values import encode
 from layoutmath.errors import LayoutError
-from layoutmath.models.batches import Ints
+from layoutmath.models.batches import Ints, starts_of
 
 _RECORDS = "torch.distributed.checkpoint.metadata"
 _FIRST_FILE = "__0_0.distcp"
@@ -93,15 +93,15 @@ class DcpWriter(Format):
         files: list[FileLayout] = []
         for name, items in _items_by_file(output).items():
             own = [archives[item] for item in items.tolist()]
-            ends = np.cumsum([len(archive.data) for archive in own], dtype=np.int64)
-            positions = [
-                end - len(archive.data) + archive.gaps[0].position for end, archive in zip(ends, own, strict=True)
-            ]
+            starts = starts_of([len(archive.data) for archive in own]).tolist()
+            placed = list(zip(starts, own, items.tolist(), strict=False))
+            positions = [start + archive.gaps[0].position for start, archive, _ in placed]
+            crcs = [(start + at, item) for start, archive, item in placed for at, _ in archive.crc_places()]
             skeleton = b"".join(archive.data for archive in own) + (values if name == _FIRST_FILE else b"")
-            files.append(FileLayout.of(name, skeleton, items, positions, plan.sizes[items]))
+            files.append(FileLayout.of(name, skeleton, items, positions, plan.sizes[items]).with_crcs(crcs))
         return files
 
-    def finish(self, output: Output, files: Sequence[FileLayout], crcs: Ints) -> Iterator[tuple[str, int, bytes]]:
+    def finish(self, output: Output, files: Sequence[FileLayout], crcs: Ints) -> Iterator[tuple[str, bytes]]:
         plan, members, metadata = output.plan, self.members_of(output.source), _Metadata()
         archives = _archives(output, members)
         for file in files:
@@ -112,15 +112,13 @@ class DcpWriter(Format):
                 offsets = _offsets(output, item, target.ranks[0])
                 member = members.get(name) or Member(name)
                 metadata.add_shard(member, tensor, offsets, target.shape, (file.name, offset, archive.size))
-                tail = archive.with_crcs({0: int(crcs[item])})[archive.gaps[0].position :]
                 offset += archive.size
-                yield file.name, offset - len(tail), tail
             for name, value in self.values_of(output.source).items() if file.name == _FIRST_FILE else ():
                 size = torch_skeleton.lay_out(value).size
                 metadata.add_value(name, (file.name, offset, size))
                 offset += size
         keys = {name: output.source._origin.keys.get(name, (name,)) for name in metadata.entries}
-        yield METADATA, 0, pickler.dumps(metadata.record(keys, output.source._origin.structure))
+        yield METADATA, pickler.dumps(metadata.record(keys, output.source._origin.structure))
 
 
 def _as_torch_has_it(state: TrainingState[Tensor]) -> TrainingState[Tensor]:

@@ -63,7 +63,7 @@ def tied_once(tensors: Mapping[str, Tensor], config: Mapping[str, Any]) -> dict[
     return kept
 
 
-def corrected_config(written: Checkpoint) -> Iterator[tuple[str, int, bytes]]:
+def corrected_config(written: Checkpoint) -> Iterator[tuple[str, bytes]]:
     """For `Format.finish`: the configuration, if it does not yet state the dtype that most elements have."""
     config = documents.config_of(written._origin)
     sizes: Counter[str] = Counter()
@@ -73,7 +73,7 @@ def corrected_config(written: Checkpoint) -> Iterator[tuple[str, int, bytes]]:
         [(dtype, _)] = floating.most_common(1)
         stated = {} if any(key in config for key in _DTYPE_KEYS) else {_DTYPE_KEYS[0]: dtype}
         if (corrected := _with_dtype(config | stated, dtype)) != config:
-            yield _CONFIG, 0, json.dumps(corrected, indent=2).encode() + b"\n"
+            yield _CONFIG, json.dumps(corrected, indent=2).encode() + b"\n"
 
 
 class HuggingFace(Safetensors):
@@ -90,7 +90,7 @@ class HuggingFace(Safetensors):
             raise LayoutError("transformers loads whole tensors; leave out --to, or split the result in a second run")
         return super().lay_out(output)
 
-    def finish(self, output: Output, files: Sequence[FileLayout], crcs: Ints) -> Iterator[tuple[str, int, bytes]]:
+    def finish(self, output: Output, files: Sequence[FileLayout], crcs: Ints) -> Iterator[tuple[str, bytes]]:
         yield from super().finish(output, files, crcs)
         yield from corrected_config(output.source)
 

@@ -86,10 +86,9 @@ class _Item:
         self.folder, self.metadata = folder, _json(source, folder / _TREE)
         self.strings = _json(source, folder / _STRINGS) if (folder / _STRINGS).is_file() else {}
         source.explain(child for child in folder.children() if child.name in _OWN_FILES or child.matches("ocdbt.*"))
-        base: Any = f"{folder}/" if "://" in str(folder) else {"driver": "file", "path": f"{folder.path.absolute()}/"}
         in_tree = self.metadata.get("use_ocdbt", (folder / "manifest.ocdbt").is_file())
         with blame(folder):
-            tensorstore = _tensorstore()
+            tensorstore, base = _tensorstore(), folder.store.tensorstore_spec(folder.path)
         with _refusing(folder):
             self.store = tensorstore.KvStore.open({"driver": "ocdbt", "base": base} if in_tree else base).result()
 

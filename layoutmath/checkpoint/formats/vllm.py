@@ -108,7 +108,7 @@ class ShardedState(Safetensors):
             output, {_file_name(pp, *divmod(rank, tp)): output.items[own] for rank, own in by_rank}
         )
 
-    def finish(self, output: Output, files: Sequence[FileLayout], crcs: Ints) -> Iterator[tuple[str, int, bytes]]:
+    def finish(self, output: Output, files: Sequence[FileLayout], crcs: Ints) -> Iterator[tuple[str, bytes]]:
         return huggingface.corrected_config(output.source)
 
 

@@ -57,6 +57,20 @@ def files_of(*specs: Spec) -> list[Location]:
     return [file for place in places for file in (place.files("*") if place.is_dir() else [place]) if file.is_file()]
 
 
+def content_of(spec: Spec, model: Location | dict[str, Any] | None) -> object:
+    """What prints the same for as long as `spec` says the same, wherever its files are."""
+    if spec is None or is_table(spec):
+        return spec and sorted(spec.items())
+    if not is_rules(spec):
+        return (spec if isinstance(spec, Strategy) else Strategy(spec))._document
+
+    from layoutmath.checkpoint.sharding import rule_files
+
+    sized = _sizes_in(spec)
+    name = Path(spec) if sized is None else sized[1] or "auto"
+    return sized and sized[2].replace(" ", ""), rule_files.tables(name, model)
+
+
 def resolve(spec: Spec, model: Location | dict[str, Any] | None, ranks: int = 1) -> Sharding:
     """The sharding that `--from` or `--to` names.
 

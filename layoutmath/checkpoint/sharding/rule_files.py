@@ -30,11 +30,21 @@ def read(name: str | Path, sizes: Mapping[str, int], model: Location | dict[str,
 
 def parse(name: str | Path, sizes: Mapping[str, int], config: dict[str, Any]) -> Rules:
     """As `read`, for a model with this configuration."""
-    if isinstance(name, str):
-        config = documents.with_type(config, name)
-    found = documents.load([name] if isinstance(name, Path) else documents.find(name, config), config)
+    found, config = _load(name, config)
     with blame(found[0].label):
         return _assemble(found, sizes, config)
+
+
+def tables(name: str | Path, model: Location | dict[str, Any] | None) -> list[dict[str, Any]]:
+    """What those files say, and all that they extend."""
+    found, _ = _load(name, model if isinstance(model, dict) else documents.read_config(model))
+    return [document.table for document in found]
+
+
+def _load(name: str | Path, config: dict[str, Any]) -> tuple[list[Document], dict[str, Any]]:
+    if isinstance(name, str):
+        config = documents.with_type(config, name)
+    return documents.load([name] if isinstance(name, Path) else documents.find(name, config), config), config
 
 
 def _merged(found: Sequence[Document], key: str) -> dict[str, Any]:

@@ -16,7 +16,8 @@ from layoutmath.checkpoint.metadata import Checkpoint, Placement, Tensor
 from layoutmath.checkpoint.parsing import MAX_HEADER, MAX_RANKS, blame, integer, listing, parse_json
 from layoutmath.checkpoint.routes import replica_groups
 from layoutmath.checkpoint.sharding.base import Placements, Sharding, on_every_rank
-from layoutmath.checkpoint.storage import locate, staging
+from layoutmath.checkpoint.storage import locate
+from layoutmath.checkpoint.storage.base import Location
 from layoutmath.core.layout import Layout
 from layoutmath.errors import LayoutError
 from layoutmath.models.strategy_items import Item, to_layout
@@ -51,10 +52,10 @@ class Strategy:
             with blame(self._label):
                 self._document = files.from_json(source)
         elif isinstance(source, str | os.PathLike):
-            self._label = os.fspath(source)
-            self._document = _merge(_files_in(Path(source))) if os.path.isdir(source) else _read(Path(source))
+            place, self._label = locate(source), os.fspath(source)
+            self._document = _merge(_files_in(place)) if place.is_dir() else _read(place)
         elif isinstance(source, list | tuple):
-            self._document = _merge([Path(path) for path in source])
+            self._document = _merge([locate(path) for path in source])
         else:
             raise TypeError(f"a strategy is a path, a list of paths or a dict, not {type(source).__name__}")
         with blame(self._label):
@@ -103,33 +104,34 @@ class Strategy:
         4
         """
         encode = files.to_json if Path(path).suffix.lower() == ".json" else files.to_protobuf
-        staging.write_whole(locate(path).path, encode(self._document), overwrite=overwrite)
+        place = locate(path)
+        place.store.write_whole(place.path, encode(self._document), overwrite=overwrite)
 
     def __repr__(self) -> str:
         return f"<Strategy of {len(self._staged)} parameters on {self.ranks} ranks in {self.stages} stages>"
 
 
-def _read(path: Path) -> files.Document:
+def _read(path: Location) -> files.Document:
     with blame(path):
-        if not path.exists():
+        if path.entry() is None:
             raise LayoutError("there is no such strategy file; a rule file ends in .toml, and sizes look like tp=4")
-        data = locate(path).read_all(MAX_HEADER)
+        data = path.read_all(MAX_HEADER)
         if not data:
             raise LayoutError("the strategy file is empty")
-        is_json = path.suffix.lower() == ".json" or _STARTS_AS_JSON.match(data)
+        is_json = path.path.suffix.lower() == ".json" or _STARTS_AS_JSON.match(data)
         return files.from_json(parse_json(data)) if is_json else files.from_protobuf(data)
 
 
-def _files_in(folder: Path) -> list[Path]:
-    found = [file.path for file in locate(folder).files("*.json", "*.ckpt")]
-    if len({path.suffix.lower() for path in found}) != 1:
+def _files_in(folder: Location) -> list[Location]:
+    found = folder.files("*.json", "*.ckpt")
+    if len({file.path.suffix.lower() for file in found}) != 1:
         raise LayoutError(f"{folder}: a folder of strategies must have .json files or .ckpt files, and not both")
     return found
 
 
-def _merge(paths: Sequence[Path]) -> files.Document:
+def _merge(paths: Sequence[Location]) -> files.Document:
     """Each rank of a pipeline writes only its stage's parameters, and the stage of its first operator is its own."""
-    stages: dict[int, tuple[Path, files.Document]] = {}
+    stages: dict[int, tuple[Location, files.Document]] = {}
     for path in paths:
         document = _read(path)
         stage = next((operator.stage for operator in document.operators.values()), 0)

@@ -1,17 +1,20 @@
 """What every store provides."""
 
 import enum
-from collections.abc import Callable, Iterable, Sequence
+from abc import ABC, abstractmethod
+from collections.abc import Callable, Collection, Iterable, Mapping, Sequence
 from contextlib import AbstractContextManager
 from dataclasses import dataclass
 from fnmatch import fnmatchcase
 from pathlib import Path
-from typing import NamedTuple, Protocol, TypeAlias
+from typing import Any, NamedTuple, Protocol, TypeAlias
 
 import numpy as np
 from numpy.typing import NDArray
 
 Bytes: TypeAlias = NDArray[np.uint8]
+
+STARTING_AGAIN = "an earlier run left {} unfinished; without --resume, this one starts again"
 
 
 class EntryType(enum.Enum):
@@ -21,41 +24,86 @@ class EntryType(enum.Enum):
 
 
 class Entry(NamedTuple):
-    """What a store knows of a path. `version` is another as soon as the file is changed or replaced."""
+    """What a store knows of a path. `version` is another as soon as the file is changed or replaced.
+
+    So is `stamp`, as a rule, and that is also the same from every host.
+    """
 
     type: EntryType
     size: int = 0
     version: object = None
     is_link: bool = False
+    stamp: str = ""
 
 
-class Upload(Protocol):
-    """An output folder that appears whole, or not at all. Several ranks may write to it, each from many threads.
+class Upload(ABC):
+    """An output folder that appears whole, or not at all. Several ranks may write to it.
 
-    Names are relative to the folder. One rank calls `begin`, `commit` and `close`, and all call the rest.
+    Names are relative to the folder. One rank calls `unfinished`, `begin` and `commit`, and all call the rest.
     """
 
-    def begin(self) -> str:
-        """Make the place for the files, and return what the ranks need to `join`."""
+    @abstractmethod
+    def unfinished(self) -> dict[str, bytes]:
+        """The notes of a run that began this output and did not end it."""
 
+    @abstractmethod
+    def begin(self, *, resume: bool) -> str:
+        """Make the place for the files, or take over that of the unfinished run. Returns what ranks need to `join`."""
+
+    @abstractmethod
     def join(self, token: str) -> None: ...
 
+    @abstractmethod
     def create(self, name: str, size: int) -> None: ...
 
+    @abstractmethod
     def write(self, name: str, offset: int, parts: Sequence[Bytes]) -> None:
-        """Write the parts back to back, into a file that some rank has created."""
+        """Write the parts back to back, into a file that has been created."""
 
+    @abstractmethod
+    def note(self, name: str, data: bytes) -> None:
+        """Leave a note for a run that resumes this one."""
+
+    @abstractmethod
     def flush(self) -> None:
         """Make all that this rank has written durable."""
 
-    def commit(self) -> None: ...
+    def versions(self) -> dict[str, str]:
+        """Of the files that this rank has finished, if the store gives them any."""
+        return {}
 
-    def close(self) -> None:
-        """Remove what has not been published. Every rank may call it, whatever has failed."""
+    @abstractmethod
+    def commit(self, versions: Mapping[str, str], last: Sequence[str]) -> None:
+        """`versions` are those of all ranks. `last` names the files by which other programs know a whole output."""
+
+    @abstractmethod
+    def close(self, *, keep: bool) -> None:
+        """Remove what has not been published, unless it is to be resumed. Every rank calls it, whatever has failed."""
+
+
+class RandomAccessUpload(Upload):
+    """Any thread of any rank writes any part of a file."""
+
+    @abstractmethod
+    def crc(self, name: str, offset: int, size: int, crc: int) -> int:
+        """The CRC-32 of what is there now, after bytes that have `crc`."""
+
+
+class SequentialUpload(Upload):
+    """The rank that creates a file writes it, from its start to its end, and from one thread at a time."""
+
+    @abstractmethod
+    def share_out(self, memory: int, size: int, wanted: int) -> int:
+        """How many of `wanted` files, of up to `size` bytes, may be written side by side within `memory`."""
+
+    @abstractmethod
+    def keep(self, versions: Mapping[str, str]) -> Collection[str]:
+        """Those of these files that are there, in these versions."""
 
 
 class Store(Protocol):
     gap: int  # bytes that are cheaper to read than to skip
+    concurrency: int  # reads that it takes to hide its latency; 0 if it has next to none
 
     def show(self, path: Path) -> str:
         """The path for a message."""
@@ -63,6 +111,9 @@ class Store(Protocol):
     def entry(self, path: Path) -> Entry | None: ...
 
     def names(self, folder: Path) -> list[str]: ...
+
+    def refresh(self) -> None:
+        """Forget the entries and names that it has told, if it keeps them."""
 
     def read_all(self, path: Path, limit: int) -> bytes:
         """A whole file, which is refused if it has more than `limit` bytes."""
@@ -84,6 +135,12 @@ class Store(Protocol):
 
     def scratch(self, beside: Path) -> AbstractContextManager[Path]:
         """A hidden folder to write to and read back from, near a destination. It is removed at the end."""
+
+    def write_whole(self, path: Path, data: bytes, *, overwrite: bool) -> None:
+        """One small file, which also appears whole or not at all."""
+
+    def tensorstore_spec(self, folder: Path) -> dict[str, Any]:
+        """How tensorstore reaches a folder."""
 
 
 @dataclass(frozen=True, slots=True)

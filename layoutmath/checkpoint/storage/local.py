@@ -6,6 +6,7 @@ import stat
 from collections.abc import Callable, Iterable, Iterator, Sequence
 from contextlib import contextmanager
 from pathlib import Path
+from typing import Any
 
 from layoutmath.checkpoint.storage import staging
 from layoutmath.checkpoint.storage.base import Bytes, Entry, EntryType, Location, Upload
@@ -23,6 +24,7 @@ class LocalStore:
     """No file stays open between calls, so there is no limit to how many a checkpoint has."""
 
     gap = 4096  # the system reads whole pages anyway
+    concurrency = 0
 
     def __reduce__(self) -> str:
         return "LOCAL"
@@ -38,10 +40,14 @@ class LocalStore:
             return Entry(EntryType.OTHER, is_link=True)
         status = os.stat(path)
         types = {stat.S_IFREG: EntryType.FILE, stat.S_IFDIR: EntryType.FOLDER}
-        return Entry(types.get(stat.S_IFMT(status.st_mode), EntryType.OTHER), status.st_size, _version(status), is_link)
+        kind = types.get(stat.S_IFMT(status.st_mode), EntryType.OTHER)
+        return Entry(kind, status.st_size, _version(status), is_link, str(status.st_mtime_ns))
 
     def names(self, folder: Path) -> list[str]:
         return [name for name in os.listdir(folder) if not staging.is_abandoned(folder, name)]
+
+    def refresh(self) -> None:
+        """It keeps nothing."""
 
     def read_all(self, path: Path, limit: int) -> bytes:
         with path.open("rb") as file:
@@ -91,9 +97,15 @@ class LocalStore:
         """A staging folder that is never published, so the next run removes it if this one is killed."""
         unpublished = staging.Staging(beside, 0o700, (), lambda: False)
         try:
-            yield Path(unpublished.begin())
+            yield Path(unpublished.begin(resume=False))
         finally:
-            unpublished.close()
+            unpublished.close(keep=False)
+
+    def write_whole(self, path: Path, data: bytes, *, overwrite: bool) -> None:
+        staging.write_whole(path, data, overwrite=overwrite)
+
+    def tensorstore_spec(self, folder: Path) -> dict[str, Any]:
+        return {"driver": "file", "path": f"{folder.absolute()}/"}
 
 
 LOCAL = LocalStore()

@@ -14,12 +14,13 @@ import threading
 import time
 import warnings
 from collections import Counter
-from collections.abc import Callable, Iterator, Sequence
+from collections.abc import Callable, Iterator, Mapping, Sequence
 from pathlib import Path
 
 import numpy as np
+from zlib_ng.zlib_ng import crc32
 
-from layoutmath.checkpoint.storage.base import Bytes
+from layoutmath.checkpoint.storage.base import STARTING_AGAIN, Bytes, RandomAccessUpload
 from layoutmath.errors import LayoutError
 
 _PARTIAL = ".layoutmath-partial-"
@@ -27,9 +28,12 @@ _REPLACED = ".replaced-"  # in the name of an old output, between the two rename
 # A staging folder is named for its host once it is locked. No other host sweeps it, since locks may not reach there.
 _STAGING = re.compile(re.escape(_PARTIAL) + "[0-9a-f]{16}-on-(.*)")
 _HOST = re.sub(r"[^\w.-]", "_", os.uname().nodename, flags=re.ASCII)
+_JOURNAL = ".layoutmath-journal"  # in a staging folder: the notes for a run that resumes it
+_OUTPUT = "output"  # among them, the name of the destination
 _ABANDONED = 24 * 3600  # seconds after which another host's folder is worth a warning
 _WORTH_A_SYNC = 16 << 20  # bytes
 _WORTH_STARTING = 64 << 10  # bytes of one write that are worth sending to the disk at once
+_CHECKED = 1 << 20  # bytes at a time
 _MOST_PARTS = 1024  # of one gathering write
 
 
@@ -46,7 +50,7 @@ def opened(path: Path, flags: int, mode: int = 0o666) -> Iterator[int]:
         raise OSError(error.errno, error.strerror, str(path)) from None
 
 
-class Staging:
+class Staging(RandomAccessUpload):
     """A hidden folder beside the destination. It is locked while in use, so the next run can tell a dead one.
 
     Under its name there is only ever an output that is not yet published, or one whose successor is.
@@ -60,11 +64,42 @@ class Staging:
         _check_place(self.destination, sources)
         check()
 
-    def begin(self) -> str:
+    def _unfinished(self) -> list[Path]:
+        """The staging folders with notes for this destination, the newest last."""
+        parent = self.destination.parent
+        folders = [parent / name for name in os.listdir(parent) if _STAGING.fullmatch(name)] if parent.is_dir() else []
+        own = [folder for folder in folders if _output_of(folder) == self.destination.name]
+        return sorted(own, key=lambda folder: (folder / _JOURNAL).stat().st_mtime)
+
+    def unfinished(self) -> dict[str, bytes]:
+        notes = (note for folder in self._unfinished()[-1:] for note in (folder / _JOURNAL).iterdir())
+        return {note.name: note.read_bytes() for note in notes if note.name != _OUTPUT}
+
+    def _take_over(self, folder: Path) -> None:
+        """The new name also stops a run on another host, if that is alive and the lock does not reach there."""
+        lock = os.open(folder, os.O_RDONLY)
+        try:
+            fcntl.flock(lock, fcntl.LOCK_EX | fcntl.LOCK_NB)
+        except BlockingIOError:
+            os.close(lock)
+            raise LayoutError(f"another run is still writing {self.destination}; end it, or wait for it") from None
+        except OSError:  # there are no locks
+            pass
+        self.path = folder.rename(f"{_beside(self.destination)}-on-{_HOST}")
+        self.lock = lock
+
+    def begin(self, *, resume: bool) -> str:
         make_folder(self.destination.parent, self.mode)
-        _sweep(self.destination.parent, self.sources)
+        unfinished = self._unfinished()
+        if resume:
+            self._take_over(unfinished[-1])
+        elif unfinished:
+            warnings.warn(STARTING_AGAIN.format(self.destination), stacklevel=2)
+        _sweep(self.destination.parent, self.sources, self.destination.name)
         if self.destination.is_dir():
-            _sweep(self.destination, self.sources)  # of a run that wrote one rank into it
+            _sweep(self.destination, self.sources, None)  # of a run that wrote one rank into it
+        if resume:
+            return str(self.path)
         self.path = _beside(self.destination)
         make_folder(self.path, self.mode, durable=False)
         self.lock = os.open(self.path, os.O_RDONLY)
@@ -91,7 +126,7 @@ class Staging:
         if not self.path.is_dir():  # or else it would be made again, without what it had
             raise FileNotFoundError(errno.ENOENT, "the unfinished output was removed", str(self.path))
         make_folder(path.parent, self.mode, durable=False)
-        with opened(path, os.O_WRONLY | os.O_CREAT | os.O_EXCL, self.mode & 0o666) as descriptor:
+        with opened(path, os.O_WRONLY | os.O_CREAT, self.mode & 0o666) as descriptor:
             os.fchmod(descriptor, self.mode & 0o666)
             os.ftruncate(descriptor, size)
         self.syncer.count(path, 0)
@@ -106,10 +141,26 @@ class Staging:
                 os.posix_fadvise(descriptor, offset, position - offset, os.POSIX_FADV_DONTNEED)
         self.syncer.count(path, position - offset)
 
+    def crc(self, name: str, offset: int, size: int, crc: int) -> int:
+        with opened(self.path / name, os.O_RDONLY) as descriptor:
+            for start in range(offset, offset + size, _CHECKED):
+                crc = crc32(os.pread(descriptor, min(_CHECKED, offset + size - start), start), crc)
+        return crc
+
+    def note(self, name: str, data: bytes) -> None:
+        """Nothing is synced for it, since a run that resumes checks both the notes and the files."""
+        journal = self.path / _JOURNAL
+        with contextlib.suppress(FileExistsError):
+            journal.mkdir()
+            (journal / _OUTPUT).write_bytes(os.fsencode(self.destination.name))
+        (journal / name).write_bytes(data)
+
     def flush(self) -> None:
         self.syncer.finish()
 
-    def commit(self) -> None:
+    def commit(self, versions: Mapping[str, str], last: Sequence[str]) -> None:
+        if (self.path / _JOURNAL).exists():
+            shutil.rmtree(self.path / _JOURNAL)
         for folder, _, _ in os.walk(self.path):
             sync(Path(folder))
         # Checked again, since it may have changed during the run.
@@ -147,14 +198,16 @@ class Staging:
             elif old.exists() and os.path.samestat(new, self.destination.stat()):
                 old.rename(self.path)
 
-    def close(self) -> None:
+    def close(self, *, keep: bool) -> None:
         """What is left is a failed output, or the one that was replaced."""
         self.syncer.wait()
         if self.lock is None:
             return
-        shutil.rmtree(self.path, ignore_errors=True)
+        keep = keep and (self.path / _JOURNAL).exists()
+        if not keep:
+            shutil.rmtree(self.path, ignore_errors=True)
         os.close(self.lock)
-        if self.path.exists():
+        if self.path.exists() and not keep:
             warnings.warn(f"{self.path} is no longer needed, but could not be removed; delete it", stacklevel=2)
 
 
@@ -237,7 +290,6 @@ def _beside(path: Path) -> Path:
 
 
 def write_whole(path: Path, data: bytes, *, overwrite: bool) -> None:
-    """One small file, which also appears whole or not at all."""
     if os.path.lexists(path) and not overwrite:
         raise LayoutError(f"{path} exists; pass overwrite=True to replace it")
     partial = _beside(path)
@@ -293,13 +345,23 @@ def is_abandoned(folder: Path, name: str) -> bool:
     return True
 
 
-def _sweep(folder: Path, sources: Sequence[Path]) -> None:
-    """Remove what killed runs left, unless this run reads it."""
+def _output_of(staging_folder: Path) -> str | None:
+    """The name of its destination, if it can be resumed."""
+    try:
+        return os.fsdecode((staging_folder / _JOURNAL / _OUTPUT).read_bytes())
+    except OSError:
+        return None
+
+
+def _sweep(folder: Path, sources: Sequence[Path], output: str | None) -> None:
+    """Remove what killed runs left, unless this run reads it, or a run for another `output` can resume it."""
     for match in filter(None, map(_STAGING.fullmatch, os.listdir(folder))):
         path, host = folder / match[0], match[1]
         with contextlib.suppress(OSError):
-            if host != _HOST and time.time() - path.stat().st_mtime > _ABANDONED:
-                warnings.warn(f"a run on {host} left {path}; delete it, unless that run goes on", stacklevel=2)
+            if host != _HOST or (output is not None and _output_of(path) not in (None, output)):
+                if time.time() - path.stat().st_mtime > _ABANDONED:
+                    warnings.warn(f"a run on {host} left {path}; delete it, unless that run goes on", stacklevel=2)
+                continue
             if is_abandoned(folder, path.name) and not any(_is_inside(source.resolve(), path) for source in sources):
                 sync(folder)  # the swap that put an old output here may not be on the disk yet
                 shutil.rmtree(path)

@@ -187,13 +187,13 @@ class WeightFiles(Format):
         parts = np.split(output.items, starts)
         return {f"{stem}-{part:05}-of-{len(parts):05}{self.suffix}": items for part, items in enumerate(parts, 1)}
 
-    def finish(self, output: Output, files: Sequence[FileLayout], crcs: Ints) -> Iterator[tuple[str, int, bytes]]:
+    def finish(self, output: Output, files: Sequence[FileLayout], crcs: Ints) -> Iterator[tuple[str, bytes]]:
         if not output.sharding.ranks and len(files) > 1:
             homes = {name: file.name for file in files for name in names_of(output, file.items)}
             total = sum(int(file.sizes.sum()) for file in files)
-            yield index.name_for(stem_for(output.source._origin), self.suffix), 0, index.encode(homes, total)
+            yield index.name_for(stem_for(output.source._origin), self.suffix), index.encode(homes, total)
         name = manifest.NAME if output.only_rank is None else manifest.RANK_NAME
-        yield name, 0, manifest.encode(self._manifest(output, files, crcs))
+        yield name, manifest.encode(self._manifest(output, files, crcs))
 
     def _manifest(self, output: Output, files: Sequence[FileLayout], crcs: Ints) -> manifest.Manifest:
         plan, origin = output.plan, output.source._origin

@@ -6,7 +6,7 @@ once its bytes have passed, so it stands twice after them: in a descriptor, and 
 
 import struct
 import zlib
-from collections.abc import Hashable, Iterator, Mapping
+from collections.abc import Hashable, Mapping
 from dataclasses import dataclass
 from math import prod
 from typing import Any, NamedTuple
@@ -60,17 +60,14 @@ class Skeleton:
     def with_crcs(self, crcs: Mapping[Any, int]) -> bytes:
         """`data` with the CRC-32 of each tensor, by key. Only bytes after that tensor's gap change."""
         data = bytearray(self.data)
-        for gap, positions in zip(self.gaps, self._crc_positions, strict=True):
-            for position in positions:
-                struct.pack_into("<I", data, position, crcs[gap.key])
+        for position, key in self.crc_places():
+            struct.pack_into("<I", data, position, crcs[key])
         return bytes(data)
 
-    def after_gaps(self, crcs: Mapping[Any, int]) -> Iterator[tuple[int, bytes]]:
-        """What follows each gap, with the CRCs, and its offset in the whole archive."""
-        data, filled = self.with_crcs(crcs), 0
-        for gap, stop in zip(self.gaps, [*(gap.position for gap in self.gaps[1:]), len(data)], strict=False):
-            filled += gap.size
-            yield gap.position + filled, data[gap.position : stop]
+    def crc_places(self) -> list[tuple[int, Any]]:
+        """Each position in `data` that takes a tensor's CRC-32, and the key of that tensor."""
+        pairs = zip(self.gaps, self._crc_positions, strict=True)
+        return [(position, gap.key) for gap, positions in pairs for position in positions]
 
 
 def torch_dtype(dtype: Dtype) -> Global:

@@ -54,15 +54,12 @@ class UniversalWriter(Format):
         laid_out = []
         for name, archive in _archives(output, state).items():
             gaps = np.array([gap for gap in archive.gaps if gap.size], np.int64).reshape(-1, 3)
-            laid_out.append(FileLayout.of(name, archive.data, gaps[:, 0], gaps[:, 1].tolist(), gaps[:, 2]))
+            file = FileLayout.of(name, archive.data, gaps[:, 0], gaps[:, 1].tolist(), gaps[:, 2])
+            laid_out.append(file.with_crcs(archive.crc_places()))
         return laid_out
 
-    def finish(self, output: Output, files: Sequence[FileLayout], crcs: Ints) -> Iterator[tuple[str, int, bytes]]:
-        state, by_item = state_of(output.source), dict(enumerate(crcs.tolist()))
-        for name, archive in _archives(output, state).items():
-            for offset, data in archive.after_gaps(by_item):
-                yield name, offset, data
-        yield LATEST_UNIVERSAL, 0, _tag(state).encode()
+    def finish(self, output: Output, files: Sequence[FileLayout], crcs: Ints) -> Iterator[tuple[str, bytes]]:
+        yield LATEST_UNIVERSAL, _tag(state_of(output.source)).encode()
 
 
 def _tag(state: TrainingState[Tensor]) -> str:

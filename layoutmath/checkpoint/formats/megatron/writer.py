@@ -88,17 +88,17 @@ class MegatronWriter(DcpWriter):
 
     def lay_out(self, output: Output) -> list[FileLayout]:
         folder = folder_of(_step(output.source))
-        return [file._replace(name=f"{folder}/{file.name}") for file in super().lay_out(output)]
+        return [replace(file, name=f"{folder}/{file.name}") for file in super().lay_out(output)]
 
-    def finish(self, output: Output, files: Sequence[FileLayout], crcs: Ints) -> Iterator[tuple[str, int, bytes]]:
+    def finish(self, output: Output, files: Sequence[FileLayout], crcs: Ints) -> Iterator[tuple[str, bytes]]:
         step = _step(output.source)
         folder = folder_of(step)
-        inside = [file._replace(name=file.name.removeprefix(f"{folder}/")) for file in files]
-        for name, offset, data in super().finish(output, inside, crcs):
-            yield f"{folder}/{name}", offset, data
-        yield f"{folder}/{torch_dist.COMMON_FILE}", 0, torch_skeleton.lay_out(_common_state(output.source)).data
-        yield f"{folder}/{torch_dist.BACKEND_FILE}", 0, json.dumps(_BACKENDS).encode()
-        yield TRACKER, 0, str(step).encode()
+        inside = [replace(file, name=file.name.removeprefix(f"{folder}/")) for file in files]
+        for name, data in super().finish(output, inside, crcs):
+            yield f"{folder}/{name}", data
+        yield f"{folder}/{torch_dist.COMMON_FILE}", torch_skeleton.lay_out(_common_state(output.source)).data
+        yield f"{folder}/{torch_dist.BACKEND_FILE}", json.dumps(_BACKENDS).encode()
+        yield TRACKER, str(step).encode()
 
 
 def _step(source: Checkpoint) -> str | int:

@@ -142,8 +142,9 @@ def load(paths: list[Path], config: Mapping[str, Any]) -> list[Document]:
             return
         if len(loaded) + len(children) >= MAX_DOCUMENTS:
             raise LayoutError(f"it extends more than the limit of {MAX_DOCUMENTS} files")
-        with blame(path):
-            document = _read(path)
+        place = locate(path)
+        with blame(place):
+            document = _read(place)
             for name in reversed(several(document.table.get("extends", []))):
                 for parent in reversed(find(expect(name, str, "extends"), config, path.parent)):
                     visit(parent, (*children, identity))
@@ -159,16 +160,16 @@ def origin_of(place: str, document: Document, found: Sequence[Document]) -> str:
     return place if document is found[0] and not document.is_shipped else f"{place} in {document.path.name}"
 
 
-def _read(path: Path) -> Document:
-    if not path.exists():
+def _read(place: Location) -> Document:
+    if place.entry() is None:
         raise LayoutError("there is no such rule file")
-    table = _toml(locate(path).read_all(MAX_BYTES))
+    table = _toml(place.read_all(MAX_BYTES))
     version = integer(table.get("version", 1), "version")
     if version not in _KEYS:
         raise LayoutError(f"its version is {version}, but this layoutmath reads versions 1 to {VERSION}")
     if newer := [key for key in table if key in _KEYS[VERSION] and key not in _KEYS[version]]:
         raise LayoutError(f"{newer[0]} needs version = {VERSION} at the top of the file")
-    return Document(path, version, table_of(table, "the file", *_KEYS[version]))
+    return Document(place.path, version, table_of(table, "the file", *_KEYS[version]))
 
 
 def _toml(data: bytes) -> dict[str, Any]:
