@@ -49,10 +49,12 @@ def report_peak(report, work, peak):
 def test_a_distributed_checkpoint_to_transformers(folder, report):
     make_llama(folder, 1)
     checkpoint_jobs.launch(checkpoint_jobs.save_model, 2, folder, "model/model.safetensors")
-    theirs, ours = best_of(folder, [sys.executable, "-c", CONVERT], EXPORT)
+    copying = ["sh", "-c", "cp -r distcp out && sync"]
+    theirs, copy, ours = best_of(folder, [sys.executable, "-c", CONVERT], copying, EXPORT)
     checkpoint.verify(folder / "out", folder / "model")
     work, peer = "1 GB, DCP to Hugging Face", "torch's dcp_to_torch_save"
     report(work, ours.seconds, theirs.seconds, beside=peer, faster=6)
+    report(work, ours.seconds, copy.seconds, beside="cp -r and sync")  # torch's tool does not wait for the disk
     report(f"peak memory, {work}", ours.peak, theirs.peak, beside=peer, faster=10, unit="bytes")
 
 

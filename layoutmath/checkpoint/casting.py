@@ -3,8 +3,10 @@
 import re
 from collections.abc import Callable, Sequence
 from dataclasses import replace
+from typing import Any
 
 import numpy as np
+from numpy.typing import NDArray
 
 from layoutmath.checkpoint import dtypes
 from layoutmath.checkpoint.chunks import Chunk, Ranges, Reader
@@ -15,9 +17,9 @@ from layoutmath.checkpoint.storage.base import Bytes
 from layoutmath.checkpoint.training.state import STEP
 from layoutmath.core.kernels import boxes
 from layoutmath.core.kernels.boxes import DST, SRC
-from layoutmath.core.kernels.cast import TARGETS, cast
+from layoutmath.core.kernels.cast import BFLOAT16_BITS, TARGETS, cast
 from layoutmath.errors import LayoutError
-from layoutmath.models.batches import Batches, Ints, distinct, starts_of
+from layoutmath.models.batches import Batches, distinct, starts_of
 
 _WINDOW = 2 << 20  # bytes of the source at a time, which are still in the cache when they are cast
 _PACKED_NAMES = ("qweight", "weight_packed")
@@ -29,7 +31,7 @@ class Cast(Chunk):
 
     def __init__(self, chunk: Chunk, first: int, source: Dtype, target: Dtype) -> None:
         self.chunk, self.first, self.ranks = chunk, first, chunk.ranks
-        self.source, self.target = source, target  # not yet NumPy's, since ml_dtypes is slow to import
+        self.source, self.target = source, target
         self.shards: list[tuple[int, str]] = []  # where each starts here, and its tensor
         self.overflowed: set[str] = set()
 
@@ -57,17 +59,25 @@ class Cast(Chunk):
                 self.chunk.read(wanted.as_boxes(), scratch, reader)
                 if reader.dry:
                     continue
-                source_dtype, dtype = self.source.to_numpy(), self.target.to_numpy()
+                source_dtype, dtype = _for_kernel(self.source), _for_kernel(self.target)
                 targets = ranges.places[rows] + (firsts - starts[rows]) * size
                 for first, length, place, target in np.column_stack([firsts, lengths, places, targets]).tolist():
                     before = scratch[place * source_size : (place + length) * source_size].view(source_dtype)
                     after = out[target : target + length * size].view(dtype)
                     if cast(after, before):
-                        self._note_overflows((first + np.flatnonzero(np.isinf(after) & np.isfinite(before))) * size)
+                        self._note_overflows(first, before, after)
 
-    def _note_overflows(self, positions: Ints) -> None:
+    def _note_overflows(self, first: int, before: NDArray[Any], after: NDArray[Any]) -> None:
+        """`before` and `after` are the elements from number `first` on."""
+        source, target = self.source.to_numpy(), self.target.to_numpy()
+        overflows = np.isinf(after.view(target)) & np.isfinite(before.view(source))
+        positions = (first + np.flatnonzero(overflows)) * target.itemsize
         starts, names = zip(*sorted(self.shards), strict=True)
         self.overflowed.update(names[shard - 1] for shard in distinct(np.searchsorted(starts, positions, "right")))
+
+
+def _for_kernel(dtype: Dtype) -> np.dtype[Any]:
+    return BFLOAT16_BITS if dtype.name == "bfloat16" else dtype.to_numpy()
 
 
 def dtype_named(name: object) -> Dtype:

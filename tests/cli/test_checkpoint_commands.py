@@ -165,6 +165,7 @@ def test_sizes_are_shown_in_binary_units():
 def test_no_framework_and_no_mpi_is_imported(run):
     program = (
         "import sys; from layoutmath.cli import main; main(['reshard', 'model', 'dcp', '--format', 'dcp', '--quiet']);"
+        " main(['reshard', 'dcp', 'half', '--dtype', 'bfloat16', '--quiet']);"
         " main(['reshard', 'dcp', 'out', '--quiet']); print(*sys.modules)"
     )
     env = {**os.environ, "PYTHONPATH": str(Path(lm.__file__).parent.parent)}

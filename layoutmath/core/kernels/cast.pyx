@@ -37,9 +37,12 @@ cdef extern from "layoutmath/core/kernels/cast.h" nogil:
     int64_t lm_cast(lm_cast_job) noexcept
 
 cdef dict TYPES = {"bfloat16": LM_CAST_BF16, "float16": LM_CAST_F16, "float32": LM_CAST_F32, "float64": LM_CAST_F64}
-cdef dict KNOWN = {}  # for each dtype that has been seen, its type and, for a float8, its values
-
 TARGETS = tuple(TYPES)
+# A cast takes this for bfloat16. Importing ml_dtypes, which has the real one, takes longer than casting a gigabyte.
+BFLOAT16_BITS = np.dtype([("bfloat16", np.uint16)])
+
+# For each dtype that has been seen, its type and, for a float8, its values.
+cdef dict KNOWN = {BFLOAT16_BITS: (LM_CAST_BF16, None)}
 
 lm_use_variant(LM_AVX2)
 
