@@ -237,12 +237,8 @@ class Checkpoint:
     ('safetensors', 1, ['w'], {'epoch': 3})
     """
 
-<<<<<<< HEAD
-    path: Path
-    """Where it was read from."""
-=======
-    path: Path | str  # text, if it is a URL
->>>>>>> 829fe9e (Read and write object stores, and resume a killed conversion)
+    path: Path | str
+    """Where it was read from: a `Path`, or the text of a URL."""
     format: str
     tensors: dict[str, Tensor]
     values: dict[str, Any] = field(default_factory=dict)
