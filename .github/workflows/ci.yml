@@ -30,4 +30,8 @@ jobs:
         with:
           python-version: "3.11"
           cache: pip
+      - if: matrix.target == 'lint'
+        run: |
+          go install github.com/rhysd/actionlint/cmd/actionlint@v1.7.12
+          echo "$HOME/go/bin" >> "$GITHUB_PATH"
       - run: make ${{ matrix.target }}
