@@ -115,18 +115,22 @@ class Chunk:
                 position = int(table[:, SRC].min())
                 inside, _ = boxes.clip(table, SRC, position, position + len(scratch))
                 table, _ = boxes.clip(table, SRC, position + len(scratch), _END)
-                starts, stops = _ranges_to_read(inside, self.gap)
+                starts, stops = _ranges_to_read(inside, self.gap, is_checked=progress is not None)
                 fetch(Ranges(starts, stops - starts, starts - position), scratch)
                 if not reader.dry:
                     inside[:, SRC] -= position
                     copy_table(out, scratch, inside, threads=1)
 
 
-def _ranges_to_read(table: Ints, gap: int) -> tuple[Ints, Ints]:
-    """Boxes that take as many bytes as they span leave no gaps, so their many rows need not be listed."""
+def _ranges_to_read(table: Ints, gap: int, *, is_checked: bool) -> tuple[Ints, Ints]:
+    """Boxes that take as many bytes as they span leave no gaps, so their many rows need not be listed.
+
+    A checksum needs the gaps too. If they are only half, it is best to read them now.
+    """
     starts, stops = boxes.spans(table, SRC)
     start, stop = starts.min(keepdims=True), stops.max(keepdims=True)
-    if gap and table[:, 2 : 2 + table.shape[1] // 3].prod(axis=1).sum() >= stop[0] - start[0]:
+    taken = table[:, 2 : 2 + table.shape[1] // 3].prod(axis=1).sum()
+    if gap and taken * (2 if is_checked else 1) >= stop[0] - start[0]:
         return start, stop
     return boxes.source_ranges(table, gap)
 

@@ -2,6 +2,7 @@
 
 import importlib
 from collections.abc import Iterable
+from functools import cache
 from math import prod
 from typing import Any, NamedTuple
 
@@ -57,6 +58,7 @@ def look_up(table: dict[str, Dtype], code: object) -> Dtype:
     return table[code]
 
 
+@cache  # NumPy is slow to tell a dtype's name
 def from_numpy(dtype: np.dtype[Any]) -> Dtype:
     found = look_up(BY_NAME, dtype.name)
     if found.bits < 8:

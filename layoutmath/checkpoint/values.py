@@ -72,6 +72,8 @@ def _canonical(value: Any) -> str:
 
 def encode(value: Any) -> Any:
     """`value` as JSON has it. It is plain, but may also hold arrays, which had better be small."""
+    if type(value) in (int, str):
+        return value
     if isinstance(value, dict):
         return _encode_dict(value)
     if isinstance(value, _COLLECTIONS):

@@ -18,7 +18,7 @@ from layoutmath.checkpoint import chunks, dtypes, values
 from layoutmath.checkpoint import sharding as shardings
 from layoutmath.checkpoint.formats.base import Output
 from layoutmath.checkpoint.live import per_rank, stateful
-from layoutmath.checkpoint.live.shards import Array, shard_of
+from layoutmath.checkpoint.live.shards import Array, shards_of
 from layoutmath.checkpoint.live.state import State, layout_table
 from layoutmath.checkpoint.metadata import Checkpoint, Contents, Shape, ShardTable, Tensor, TensorKind, check_storable
 from layoutmath.checkpoint.parsing import as_shape, blame, listing
@@ -53,10 +53,7 @@ def offer_of(root: Any, src: Spec, shapes: Mapping[str, Sequence[int]], group: G
     table = {name: layout for name, layout in (given or {}).items() if layout}
     whole_shapes = {name: as_shape([*map(operator.index, shape)]) for name, shape in shapes.items()}
     arrays = {}
-    for name, value in state.tensors.items():
-        shard = shard_of(value, state.label(state.keys[name]), group, table.get(name))
-        if shard is None:
-            continue
+    for name, shard in shards_of(state.tensors, state.label_of, group, table):
         arrays[name] = shard.read()
         if shard.layout is not None:
             if given is None:
@@ -78,7 +75,7 @@ def offer_of(root: Any, src: Spec, shapes: Mapping[str, Sequence[int]], group: G
         "is_flat": is_flat and isinstance(state.structure, dict),
     }
     plain = {name: values.encode(value) for name, value in state.values.items()}
-    own = {name: _encode_own(state.label(state.keys[name]), mark.value) for name, mark in state.per_rank.items()}
+    own = {name: _encode_own(state.label_of(name), mark.value) for name, mark in state.per_rank.items()}
     return Offer(arrays, description, plain, own, src if given is None else None)
 
 

@@ -104,10 +104,7 @@ class StateRequest(Request):
         self.checkpoint, self.state = checkpoint, State(self.out, "out", checkpoint, self.wants)
         self.shapes = {}
         layouts = dict(self.table or {})
-        for name, value in self.state.tensors.items():
-            shard = shards.shard_of(value, self.state.label(self.state.keys[name]), self.group, layouts.get(name))
-            if shard is None:
-                continue
+        for name, shard in shards.shards_of(self.state.tensors, self.state.label_of, self.group, layouts):
             self._fill(name, shard)
             layouts[name] = shard.layout or layouts.get(name)
             if shard.whole_shape is not None:
@@ -151,7 +148,7 @@ class StateRequest(Request):
         tensors = sorted(found - stored.keys())
         if tensors and (self._is_split or (self.checkpoint._origin.structure is None and tensors != [name])):
             raise LayoutError(
-                f"the checkpoint has {listing(tensors, 3)}, but {self.state.label(self.state.keys[name])} has no"
+                f"the checkpoint has {listing(tensors, 3)}, but {self.state.label_of(name)} has no"
                 " tensors to tell their layouts. Pass a new optimizer itself, with its model, and not its state_dict()"
             )
 

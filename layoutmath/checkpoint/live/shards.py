@@ -1,7 +1,7 @@
 """A tensor of a running job as this rank's shard of it. DTensors and JAX's arrays know their own layouts."""
 
 import sys
-from collections.abc import Callable
+from collections.abc import Callable, Iterator, Mapping
 from functools import lru_cache
 from math import prod
 from typing import Any, NamedTuple
@@ -10,6 +10,7 @@ import numpy as np
 from numpy.typing import NDArray
 
 from layoutmath.checkpoint.metadata import Shape
+from layoutmath.checkpoint.parsing import blame
 from layoutmath.core.arrays import as_array, as_operand
 from layoutmath.core.layout import Layout
 from layoutmath.core.libraries import library_of
@@ -58,30 +59,36 @@ class Shard:
 
 
 class DTensorShard(Shard):
-    def __init__(self, value: Any, label: str, group: Group, given: Layout | None) -> None:
+    """A model has few kinds of them, and the layout of each is worked out once, into `known`."""
+
+    def __init__(self, value: Any, label: str, group: Group, given: Layout | None, known: dict[object, Layout]) -> None:
         super().__init__(value, label)
         self.whole_shape = tuple(value.shape)
         if given is not None:
             self.local = dtensors.local_shard(value, given, value.shape, group.rank, label)
             return
-        own, reduction = dtensors.read_dtensor(value, None)
-        if fault := dtensors.misfit(value, own):
-            raise LayoutError(f"{label}: {fault}")
-        if group.size == 1 and own.mesh.size > 1:
-            raise LayoutError(f"{label} is a DTensor on {own.mesh.size} ranks; pass their process group as comm=")
-        members = (value.device_mesh.get_rank(),) if group.size == 1 else group.ranks
-        if members[group.rank] != value.device_mesh.get_rank():
-            raise LayoutError(f"{label} is a DTensor, but comm does not number the ranks as torch does; pass torch's")
         self.local = value._local_tensor
-        self.layout = _within(with_reduction(own, **reduction), members if type(members) is range else tuple(members))
+        key = id(value.device_mesh), value._spec, self.local.shape
+        if key not in known:
+            with blame(label):
+                known[key] = _layout_within(value, group)
+        self.layout = known[key]
 
 
-@lru_cache(maxsize=256)
-def _within(layout: Layout, members: range | tuple[int, ...]) -> Layout:
+def _layout_within(value: Any, group: Group) -> Layout:
+    own, reduction = dtensors.read_dtensor(value, None)
+    if fault := dtensors.misfit(value, own):
+        raise LayoutError(fault)
+    if group.size == 1 and own.mesh.size > 1:
+        raise LayoutError(f"it is a DTensor on {own.mesh.size} ranks; pass their process group as comm=")
+    members = (value.device_mesh.get_rank(),) if group.size == 1 else group.ranks
+    if members[group.rank] != value.device_mesh.get_rank():
+        raise LayoutError("it is a DTensor, but comm does not number the ranks as torch does; pass torch's group")
     places = {rank: place for place, rank in enumerate(members)}
-    if outside := [rank for rank in layout.mesh.ranks if rank not in places]:
-        raise LayoutError(f"a DTensor's mesh has rank {outside[0]}, but comm does not; pass a group with all its ranks")
-    return layout.replace(mesh=Mesh(layout.mesh.axes, ranks=[places[rank] for rank in layout.mesh.ranks]))
+    if outside := [rank for rank in own.mesh.ranks if rank not in places]:
+        raise LayoutError(f"its mesh has rank {outside[0]}, but comm does not; pass a group with all its ranks")
+    mesh = Mesh(own.mesh.axes, ranks=[places[rank] for rank in own.mesh.ranks])
+    return with_reduction(own, **reduction).replace(mesh=mesh)
 
 
 class JaxShard(Shard):
@@ -165,15 +172,20 @@ def _is_of_jax(value: Any) -> bool:
 
 
 def is_tensor(value: Any) -> bool:
-    return isinstance(value, np.ndarray) or _is_of_jax(value) or library_of(value) is not None
+    return isinstance(value, np.ndarray) or library_of(value) is not None or _is_of_jax(value)
 
 
 def is_plain_array(value: Any) -> bool:
     return is_tensor(value) and not dtensors.is_dtensor(value) and not _is_of_jax(value)
 
 
-def shard_of(value: Any, label: str, group: Group, given: Layout | None) -> Shard | None:
-    """`given` is the caller's layout for it. A DTensor whose mesh lacks this rank gives None."""
-    if dtensors.is_dtensor(value):
-        return None if dtensors.is_elsewhere(value) else DTensorShard(value, label, group, given)
-    return JaxShard(value, label, group) if _is_of_jax(value) else Shard(value, label)
+def shards_of(
+    tensors: Mapping[str, Any], label: Callable[[str], str], group: Group, given: Mapping[str, Layout | None]
+) -> Iterator[tuple[str, Shard]]:
+    """`given` has the caller's layouts. A DTensor whose mesh lacks this rank is left out."""
+    known: dict[object, Layout] = {}
+    for name, value in tensors.items():
+        if not dtensors.is_dtensor(value):
+            yield name, JaxShard(value, label(name), group) if _is_of_jax(value) else Shard(value, label(name))
+        elif not dtensors.is_elsewhere(value):
+            yield name, DTensorShard(value, label(name), group, given.get(name), known)

@@ -5,10 +5,11 @@ from collections.abc import Callable, Mapping
 
 import numpy as np
 
-from layoutmath.checkpoint.chunks import bytes_of
 from layoutmath.checkpoint.live.shards import Array
 from layoutmath.core.kernels.copy import copy_table
 from layoutmath.distributed.background import Handle, run_to_the_end
+
+_LONG = 1 << 16  # bytes
 
 _buffers: dict[str, Array] = {}  # kept for the next save, since new memory takes several times as long to fill
 _running: list[Handle] = []
@@ -20,11 +21,12 @@ def copy(arrays: Mapping[str, Array]) -> dict[str, Array]:
         old, new = _buffers[name], arrays.get(name)
         if new is None or (old.dtype, old.shape) != (new.dtype, new.shape):
             del _buffers[name]
+    total = sum(array.nbytes for array in arrays.values())
     for name, array in arrays.items():
         if name not in _buffers:
             _buffers[name] = np.empty(array.shape, array.dtype)
-        if array.flags.c_contiguous and array.size:
-            copy_table(bytes_of(_buffers[name]), bytes_of(array), np.array([[0, 0, array.nbytes, 1, 1]]))
+        if array.flags.c_contiguous and array.nbytes >= _LONG:
+            copy_table(_buffers[name], array, np.array([[0, 0, array.size, 1, 1]]), threads=1, job_bytes=total)
         else:
             _buffers[name][...] = array
     return {name: _buffers[name] for name in arrays}

@@ -46,7 +46,10 @@ class State:
         self.structure, self.rebuild = self._visit(root, ())
 
     def label(self, keys: Keys) -> str:
-        return self.argument + "".join(f"[{key!r}]" for key in keys)
+        return f"{self.argument}[{']['.join(map(repr, keys))}]" if keys else self.argument
+
+    def label_of(self, name: str) -> str:
+        return self.label(self.keys[name])
 
     def _visit(self, value: Any, keys: Keys) -> _Node:
         name = trees.name_of(keys)
@@ -55,24 +58,23 @@ class State:
         if keys and self._wanted is not None and not self._wanted(name):
             return _Node(trees.LEAF, lambda _: value)
         if shards.is_tensor(value):
-            return self._leaf(self.tensors, value, keys, trees.LEAF)
+            return self._leaf(self.tensors, name, value, keys, trees.LEAF)
         if isinstance(value, np.generic) and len(keys) == 1 and self._is_tensor_in_files(name):
-            return self._leaf(self.tensors, np.array(value), keys, trees.SCALAR)
+            return self._leaf(self.tensors, name, np.array(value), keys, trees.SCALAR)
         if isinstance(value, PerRank):
-            return self._leaf(self.per_rank, value, keys, trees.LEAF)
+            return self._leaf(self.per_rank, name, value, keys, trees.LEAF)
         if stateful.is_stateful(value):
             return self._stateful(value, keys)
         if keys and values.is_plain(value):
-            return self._leaf(self.values, value, keys, trees.LEAF)
+            return self._leaf(self.values, name, value, keys, trees.LEAF)
         return self._branch(value, keys)
 
     def _is_tensor_in_files(self, name: str) -> bool:
         """A NumPy scalar beside the weights is one of them, as MindSpore has its counters."""
         return self._stored is None or name in self._stored.tensors
 
-    def _leaf(self, table: dict[str, Any], value: Any, keys: Keys, mark: int) -> _Node:
-        name = as_name(trees.name_of(keys))
-        if name in self.keys:
+    def _leaf(self, table: dict[str, Any], name: str, value: Any, keys: Keys, mark: int) -> _Node:
+        if as_name(name) in self.keys:
             both = f"{self.label(self.keys[name])} and {self.label(keys)}"
             raise LayoutError(f"{both} would both be stored as {name!r}; rename one")
         table[name], self.keys[name] = value, keys
@@ -93,7 +95,7 @@ class State:
         if len(container) > values.MAX_ITEMS:
             raise TypeError(f"{self.label(keys)} has over {values.MAX_ITEMS:,} items; save it as an array")
         nodes = {key: self._visit(child, own) for key, own, child in trees.children_of(container, keys)}
-        if odd := [key for key in nodes if not values.is_plain(key)]:
+        if odd := [key for key in nodes if type(key) is not str and not values.is_plain(key)]:
             raise TypeError(f"{self.label(keys)} has the key {odd[0]!r:.80}, but keys must be text or plain values")
         structure = trees.with_children(container, {key: node.structure for key, node in nodes.items()})
         return _Node(structure, lambda loaded: assemble({key: node.rebuild(loaded) for key, node in nodes.items()}))

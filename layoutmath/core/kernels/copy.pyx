@@ -73,16 +73,18 @@ def set_threads(threads):
     thread_setting = 0 if threads is None else read_threads(threads, "threads")
 
 
-def copy_table(dst, src, table, *, threads=None):
+def copy_table(dst, src, table, *, threads=None, int64_t job_bytes=0):
     """Copy the boxes in `table`, an int64 array of shape `(boxes, 2 + 3 * loops)`, from `src` to `dst`.
 
     All boxes are checked before any is copied. In a C-contiguous array a loop may have any stride from 0 up; in any
     other, no loop may run off the end of an axis. Where boxes overlap in `dst`, it is not defined which one wins.
+    `job_bytes` counts all the copies that this is one of. Together they may be worth passing the cache by.
     """
     cdef cnp.ndarray target = as_output(dst, "dst"), source = as_array(src, "src")
     cdef int most = 0 if threads is None else read_threads(threads, "threads")
     cdef cnp.ndarray rows = read_table(table, target, source)
-    copy_with_threads(target, source, <int64_t*>cnp.PyArray_DATA(rows), rows.shape[0], rows.shape[1] // 3, most)
+    cdef const int64_t* boxes = <int64_t*>cnp.PyArray_DATA(rows)
+    copy_with_threads(target, source, boxes, rows.shape[0], rows.shape[1] // 3, most, job_bytes)
 
 
 def _relay_table(dst, src, table, chunk, bint streamed=False):
@@ -112,7 +114,7 @@ lm_use_variant(LM_AVX2)
 
 
 cdef int copy_boxes(cnp.ndarray dst, cnp.ndarray src, const int64_t* boxes, Py_ssize_t count, int loops) except -1:
-    return copy_with_threads(dst, src, boxes, count, loops, 0)
+    return copy_with_threads(dst, src, boxes, count, loops, 0, 0)
 
 
 cdef void copy_views(
@@ -148,7 +150,7 @@ cdef char* contiguous_start(
 
 
 cdef int copy_with_threads(
-    cnp.ndarray dst, cnp.ndarray src, const int64_t* boxes, Py_ssize_t count, int loops, int most
+    cnp.ndarray dst, cnp.ndarray src, const int64_t* boxes, Py_ssize_t count, int loops, int most, int64_t job_bytes
 ) except -1:
     """Copy on at most `most` threads; 0 stands for the setting."""
     cdef View target = view_of(dst), source = view_of(src)
@@ -160,7 +162,8 @@ cdef int copy_with_threads(
         lm_copy_boxes(&target, &source, boxes, count, loops, CACHED)
         return 0
     cdef int threads = min(most or current_threads(), size // BYTES_PER_THREAD)
-    cdef Stores stores = stores_for(&target, box_middle(boxes + count // 2 * (2 + 3 * loops), loops, DST_SIDE), size)
+    cdef int64_t middle = box_middle(boxes + count // 2 * (2 + 3 * loops), loops, DST_SIDE)
+    cdef Stores stores = stores_for(&target, middle, max(size, job_bytes))
     keep_dims(&target, target_dims)
     keep_dims(&source, source_dims)
     with nogil:
