@@ -167,6 +167,23 @@ def test_a_move_casts_on_the_way(ranks, path):
     path.run(ranks, check_casts)
 
 
+def cast_long_runs(comm):
+    """Runs this long are cast where they lie, in shards of any strides."""
+    mesh, whole = lm.Mesh({"tp": comm.size}), marked((5, 2 * comm.size, 900))
+    src = lm.Layout(mesh, (None, "tp"))
+    local = src.shard(whole, comm.rank)
+    views = [local, local[::-1].copy()[::-1], np.asfortranarray(local), np.pad(local, 1)[1:-1, 1:-1, 1:-1]]
+    for dims in [(), (None, None, "tp"), (lm.Cut("tp", cyclic=1),), (None, None, lm.Cut("tp", cyclic=70))]:
+        dst = lm.Layout(mesh, dims)
+        move = comm.prepare_model({"w": whole.shape}, "float64", src, dst, dst_dtypes="float32")
+        for view in views:
+            assert_same(move({"w": view}), {"w": dst.shard(whole.astype(np.float32), comm.rank)})
+
+
+def test_long_runs_are_cast_from_any_view(ranks, path):
+    path.run(ranks, cast_long_runs)
+
+
 def staged_bytes(comm, src, dst):
     first, second = (lm.Layout(lm.Mesh({}, ranks=[rank])) for rank in range(2))
     return comm.prepare_model({"w": (100,)}, src, first, second, dst_dtypes=dst)._exchange.program.staging

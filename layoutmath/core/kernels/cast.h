@@ -15,6 +15,7 @@ typedef struct {
     int64_t n;
     int dst_type, src_type;
     const float *table; /* the 256 values of a float8 source */
+    int64_t ahead;      /* bytes from an element to the one to prefetch: the loop is too long for the CPU to see so far */
 } lm_cast_job;
 
 #define LM_VECTOR_BYTES 16

@@ -34,7 +34,11 @@ cdef extern from "layoutmath/core/kernels/cast.h" nogil:
         int64_t n
         int dst_type, src_type
         const float* table
+        int64_t ahead
     int64_t lm_cast(lm_cast_job) noexcept
+
+cdef enum:
+    PREFETCH = 2048  # bytes ahead, where no other run follows
 
 cdef dict TYPES = {"bfloat16": LM_CAST_BF16, "float16": LM_CAST_F16, "float32": LM_CAST_F32, "float64": LM_CAST_F64}
 TARGETS = tuple(TYPES)
@@ -70,8 +74,9 @@ cdef Cast find_cast(object dst_dtype, object src_dtype) except *:
     return how
 
 
-cdef int64_t run_cast(const Cast* how, char* dst, const char* src, int64_t n) noexcept nogil:
-    return lm_cast(lm_cast_job(dst, src, n, how.dst_type, how.src_type, how.table))
+cdef int64_t run_cast(const Cast* how, char* dst, const char* src, int64_t n, int64_t period=0) noexcept nogil:
+    cdef int64_t ahead = 2 * period if period else PREFETCH
+    return lm_cast(lm_cast_job(dst, src, n, how.dst_type, how.src_type, how.table, ahead))
 
 
 def cast(dst, src):

@@ -58,8 +58,10 @@ INLINE int64_t V(convert)(const lm_cast_job *job, int src_size, vec (*load)(cons
     const char *from = job->src;
     char *to = job->dst;
     const float *table = job->table;
+    const int64_t ahead = job->ahead;
     vec finite, overflows = {0};
     for (int64_t left = job->n / LANES(float); left; left--) {
+        __builtin_prefetch(from + ahead);
         const vec x = load(from, table, &finite);
         overflows -= finite & (vec)((VECTOR(int32_t))(x & 0x7fffffff) >= limit);
         store(to, x);

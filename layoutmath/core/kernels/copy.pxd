@@ -67,6 +67,9 @@ cdef void copy_bytes(char* dst, const char* src, int64_t n, Stores stores) noexc
 cdef int64_t pack(Cursor* cursor, void* buffer, int64_t n, Stores stores) noexcept nogil
 cdef int64_t unpack(Cursor* cursor, const void* buffer, int64_t n, Stores stores) noexcept nogil
 cdef int64_t skip(Cursor* cursor, int64_t n) noexcept nogil
+# Set `start` to the cursor's next element, which must exist. At least as many as this returns are adjacent from there.
+# `period` becomes the bytes from one such run to the next, or 0 if the box has only one.
+cdef int64_t next_run(const Cursor* cursor, char** start, int64_t* period) noexcept nogil
 
 # If one side of the boxes, in wire order, is one ascending range of bytes, its first address, so that it needs no
 # packing; else NULL, as for no boxes at all.

@@ -35,6 +35,7 @@ cdef extern from "layoutmath/core/kernels/copy_boxes.h" nogil:
     void lm_copy_boxes(const View*, const View*, const int64_t*, Py_ssize_t, int, Stores) noexcept
     void lm_copy_boxes_threaded(const View*, const View*, const int64_t*, Py_ssize_t, int, Stores, int) noexcept
     int64_t lm_advance(Cursor*, lm_motion, char*, int64_t, Stores) noexcept
+    int64_t lm_next_run(const Cursor*, char**, int64_t*) noexcept
     char* lm_contiguous_start(const View*, const int64_t*, Py_ssize_t, int, Side) noexcept
 
 cdef enum:
@@ -141,6 +142,10 @@ cdef int64_t unpack(Cursor* cursor, const void* buffer, int64_t n, Stores stores
 
 cdef int64_t skip(Cursor* cursor, int64_t n) noexcept nogil:
     return lm_advance(cursor, LM_SKIP, NULL, n, CACHED)
+
+
+cdef int64_t next_run(const Cursor* cursor, char** start, int64_t* period) noexcept nogil:
+    return lm_next_run(cursor, start, period)
 
 
 cdef char* contiguous_start(

@@ -140,6 +140,35 @@ static inline int64_t lm_advance(lm_cursor *cursor, lm_motion motion, char *buff
     return moved;
 }
 
+static int64_t lm_next_run(const lm_cursor *cursor, char **start, int64_t *period)
+{
+    const lm_view *array = &cursor->array;
+    const int64_t *box = cursor->box;
+    *period = 0;
+    if (!box) {
+        *start = array->data + lm_bytes(array, cursor->done);
+        return array->contiguous ? cursor->size - cursor->done : 1;
+    }
+    int64_t run = 1, turns = cursor->done;
+    int adjacent = 1;
+    *start = array->data + lm_bytes(array, box[cursor->side]);
+    for (int i = cursor->loops - 1; i >= 0; i--) {
+        const int64_t count = lm_box_counts(box)[i];
+        if (count == 1)
+            continue;
+        const ptrdiff_t step = lm_bytes(array, lm_box_strides(box, cursor->loops, cursor->side)[i]);
+        *start += turns % count * step;
+        turns /= count;
+        if (adjacent && step == run * array->itemsize) {
+            run *= count;
+        } else if (adjacent) {
+            adjacent = 0;
+            *period = step;
+        }
+    }
+    return run - cursor->done % run;
+}
+
 static char *lm_contiguous_start(const lm_view *array, const int64_t *box, ptrdiff_t count, int loops, lm_side side)
 {
     if (count < 1)

@@ -21,6 +21,7 @@ from layoutmath.core.kernels.copy cimport (
     copy_bytes,
     copy_views,
     end_stores,
+    next_run,
     pack,
     skip,
     unpack,
@@ -33,6 +34,7 @@ cdef enum:
     SAMPLE = 16 << 10  # bytes that a tuner times with each kind of store
     TRUST = 16  # fills
     CAST_BYTES = 8 << 10  # that are cast at a time, between two buffers in the first cache
+    LONG_RUN = 64  # adjacent elements that are worth casting where they lie
 
 cdef double CLEAR_GAIN = 1.3  # streaming must win by this much, since its reader then has to go to memory
 
@@ -70,15 +72,23 @@ cdef int64_t cast_elements(PackCursor* cursor, char* buffer, int64_t count, Stor
     cdef const Conversion* conversion = &cursor.conversions[index]
     cdef char[CAST_BYTES] stored
     cdef char[CAST_BYTES] converted
+    cdef char* source = NULL
+    cdef int64_t run, period = 0
     count = min(count, CAST_BYTES // max(cursor.views[index].itemsize, cursor.itemsize))
     if cursor.side == DST_SIDE:
         run_cast(&conversion.store, stored, buffer, count)
         return move_stored(cursor, stored, count, stores)
-    move_stored(cursor, stored, count, CACHED)
-    if stores == CACHED:
-        run_cast(&conversion.load, buffer, stored, count)
+    run = 0 if conversion.staging else next_run(&cursor.place, &source, &period)
+    if run >= LONG_RUN:  # the arithmetic then hides behind the wait for memory
+        count = skip(&cursor.place, min(count, run))
+        cursor.passed += count
     else:
-        run_cast(&conversion.load, converted, stored, count)
+        source, period = stored, 0
+        move_stored(cursor, stored, count, CACHED)
+    if stores == CACHED:
+        run_cast(&conversion.load, buffer, source, count, period)
+    else:
+        run_cast(&conversion.load, converted, source, count, period)
         copy_bytes(buffer, converted, count * cursor.itemsize, stores)
     return count
 
