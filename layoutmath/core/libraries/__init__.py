@@ -23,12 +23,16 @@ from layoutmath.core.libraries.torch_tensors import Torch
 
 TORCH = Torch()
 _TABLE: dict[str, Library] = {library.name: library for library in (TORCH, Jax(), CuPy())}
+_by_type: dict[type, Library] = {}
 
 
 def library_of(value: Any) -> Library | None:
     """The library of anything but a NumPy array, or None if it is no array."""
+    if type(value) in _by_type:
+        return _by_type[type(value)]
     for library in _TABLE.values():
         if library.owns(value):
+            _by_type[type(value)] = library
             return library
     if isinstance(value, type) or not hasattr(value, "__dlpack__"):
         return None

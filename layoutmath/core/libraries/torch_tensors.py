@@ -37,7 +37,7 @@ class Torch(Library):
 
     def accept(self, value: Any, name: str, writing: bool) -> Any:
         torch = self.module
-        if hasattr(value, "to_local"):
+        if type(value) is not torch.Tensor and hasattr(value, "to_local"):
             raise TypeError(f"{name} is a {type(value).__name__}, which stands for all ranks' shards; use to_local()")
         if value.is_meta:
             raise LayoutError(f"{name} is on the device 'meta', which holds no values")

@@ -27,6 +27,7 @@ class Direction(NamedTuple):
     call: Call
     src: Layout
     dst: Layout
+    has_input: bool  # on this rank
     scale: float = 1
     unread: tuple[Slab, ...] = ()
 
@@ -63,9 +64,11 @@ def _adjoints(shape: tuple[int, ...], src: Layout, dst: Layout, given: Layout | 
     # One of the n terms of a mean has 1/n of the gradient. Where `grad` sums over the terms, it has all again.
     arriving = dst.replace(partial={axis: op for axis, op in dst.partial.items() if axis not in grad.partial})
     scale = _divisor(arriving, shape) / _divisor(src, shape)
-    backward = Direction(Call(BACKWARD, fields), grad, src.replace(partial=()), scale, _unread(src, shape, rank))
+    forward = Direction(Call(FORWARD, fields), src, dst, rank in src.mesh)
+    copies, unread = src.replace(partial=()), _unread(src, shape, rank)
+    backward = Direction(Call(BACKWARD, fields), grad, copies, rank in grad.mesh, scale, unread)
     warning = _ghost_warning(dst) if given is None else None
-    return Adjoints(shape, Direction(Call(FORWARD, fields), src, dst), backward, _obstacle(src, dst, grad), warning)
+    return Adjoints(shape, forward, backward, _obstacle(src, dst, grad), warning)
 
 
 def _shard_shape(layout: Layout, shape: tuple[int, ...], rank: int) -> tuple[int, ...] | None:

@@ -139,20 +139,21 @@ class _Ranks:
             flags = flags & ~_NEEDS_GRAD | _NO_GRAD_MODE
         own = next(_calls) % _NUMBERS if number is None else number
         words = self.group.check_and_gather(call, own << _FLAG_BITS | flags)
-        first = words[0] >> _FLAG_BITS
-        if number is not None and any(word >> _FLAG_BITS != first for word in words):
+        first, distinct, seen = words[0] >> _FLAG_BITS, set(words), 0
+        for word in distinct:
+            seen |= word
+        if number is not None and len(distinct) > 1 and any(word >> _FLAG_BITS != first for word in distinct):
             raise LayoutError(
                 f"{call.name}: the ranks have come to the gradients of different calls; all must run backward through "
                 "the same results in the same order, also through empty ones"
             )
-        is_recorded = any(word & _NEEDS_GRAD for word in words)
-        if is_recorded and any(word & _NO_GRAD_MODE for word in words):
+        if seen & _NEEDS_GRAD and seen & _NO_GRAD_MODE:
             idle = [rank for rank, word in zip(self.group.ranks, words, strict=True) if word & _NO_GRAD_MODE]
             raise LayoutError(
                 f"{call.name}: a gradient is needed, but grad mode is off on {name_ranks(idle)}; turn it on or off on "
                 "all ranks"
             )
-        return _Opening(first, is_recorded, any(word & _NO_TENSOR for word in words))
+        return _Opening(first, bool(seen & _NEEDS_GRAD), bool(seen & _NO_TENSOR))
 
     def fill_in(self, value: Any) -> Any:
         """A plain value, or in place of None the first that another rank has."""
@@ -181,23 +182,21 @@ class Reshard:
 
     def __init__(self, ranks: _Ranks, adjoints: Adjoints) -> None:
         self._ranks, self._adjoints = ranks, adjoints
-        self._moves: dict[tuple[bool, Any, Any], Callable[[Any], Any]] = {}
+        self._moves: dict[tuple[str, Any, Any], Callable[[Any], Any]] = {}
 
     def __call__(self, x: Any) -> Any:
         return self._apply(x, None, True)
 
-    def _direction(self, is_forward: bool) -> Direction:
-        return self._adjoints.forward if is_forward else self._adjoints.backward
-
     def _apply(self, x: Any, number: int | None, is_forward: bool) -> Any:
-        direction = self._direction(is_forward)
-        with self._ranks.group.checking(direction.call.name):
-            _check_shard(x, self._ranks.rank in direction.src.mesh)
+        direction = self._adjoints.forward if is_forward else self._adjoints.backward
+        if type(x) is not torch.Tensor or not direction.has_input:
+            with self._ranks.group.checking(direction.call.name):
+                _check_shard(x, direction.has_input)
         opening = self._ranks.open(direction.call, x, number)
         dtype = None if x is None else x.dtype
         if opening.is_any_absent:
             dtype = getattr(torch, self._ranks.fill_in(dtype and str(dtype).removeprefix("torch.")))
-        forward = partial(self._move, x, dtype, is_forward)
+        forward = partial(self._move, x, dtype, direction)
         if not opening.is_recorded:
             return forward()
         if self._adjoints.obstacle:
@@ -207,19 +206,20 @@ class Reshard:
         backward = partial(self._apply, number=opening.number, is_forward=not is_forward)
         return _Function.apply(x, opening.anchor(x), forward, backward)
 
-    def _move(self, x: Any, dtype: Any, is_forward: bool) -> Any:
-        direction, device = self._direction(is_forward), None if x is None else x.device
-        key = is_forward, dtype, device
-        if key not in self._moves:
-            self._moves[key] = self._ranks.move(self._adjoints.shape, dtype, direction.src, direction.dst, device)
-        result = self._moves[key](x if self._ranks.rank in direction.src.mesh else None)
+    def _move(self, x: Any, dtype: Any, direction: Direction) -> Any:
+        shape, device = self._adjoints.shape, None if x is None else x.device
+        key = direction.call.name, dtype, device
+        move = self._moves.get(key)
+        if move is None:
+            move = self._moves[key] = self._ranks.move(shape, dtype, direction.src, direction.dst, device)
+        result = move(x if direction.has_input else None)
         if result is None:
             return torch.empty(0, dtype=dtype, device=device)
         if direction.scale != 1:
             result *= direction.scale
         for slab in direction.unread:
             result.narrow(*slab).zero_()
-        return result if device is None or result.device == device else result.to(device)
+        return result if direction.has_input else result.to(device)
 
 
 def _check_shard(x: Any, is_in_mesh: bool) -> None:
