@@ -7,6 +7,9 @@ import sys
 from pathlib import Path
 from typing import NamedTuple
 
+from layoutmath.checkpoint.executor import MEMORY
+from layoutmath.checkpoint.parsing import parse_size
+
 # What the installed command runs.
 LAYOUTMATH = [sys.executable, "-c", "import sys, layoutmath_command; sys.exit(layoutmath_command.main())"]
 
@@ -42,3 +45,8 @@ def best_of(folder, *commands, rounds=3):
     """The least of each cost, for each command. They run in turns."""
     costs = [[measure(folder, command) for command in commands] for _ in range(rounds)]
     return [Cost(*map(min, zip(*own, strict=True))) for own in zip(*costs, strict=True)]
+
+
+def report_peak(report, work, peak):
+    limit = parse_size(MEMORY, "memory") + (100 << 20)
+    report(f"peak memory, {work}", peak, limit, beside="--memory plus 100 MiB", at_most=1, unit="bytes")

@@ -11,8 +11,8 @@ from math import prod
 import pytest
 from zlib_ng.zlib_ng import crc32, crc32_combine
 
-from bench.processes import LAYOUTMATH, best_of, measure
-from bench.test_checkpoint_export import HIDDEN, INNER, VOCABULARY, report_peak
+from bench.processes import LAYOUTMATH, best_of, measure, report_peak
+from bench.test_checkpoint_export import HIDDEN, INNER, VOCABULARY
 from layoutmath import checkpoint
 from layoutmath.checkpoint.dtypes import BY_NAME
 from layoutmath.checkpoint.formats.containers.torch_skeleton import TensorSlot, lay_out

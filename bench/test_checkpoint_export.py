@@ -7,11 +7,9 @@ import sys
 import numpy as np
 import pytest
 
-from bench.processes import LAYOUTMATH, best_of, measure
+from bench.processes import LAYOUTMATH, best_of, measure, report_peak
 from bench.test_checkpoint_torch import CONVERT
 from layoutmath import checkpoint
-from layoutmath.checkpoint.executor import MEMORY
-from layoutmath.checkpoint.parsing import parse_size
 from tests.peers import checkpoint_jobs
 
 HIDDEN, INNER, VOCABULARY = 1024, 2816, 32000
@@ -39,11 +37,6 @@ def make_llama(folder, gigabytes):
 def folder(tmp_path):
     yield tmp_path
     shutil.rmtree(tmp_path)
-
-
-def report_peak(report, work, peak):
-    limit = parse_size(MEMORY, "memory") + (100 << 20)
-    report(f"peak memory, {work}", peak, limit, beside="--memory plus 100 MiB", at_most=1, unit="bytes")
 
 
 def test_a_distributed_checkpoint_to_transformers(folder, report):

@@ -7,8 +7,7 @@ import numpy as np
 import pytest
 from ml_dtypes import bfloat16
 
-from bench.processes import LAYOUTMATH, best_of
-from bench.test_checkpoint_export import report_peak
+from bench.processes import LAYOUTMATH, best_of, report_peak
 from layoutmath import checkpoint
 
 # Two layers of Qwen3-30B-A3B, with a smaller vocabulary.

@@ -109,6 +109,13 @@ def test_flat_state_that_cannot_be_proven_is_refused_and_the_weights_are_not(fau
     assert_same(exported("run"), weights)
 
 
+def test_the_run_keeps_its_place_in_the_data():
+    megatron_files.save("run", WEIGHTS, LLAMA, states=STATES)
+    put(f"run/{STEP}/train_state.pt", torch_save({"consumed_train_samples": np.array(56), "release": False}))
+    checkpoint.reshard("run", "dist", format="megatron")
+    assert checkpoint.inspect("dist").values["args"]["consumed_train_samples"] == 56
+
+
 def test_masters_that_are_only_remainders_are_refused():
     megatron_files.save("run", WEIGHTS, LLAMA, states=STATES, use_precision_aware_optimizer=True, bf16=True)
     checkpoint.reshard("run", "dist", format="megatron")
@@ -141,7 +148,8 @@ def adamw_run(*groups):
 def test_another_trainers_optimizer_follows_its_parameters():
     matrices, vectors = ([name for name, array in WEIGHTS.items() if array.ndim == ndim] for ndim in (2, 1))
     run = adamw_run({"params": vectors, "weight_decay": 0.0}, {"params": matrices})
-    checkpoint.reshard(run, "out", format="megatron", model="base")
+    with pytest.warns(UserWarning, match="resume with --lr 0.5 --min-lr 0.0"):
+        checkpoint.reshard(run, "out", format="megatron", model="base")
     written = checkpoint.load("out")
     for kind, table in STATES.items():
         layers = [layer_on_rank(table, LLAMA, layer)[QKV] for layer in range(2)]

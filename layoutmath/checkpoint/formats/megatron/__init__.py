@@ -9,8 +9,9 @@ from functools import partial
 
 from layoutmath.checkpoint.formats import dcp
 from layoutmath.checkpoint.formats.base import Source
+from layoutmath.checkpoint.formats.common.torch_files import TorchFile
 from layoutmath.checkpoint.formats.megatron import mapping, rank_folders, torch_dist
-from layoutmath.checkpoint.formats.megatron.common_state import ARGUMENTS
+from layoutmath.checkpoint.formats.megatron.common_state import ARGUMENTS, TRAIN_STATE, counters_of
 from layoutmath.checkpoint.formats.megatron.writer import RELEASE, TRACKER, MegatronWriter, folder_of
 from layoutmath.checkpoint.metadata import Checkpoint
 from layoutmath.checkpoint.storage.base import Location
@@ -35,6 +36,9 @@ class Megatron(MegatronWriter):
             source.origin.explained.remove(folder)
             source.origin.step += f"{folder.name} "
         checkpoint = (rank_folders if rank_folders.find(folder) else torch_dist).read(source, folder)
+        if checkpoint.values.get(ARGUMENTS) and (folder / TRAIN_STATE).is_file():
+            checkpoint.values[ARGUMENTS] |= counters_of(TorchFile(source.open(folder / TRAIN_STATE)))
+            source.explain(source.location.files(f"latest_{TRAIN_STATE}"))
         source.origin.to_transformers = partial(mapping.to_transformers, checkpoint.values.get(ARGUMENTS, {}))
         source.origin.for_other_trainers = mapping.for_other_trainers
         checkpoint.format = self.name

@@ -5,15 +5,16 @@ from collections.abc import Iterator, Mapping
 from typing import Any
 
 from layoutmath.checkpoint.formats.common.samples import sample
-from layoutmath.checkpoint.formats.common.torch_files import as_value
+from layoutmath.checkpoint.formats.common.torch_files import TorchFile, as_value
 from layoutmath.checkpoint.formats.containers import pickles
 from layoutmath.checkpoint.formats.megatron import names
 from layoutmath.checkpoint.metadata import Opaque, Tensor
-from layoutmath.checkpoint.parsing import listing
+from layoutmath.checkpoint.parsing import expect, listing
 from layoutmath.checkpoint.training.state import STEP, TrainingState
 from layoutmath.errors import LayoutError
 
 ARGUMENTS, GROUPS, SCALER = "args", "optimizer.param_groups", "optimizer.grad_scaler"
+TRAIN_STATE = "train_state.pt"
 RESHARDABLE = "fully_reshardable"
 REMAINDERS = (
     "the precision-aware optimizer has saved only the low bits of its masters, which is not read; take --only weights"
@@ -46,6 +47,13 @@ def _argument(value: Any) -> Any:
             return member
     plain = as_value(value)
     return getattr(value, "name", plain.what) if isinstance(plain, Opaque) else plain
+
+
+def counters_of(file: TorchFile) -> dict[str, Any]:
+    """The samples that the run has seen. Newer releases keep them in `TRAIN_STATE`, but also look in the arguments."""
+    saved = expect(file.tree, dict, f"{file}: what it holds")
+    counters = {key: file.tensor(key, leaf) for key, leaf in saved.items() if str(key).endswith("_samples")}
+    return {key: sample(counter).item() for key, counter in counters.items() if not counter.shape}
 
 
 def has_remainders(arguments: Mapping[str, Any]) -> bool:
@@ -106,6 +114,11 @@ def with_optimizer(
     else:
         groups = [group | {STEP: step} for group in _translated_groups(state, has_experts)]
         values["opt_param_scheduler"] = _constant_schedule(groups[0]["max_lr"])
+        warnings.warn(
+            f"Megatron finds the optimizer's groups by their settings, and has its own schedule; resume with --lr"
+            f" {groups[0]['max_lr']} --min-lr {groups[0]['min_lr']} --override-opt-param-scheduler --no-load-rng",
+            stacklevel=2,
+        )
     values.setdefault("iteration", step)
     scaler = {"grad_scaler": values.pop(SCALER)} if SCALER in values else {}
     chain = [
@@ -133,13 +146,12 @@ def _translated_groups(state: TrainingState[Tensor], has_experts: bool) -> list[
         raise LayoutError(
             "the optimizer has not one lr, betas and eps for all parameters; leave it out with --only weights"
         )
-    settings |= {"betas": tuple(first["betas"]), "bias_correction": True, "default_config": True}
     settings |= {
-        "max_lr": first.get("initial_lr", first["lr"]),
-        "min_lr": 0.0,
-        "lr_mult": 1.0,
-        "is_decoupled_lr": False,
+        "max_lr": first.get("initial_lr", first.get("max_lr", first["lr"])),
+        "min_lr": first.get("min_lr", 0.0),
     }
+    settings |= {"betas": tuple(first["betas"]), "bias_correction": True}
+    settings |= {"lr_mult": 1.0, "is_decoupled_lr": False, "default_config": True}
     decay = first.get("weight_decay") or 0.0
     _warn_of_other_decay(state, decay)
     return [
