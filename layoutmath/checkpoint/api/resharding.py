@@ -9,7 +9,8 @@ import numpy as np
 from layoutmath.checkpoint import casting, formats, opening, side_files
 from layoutmath.checkpoint import sharding as shardings
 from layoutmath.checkpoint.api import explaining, resuming
-from layoutmath.checkpoint.executor import MEMORY, Executor, Sink
+from layoutmath.checkpoint.api.counting import count_reads
+from layoutmath.checkpoint.executor import MEMORY, Executor
 from layoutmath.checkpoint.formats.base import Output
 from layoutmath.checkpoint.metadata import Checkpoint
 from layoutmath.checkpoint.parsing import integer, integer_option, listing, parse_size
@@ -190,7 +191,7 @@ def reshard(
             warnings.warn(message, stacklevel=3)
 
     if dry_run:
-        execute(lambda: executor.run(result.plan, Sink(), share=group))
+        execute(lambda: count_reads(executor, result.plan, group))
     else:
         with writer.writing(group, journal):
             execute(lambda: writer.fill(executor, progress))

@@ -1,6 +1,6 @@
 """What every sharding answers, and the two simplest."""
 
-from collections.abc import Callable, Collection, Container, Mapping, Sequence
+from collections.abc import Callable, Collection, Container, Iterator, Mapping, Sequence
 from functools import lru_cache
 
 from layoutmath.checkpoint.metadata import WHOLE, Checkpoint, Placement, Shape, Tensor
@@ -44,6 +44,10 @@ class Sharding:
     def place(self, name: str, ndim: int) -> tuple[str, Placements]:
         """The name under which the tensor `name` is kept, and where; nowhere, if it is to be left out."""
         return name, (WHOLE,)
+
+    def place_all(self, names: Sequence[str], ndims: Sequence[int]) -> Iterator[tuple[str, Placements]]:
+        """`place` for each."""
+        return map(self.place, names, ndims)
 
     def reason(self, name: str) -> str:
         """What decides where this tensor goes, for its user to read."""

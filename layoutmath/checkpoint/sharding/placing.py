@@ -15,9 +15,11 @@ def place(checkpoint: Checkpoint, sharding: Sharding) -> list[Placed]:
     sharding.meet(checkpoint.tensors)
     placed: list[Placed] = []
     checked: set[object] = set()
-    for tensor in in_file_order(checkpoint):
+    tensors = in_file_order(checkpoint)
+    answers = sharding.place_all([tensor.name for tensor in tensors], [len(tensor._kind.shape) for tensor in tensors])
+    for tensor in tensors:
         try:
-            stored_name, placements = sharding.place(tensor.name, len(tensor._kind.shape))
+            stored_name, placements = next(answers)
             is_new = (tensor._kind, placements) not in checked
             for placement in placements if is_new else ():
                 check_shape(placement, placement.transposed(tensor.shape), sharding.advice)

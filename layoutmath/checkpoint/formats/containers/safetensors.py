@@ -1,7 +1,8 @@
 """A safetensors file: the length of a JSON header, the header, and then the tensors' bytes, back to back."""
 
 import json
-from collections.abc import Mapping, Sequence
+import re
+from collections.abc import Callable, Mapping, Sequence
 from functools import lru_cache
 from json.encoder import encode_basestring_ascii
 from sys import intern
@@ -27,6 +28,12 @@ from layoutmath.errors import LayoutError
 from layoutmath.models.batches import Batches, Ints, positions_by_value, starts_of
 
 _METADATA = "__metadata__"
+_NUMBER = "(?:[1-9][0-9]{0,17}|0)"
+_ENTRY = re.compile(
+    rf'"([ !#-\[\]-~]*)":{{("dtype":"\w+","shape":\[(?:{_NUMBER}(?:,{_NUMBER}){{0,63}})?\]),'
+    rf'"data_offsets":\[({_NUMBER},{_NUMBER})\]}}'
+)
+_START = re.compile(rf'{{(?:"{_METADATA}":({{.*}}),)?')
 
 CODES = {
     "bool": "BOOL",
@@ -81,12 +88,54 @@ def read(file: File) -> Contents:
     return contents
 
 
+class _Entries(NamedTuple):
+    """A header as columns, not yet checked. Entries of one kind have one dtype and shape; `entry` gives a row's JSON."""
+
+    names: Sequence[str]
+    kinds: Batches[Any]
+    offsets: Ints
+    entry: Callable[[int], Any]
+    notes: object
+
+
 @lru_cache(maxsize=1)
 def _parse(data: bytes) -> _Header:
     """The ranks of a stage have the same header as a rule, and then share this."""
-    entries = parse_json(data)
-    notes = expect(entries.pop(_METADATA, None) or {}, dict, _METADATA)
+    names, kinds, offsets, entry, notes = _scan(data) or _load(data)
+    notes = expect(notes or {}, dict, _METADATA)
     notes = {as_name(key): expect(note, str, f"the metadata {key!r}") for key, note in notes.items()}
+    specs = [_check_entry(names[members[0]], entry(members[0])) for members in kinds.members()]
+    sizes = np.array([-1 if isinstance(spec, str) else spec[0].nbytes(spec[1]) for spec in specs], np.int64)
+    expected = sizes[kinds.batch_of]
+    for row in np.flatnonzero((expected >= 0) & (offsets[:, 1] - offsets[:, 0] != expected)).tolist():
+        _check_entry(names[row], entry(row))
+    order = np.lexsort(offsets.T[::-1])
+    starts, stops = offsets[order].T
+    return _Header([intern(names[row]) for row in order.tolist()], specs, kinds.batch_of[order], starts, stops, notes)
+
+
+def _scan(data: bytes) -> _Entries | None:
+    """A header that is spelled as safetensors itself writes it needs no object for each entry. Any other gives None."""
+    head, *fields = _ENTRY.split(data.decode("latin-1"))
+    names, kinds, offsets, between = (fields[column::4] for column in range(4))
+    is_plain = names and data.isascii() and between.pop().rstrip(" ") == "}" and {*between} <= {","}
+    if not is_plain or len({*names, _METADATA}) <= len(names) or not (start := _START.fullmatch(head)):
+        return None
+    try:
+        notes = parse_json(start[1].encode()) if start[1] else None
+    except LayoutError:
+        return None
+    numbers = np.fromstring(",".join(offsets), np.int64, sep=",").reshape(-1, 2)
+
+    def entry(row: int) -> Any:
+        return json.loads(f'{{{kinds[row]},"data_offsets":[{offsets[row]}]}}')
+
+    return _Entries(names, Batches(kinds), numbers, entry, notes)
+
+
+def _load(data: bytes) -> _Entries:
+    entries = parse_json(data)
+    notes = entries.pop(_METADATA, None)
     names = as_names(entries)
     try:
         # The text of a shape tells `true` and `1.0` from `1`, which are equal to it.
@@ -98,16 +147,7 @@ def _parse(data: bytes) -> _Header:
         for name, entry in entries.items():
             _check_entry(name, entry)
         raise LayoutError("its data_offsets are not pairs of integers") from None
-
-    examples = (names[members[0]] for members in kinds.members())
-    specs = [_check_entry(name, entries[name]) for name in examples]
-    sizes = np.array([-1 if isinstance(spec, str) else spec[0].nbytes(spec[1]) for spec in specs], np.int64)
-    expected = sizes[kinds.batch_of]
-    for row in np.flatnonzero((expected >= 0) & (offsets[:, 1] - offsets[:, 0] != expected)):
-        _check_entry(names[row], entries[names[row]])
-    order = np.lexsort(offsets.T[::-1])
-    starts, stops = offsets[order].T
-    return _Header([intern(names[row]) for row in order.tolist()], specs, kinds.batch_of[order], starts, stops, notes)
+    return _Entries(names, kinds, offsets, lambda row: entries[names[row]], notes)
 
 
 def _check_entry(name: str, entry: Any) -> ArraySpec | str:

@@ -55,6 +55,10 @@ class Moments:
         names = sorted(name for name in self._names if not self._patterns.matches(name))
         return {unwrapped(name): name for name in reversed(names)}
 
+    def ignores_numbers(self, name: str) -> bool:
+        """Whether no name that differs from this one only in its numbers is state, and nor is this."""
+        return not self._patterns.matches(name) and not self._patterns.tells_apart(name)
+
     def add_parameter(self, name: str) -> None:
         self._parameters.setdefault(unwrapped(name), name)
 

@@ -90,8 +90,16 @@ class Match(NamedTuple):
     def fields(self, name: str) -> Fields:
         return {field: name[span] for field, span in self.spans.items()}
 
+    def span(self, field: str) -> slice:
+        """An empty one, if the pattern has no such field."""
+        return self.spans.get(field, slice(0))
+
     def number(self, field: str, name: str) -> int | None:
         return int(name[self.spans[field]]) if field in self.spans else None
+
+
+def mask_of(name: str) -> bytes:
+    return name.encode("utf-8", "surrogatepass").translate(_DIGITS_TO_ZERO)
 
 
 class PatternList:
@@ -116,7 +124,7 @@ class PatternList:
 
     def matches(self, name: str) -> list[Match]:
         """In the order of the patterns."""
-        key = name.encode("utf-8", "surrogatepass").translate(_DIGITS_TO_ZERO)
+        key = mask_of(name)
         spelled = self._spelled.get(key)
         if spelled is None:
             spelled = self._spelled[key] = self._spelled_numbers(name)
@@ -126,6 +134,10 @@ class PatternList:
         if answer is None:
             answer = self._answers[key] = self._search(name)
         return answer
+
+    def tells_apart(self, name: str) -> bool:
+        """Whether another name with the same mask may match other patterns."""
+        return bool(self._spelled_numbers(name))
 
     def _spelled_numbers(self, name: str) -> list[slice]:
         spelled = []

@@ -1,5 +1,6 @@
 """What a checkpoint lacks that its configuration promises, and what the user's rules leave unused or get wrong."""
 
+from collections import defaultdict
 from collections.abc import Callable, Iterable, Mapping, Sequence
 from math import prod
 
@@ -17,28 +18,32 @@ _AS_A_MODULE = "in a file of version 2, give the weight's rule as a module with 
 
 
 class Census:
-    """What a checkpoint has tensors of: the user's rules, pairs of a layer and an expert, and members of modules."""
+    """What a checkpoint has tensors of: the user's rules, the experts of each layer, and members of modules."""
 
-    def __init__(self, matched: Iterable[tuple[Rule, Match, str]]) -> None:
+    def __init__(self, matched: Iterable[tuple[Rule, Match, Sequence[str]]]) -> None:
         self.entries: set[str | None] = set()
-        self.numbers: set[tuple[int | None, int | None]] = set()
         self.members: set[str] = set()
-        for rule, match, name in matched:
+        numbers: set[tuple[str, str]] = set()
+        for rule, match, names in matched:
             self.entries.add(rule.entry)
-            self.numbers.add((match.number("layer", name), match.number("expert", name)))
+            layer, expert = match.span("layer"), match.span("expert")
+            numbers.update([(name[layer], name[expert]) for name in names])
             if rule.is_module:
-                self.members.add(name[match.last_star])
+                self.members.add(names[0][match.last_star])
+        self.experts: defaultdict[int, set[int]] = defaultdict(set)  # by layer
+        for layer_text, expert_text in numbers:
+            if layer_text:
+                self.experts[int(layer_text)].update([int(expert_text)] if expert_text else ())
 
     def gap(self, pipeline: Pipeline, experts: Experts) -> str | None:
         """Which layer or expert the configuration promises and the tensors lack. An adapter need not have all."""
         if not self.members.isdisjoint(members.ADAPTERS):
             return None
-        layers = {layer for layer, _ in self.numbers}
-        if absent := [layer for layer in range(pipeline.layers) if layer not in layers]:
+        if absent := [layer for layer in range(pipeline.layers) if layer not in self.experts]:
             return f"the model has {pipeline.layers} layers, but no tensor is of layer {listing(absent)}"
         count = len(experts.seats)
-        for layer in sorted({layer for layer, expert in self.numbers if layer is not None and expert is not None}):
-            if absent := [expert for expert in range(count) if (layer, expert) not in self.numbers]:
+        for layer, own in sorted(self.experts.items()):
+            if own and (absent := sorted({*range(count)} - own)):
                 return f"the model has {count} experts, but layer {layer} lacks expert {listing(absent)}"
         return None
 

@@ -1,6 +1,7 @@
 """The sharding of a rule file: which rule a name falls under, which ranks hold it, and the name that they give it."""
 
 import warnings
+from collections import defaultdict
 from collections.abc import Collection, Iterable, Iterator, Mapping, Sequence
 from dataclasses import dataclass
 from functools import cached_property
@@ -12,7 +13,7 @@ from layoutmath.checkpoint.parsing import listing
 from layoutmath.checkpoint.sharding.base import Placements, Sharding
 from layoutmath.checkpoint.sharding.language.expressions import Scope
 from layoutmath.checkpoint.sharding.language.moments import Moments, State
-from layoutmath.checkpoint.sharding.language.patterns import Fields, Match, Pattern, PatternList
+from layoutmath.checkpoint.sharding.language.patterns import Fields, Match, Pattern, PatternList, mask_of
 from layoutmath.checkpoint.sharding.rules import members
 from layoutmath.checkpoint.sharding.rules.review import Census, torn_scales
 from layoutmath.checkpoint.sharding.rules.rule import Recipe, Rule
@@ -78,7 +79,7 @@ class Rules(Sharding):
         self._recipes: dict[tuple[Rule, int | None], Recipe] = {}
         self._conditions: dict[tuple[Rule, int | None], bool] = {}
         self._placements: dict[tuple[object, ...], Placements] = {}
-        self._alike: dict[tuple[object, ...], Placements] = {}
+        self._shared: dict[tuple[object, ...], Placements] = {}
         self._identities: dict[tuple[str, int, tuple[int, int]], str] = {}
 
     def transformed(self, checkpoint: Checkpoint) -> Checkpoint:
@@ -102,6 +103,14 @@ class Rules(Sharding):
             if found := [(match, text, state) for text, state in texts if (match := self._first(text))]:
                 return min(found, key=lambda option: option[0].position)
         return None
+
+    def _alike(self, name: str) -> Match | None:
+        """The match of every name with the mask of `name`, if they all have that one: those of all experts, say."""
+        if not self._moments.ignores_numbers(name) or self._by_match.tells_apart(name):
+            return None
+        first = self._first(name)
+        tried = (match for match in self._by_match.matches(name) if first and match.position <= first.position)
+        return None if any(self.rules[match.position].conditions for match in tried) else first
 
     def _first(self, name: str) -> Match | None:
         for match in self._by_match.matches(name):
@@ -166,6 +175,24 @@ class Rules(Sharding):
             return name, placements
         return renamed if state is None else state.renamed(renamed), placements
 
+    def place_all(self, names: Sequence[str], ndims: Sequence[int]) -> Iterator[tuple[str, Placements]]:
+        """Names with one mask are placed once for each layer and group of experts."""
+        if self._renames:
+            yield from super().place_all(names, ndims)
+            return
+        groups = {str(expert): seat[0] for expert, seat in enumerate(self.experts.seats)}
+        by_mask: dict[bytes, tuple[slice, slice, dict[object, Placements]] | None] = {}
+        for name, ndim in zip(names, ndims, strict=True):
+            if (mask := mask_of(name)) not in by_mask:
+                match = self._alike(name)
+                by_mask[mask] = match and (match.span("layer"), match.span("expert"), {})
+            if (entry := by_mask[mask]) is None:
+                yield self.place(name, ndim)
+                continue
+            layer, expert, known = entry
+            key = name[layer], groups.get(name[expert], name[expert]), ndim
+            yield name, known.get(key) or known.setdefault(key, self.place(name, ndim)[1])
+
     def recipe(self, rule: Rule, layer: int | None) -> Recipe:
         """What `rule` says for that layer. Most say the same for all, and are worked out once."""
         recipe = self._recipes.get((rule, None)) or self._recipes.get((rule, layer))
@@ -184,9 +211,9 @@ class Rules(Sharding):
         if self.pipeline.axis and kind.layer is not None:
             recipe = recipe._replace(stages=(self.pipeline.seat(kind.layer).stage,))
         key = recipe, kind._replace(position=0, layer=None)
-        if key not in self._alike:
-            self._alike[key] = self._new_placements(*key)
-        return self._alike[key]
+        if key not in self._shared:
+            self._shared[key] = self._new_placements(*key)
+        return self._shared[key]
 
     def _new_placements(self, recipe: Recipe, kind: _Kind) -> Placements:
         layout, shape, axes = recipe.layout, recipe.shape, None
@@ -313,8 +340,17 @@ class Rules(Sharding):
             raise LayoutError(f"{self.label}: {fault}")
         self._warn(fault)
 
-    def _matched(self, names: Iterable[str]) -> Iterator[tuple[Rule, Match, str]]:
-        return ((self.rules[match.position], match, name) for match, name, _ in filter(None, map(self._find, names)))
+    def _matched(self, names: Iterable[str]) -> Iterator[tuple[Rule, Match, Sequence[str]]]:
+        """Each rule's match, with names that have it."""
+        by_mask: defaultdict[bytes, list[str]] = defaultdict(list)
+        for name in names:
+            by_mask[mask_of(name)].append(name)
+        for own in by_mask.values():
+            if (match := self._alike(own[0])) is not None:
+                yield self.rules[match.position], match, own
+                continue
+            for match, name, _ in filter(None, map(self._find, own)):
+                yield self.rules[match.position], match, [name]
 
     def _warn(self, message: str | None) -> None:
         if message:
