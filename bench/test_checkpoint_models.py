@@ -38,7 +38,8 @@ for path in glob.glob("model/*.safetensors"):
     with open(path, "rb") as file:
         texts.append(file.read(int.from_bytes(file.read(8), "little")))
 start = time.perf_counter()
-tables = [json.loads(text) for text in texts]
+for text in texts:
+    json.loads(text)
 open("seconds", "a").write(f"{time.perf_counter() - start} ")
 """
 

@@ -22,6 +22,8 @@ from layoutmath.errors import LayoutError
 EXAMPLES = """
 layoutmath reshard MODEL OUT --to tp=4                         split a Hugging Face model
 layoutmath reshard OUT MERGED                                  and merge it again
+layoutmath reshard MODEL OUT --to ep=8 --dry-run --explain     see what each rank would get
+layoutmath reshard MODEL OUT --dequantize                      from FP8 to bfloat16
 layoutmath reshard RUN OUT --format huggingface --model BASE   a training run, for transformers
 layoutmath reshard SRC DST --from a.json --to b.json           between MindSpore strategies
 """

@@ -69,6 +69,11 @@ CODES = [
     ((32, 2), lambda x, r: fused_qkv(x, r, 2), cut(parts=(24, 4, 4), unit=2, uneven="repeat")),
     ((28, 2), lambda x, r: fused_qkv(x, r, 1), cut(parts=(24, 2, 2), unit=2, uneven="repeat")),
     ((32, 2), lambda x, r: grouped_qkv(x, r, 8), lm.Layout(TP4, ((lm.Interleave((16, 8, 8), 8), "tp"),))),
+    (
+        (32, 2),
+        lambda x, r: np.split(x.reshape(8, 2, 2, 2).swapaxes(1, 2).reshape(32, 2), 4)[r],  # rotary pairs, by head
+        lm.Layout(TP4, ((lm.Interleave((2, 2), 2, blocks=8), "tp"),)),
+    ),
     ((32, 2), lambda x, r: grouped_qkv(x, r, 2), lm.Layout(TP4, ((lm.Interleave((16, 8, 8), 2), "tp"),))),
     ((3, 3), lambda x, r: chunk(pad(x.ravel(), 4), 4, r), lm.Layout(TP4, flat=lm.Cut("tp", uneven="pad"))),
     ((4, 6), lambda x, r: chunk(np.hsplit(x, 2)[r % 2].ravel(), 2, r // 2), lm.Layout(GRID, (None, "tp"), flat="dp")),

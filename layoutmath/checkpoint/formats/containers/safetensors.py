@@ -89,7 +89,7 @@ def read(file: File) -> Contents:
 
 
 class _Entries(NamedTuple):
-    """A header as columns, not yet checked. Entries of one kind have one dtype and shape; `entry` gives a row's JSON."""
+    """A header as columns, not yet checked. A kind is a dtype and a shape, and `entry` gives a row's JSON."""
 
     names: Sequence[str]
     kinds: Batches[Any]
