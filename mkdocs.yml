@@ -21,7 +21,9 @@ nav:
   - trainers.md
   - deepspeed.md
   - megatron.md
+  - architectures.md
   - rule-files.md
+  - transforms.md
   - formats.md
   - frameworks.md
   - mindspore.md
