@@ -32,7 +32,8 @@ def files_of_at_most(nbytes):
         (["show", "4", "tp=2:tp", "--picture"], "grid.svg"),
     ],
 )
-def test_a_failed_output_leaves_the_earlier_file(tmp_path, capsys, words, name):
+def test_a_failed_output_leaves_the_earlier_file(tmp_path, capsys, monkeypatch, words, name):
+    monkeypatch.setattr("sys.dont_write_bytecode", True)  # before 3.12.8, Python would keep a .pyc that is cut short
     if "--picture" in words:
         pytest.importorskip("matplotlib.figure")  # which may write its cache of fonts
     path = tmp_path / name

@@ -3,7 +3,7 @@
 from __future__ import annotations
 
 from functools import cached_property
-from typing import NamedTuple
+from typing import Any, NamedTuple
 
 import numpy as np
 from numpy.typing import ArrayLike, NDArray
@@ -132,6 +132,11 @@ class Simulation:
         units = self.schedule.micro_batches * self.schedule.slices
         work = sum(float(cost.sum()) / len(cost) for cost in (self._costs.forward, self._costs.backward))
         return units * work / self.schedule.stages
+
+    def __setstate__(self, state: dict[str, Any]) -> None:
+        vars(self).update(state)
+        if self._durations.ndim == 2:  # pickled by version 0.1, which had no rows by micro-batch
+            self._durations, self._costs = self._durations[None], Costs(*(cost[None] for cost in self._costs))
 
     def __repr__(self) -> str:
         found = f"end_time={self.end_time:g}, idle={self.idle:.1%}, peak_memory up to {max(self.peak_memory):g}"

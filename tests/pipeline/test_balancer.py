@@ -1,4 +1,6 @@
+import pickle
 from itertools import combinations, pairwise, product
+from pathlib import Path
 
 import numpy as np
 import pytest
@@ -145,6 +147,12 @@ def test_compare_ranks_every_schedule():
     assert (names[-1], ranking[-1].shortfall) == ("gpipe", 15)
     few = pipeline.compare([Layer(forward=1)] * 3, stages=2, micro_batches=6)
     assert {result.simulation.schedule.name for result in few} == {"gpipe", "1f1b"}
+
+
+def test_a_result_that_version_0_1_pickled_still_opens():
+    result = pickle.loads(Path(__file__).with_name("balance-0.1.pickle").read_bytes()).simulation
+    assert (result.idle, result.times(0)[1][-1], result.memory(0)[1].max()) == (0.25, 24, 8)
+    assert result.schedule == build("1f1b", 2, 3)
 
 
 def test_layers_that_cost_nothing():
