@@ -1,7 +1,7 @@
 """CRC-32s of data that is read or written in any order, by any thread or rank: those of the pieces are combined."""
 
 import threading
-from bisect import bisect_left
+from bisect import bisect_left, insort
 from collections import defaultdict
 from collections.abc import Callable, Iterable, Sequence
 from dataclasses import dataclass, field
@@ -45,6 +45,18 @@ def crcs(data: Bytes, starts: Ints, sizes: Ints) -> Ints:
     view = data.data
     bounds = zip(starts.tolist(), (starts + sizes).tolist(), strict=True)
     return np.array([crc32(view[start:stop]) for start, stop in bounds], np.int64)
+
+
+def add_piece(pieces: list[Piece], piece: Piece) -> None:
+    """Keep them sorted, and join those that touch, so that their number does not grow with the bytes."""
+    start, stop, crc = piece
+    if (at := bisect_left(pieces, (stop,))) < len(pieces) and pieces[at][0] == stop:
+        _, end, following = pieces.pop(at)
+        stop, crc = end, crc32_combine(crc, following, end - stop)
+    if (at := bisect_left(pieces, (start,))) and pieces[at - 1][1] == start:
+        first, _, preceding = pieces.pop(at - 1)
+        start, crc = first, crc32_combine(preceding, crc, stop - start)
+    insort(pieces, (start, stop, crc))
 
 
 def combine(parts: Iterable[Span | Literal], pieces: Iterable[Piece], fetch: Callable[[int, int], int]) -> int:
@@ -147,7 +159,10 @@ class Progress:
         rest = (column[~final].tolist() for column in (numbers, first, first + lengths, found))
         with self.lock:
             for number, start, stop, crc in zip(*rest, strict=True):
-                self.pieces[0 if sums.joined else number].append((start, stop, crc))
+                if sums.joined:  # where a piece must stay within one part
+                    self.pieces[0].append((start, stop, crc))
+                else:
+                    add_piece(self.pieces[number], (start, stop, crc))
 
     def pending(self, sums: Checksums) -> list[int]:
         """The checksums that cover something that was used, and that are still to be checked."""
