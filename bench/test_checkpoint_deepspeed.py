@@ -9,11 +9,11 @@ import sys
 from math import prod
 
 import pytest
-from zlib_ng.zlib_ng import crc32, crc32_combine
 
 from bench.processes import LAYOUTMATH, best_of, measure, report_peak
 from bench.test_checkpoint_export import HIDDEN, INNER, VOCABULARY
 from layoutmath import checkpoint
+from layoutmath.checkpoint.checksums import Literal
 from layoutmath.checkpoint.dtypes import BY_NAME
 from layoutmath.checkpoint.formats.containers.torch_skeleton import TensorSlot, lay_out
 from tests.peers import deepspeed_jobs as jobs
@@ -74,17 +74,10 @@ def test_beside_deepspeeds_own_tool(folder, report, stage, work, ours, peer, the
     report_peak(report, work, our.peak)
 
 
-def crc_of_zeros(size):
-    if size < 1024:
-        return crc32(bytes(size))
-    half = crc_of_zeros(size // 2)
-    return crc32(bytes(size % 2), crc32_combine(half, half, size // 2))
-
-
 def save_zeros(path, tree):
     """As `torch.save` would, but the tensors are holes in the file."""
     archive = lay_out(tree)
-    data, done = archive.with_crcs({gap.key: crc_of_zeros(gap.size) for gap in archive.gaps}), 0
+    data, done = archive.with_crcs({gap.key: Literal.zeros(gap.size).crc for gap in archive.gaps}), 0
     with path.open("wb") as file:
         for gap in archive.gaps:
             file.write(data[done : gap.position])

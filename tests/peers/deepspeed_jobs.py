@@ -202,7 +202,7 @@ def resume_engine(folder, config, then=(), load_optimizer_states=True, **options
     _, client = engine.load_checkpoint(str(folder), load_optimizer_states=load_optimizer_states)
     for state in engine.optimizer.optimizer.state.values():
         if "step" in state:
-            state["step"] = state["step"].clone()
+            state["step"] = torch.as_tensor(state["step"], dtype=torch.float32).clone()
     found = Namespace(tensors=engine_tensors(engine), values=engine_values(engine), epoch=client.get("epoch"))
     found.losses = train(engine, then)
     return found
