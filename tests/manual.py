@@ -46,7 +46,7 @@ def program(page):
 
 
 def pages(*, needing_peers):
-    found = [ROOT / "README.md", *sorted((ROOT / "docs").glob("*.md"))]
+    found = [ROOT / "README.md", *sorted((ROOT / "docs").rglob("*.md"))]
     return [page for page in found if program(page).strip() and bool(setting(page, "needs")) == needing_peers]
 
 

@@ -130,7 +130,8 @@ def _as_torch_has_it(state: TrainingState[Tensor]) -> TrainingState[Tensor]:
         if name in trained and isinstance(count, int | float):
             states.setdefault(STEP, {}).setdefault(name, array_tensor(STEP, np.array(count, np.float32)))
     defaults = _ADAM_DEFAULTS if "exp_avg_sq" in states else {}
-    groups = [defaults | group for group in state.groups]
+    # An optimizer that was built from `named_parameters()` also asks for `param_names`.
+    groups = [defaults | group | {"param_names": group["params"]} for group in state.groups]
     scalars = {kind: table for kind, table in state.scalars.items() if kind != STEP}
     return replace(state, weights=state.masters(), states=states, scalars=scalars, groups=groups)
 
