@@ -34,4 +34,4 @@ jobs:
         run: |
           go install github.com/rhysd/actionlint/cmd/actionlint@v1.7.12
           echo "$HOME/go/bin" >> "$GITHUB_PATH"
-      - run: make ${{ matrix.target }}
+      - run: make ${{ matrix.target }} MODEL=openai-community/gpt2
