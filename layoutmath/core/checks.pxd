@@ -1,10 +1,21 @@
 from cpython.long cimport PyLong_AsLongLongAndOverflow, PyLong_CheckExact
+from cpython.ref cimport PyObject
+from cpython.sequence cimport PySequence_Fast_GET_SIZE, PySequence_Fast_ITEMS
 from libc.stdint cimport int64_t
 
 cdef extern from *:
     """
     #define LM_MAX_SIZE ((int64_t)1 << 62)
+    #if PY_VERSION_HEX >= 0x030C0000
+    #define lm_is_small_int(o) (PyLong_CheckExact(o) && PyUnstable_Long_IsCompact((PyLongObject*)(o)))
+    #define lm_small_int_value(o) PyUnstable_Long_CompactValue((PyLongObject*)(o))
+    #else
+    #define lm_is_small_int(o) (PyLong_CheckExact(o) && (size_t)(Py_SIZE(o) + 1) <= 2)
+    #define lm_small_int_value(o) (Py_SIZE(o) ? Py_SIZE(o) * (Py_ssize_t)((PyLongObject*)(o))->ob_digit[0] : 0)
+    #endif
     """
+    bint is_small_int "lm_is_small_int"(PyObject* value) noexcept
+    Py_ssize_t small_int_value "lm_small_int_value"(PyObject* value) noexcept
     # The largest length, rank or rank count. A sum of two smaller values still fits in 64 bits.
     const int64_t MAX_SIZE "LM_MAX_SIZE"
     bint mul_overflows "__builtin_mul_overflow"(int64_t a, int64_t b, int64_t* product) noexcept nogil
@@ -29,6 +40,8 @@ cdef inline int64_t read_int(object value, str name, int64_t least) except? -1:
     """`value` as an integer in [least, MAX_SIZE]; `name` is the argument, for the error."""
     cdef int overflow = 0
     cdef int64_t number
+    if is_small_int(<PyObject*>value) and small_int_value(<PyObject*>value) >= least:
+        return small_int_value(<PyObject*>value)
     if PyLong_CheckExact(value):
         number = PyLong_AsLongLongAndOverflow(value, &overflow)
         if not overflow and least <= number <= MAX_SIZE:
@@ -45,14 +58,17 @@ cdef inline tuple snapshot(object values, str name, Py_ssize_t most):
     return copy_items(values, name, most)
 
 
-cdef inline object frozen(object values, str name, Py_ssize_t most):
-    """As `snapshot`, but a list of plain ints is not copied: reading those runs no code that could change it."""
-    if type(values) is not list or len(<list>values) > most:
-        return snapshot(values, name, most)
-    for value in <list>values:
-        if not PyLong_CheckExact(value):
-            return tuple(<list>values)
-    return values
+cdef inline int read_small_ints(object values, int64_t least, int64_t* out, int most) noexcept:
+    """The quick half of `read_ints`: a list or tuple of plain ints below 2**30. For anything else it returns -1."""
+    if not (type(values) is list or type(values) is tuple) or PySequence_Fast_GET_SIZE(values) > most:
+        return -1
+    cdef PyObject** items = PySequence_Fast_ITEMS(values)
+    cdef Py_ssize_t i, count = PySequence_Fast_GET_SIZE(values)
+    for i in range(count):
+        if not is_small_int(items[i]) or small_int_value(items[i]) < least:
+            return -1
+        out[i] = small_int_value(items[i])
+    return <int>count
 
 
 cdef inline int64_t ceil_div(int64_t a, int64_t b) noexcept nogil:

@@ -2,7 +2,6 @@
 
 from cpython.long cimport PyLong_AsLongLongAndOverflow, PyLong_CheckExact
 from cpython.ref cimport Py_INCREF
-from cpython.sequence cimport PySequence_Fast_GET_ITEM, PySequence_Fast_GET_SIZE
 from cpython.tuple cimport PyTuple_New, PyTuple_SET_ITEM
 from libc.stdint cimport int64_t
 
@@ -46,15 +45,17 @@ cdef tuple copy_items(object values, str name, Py_ssize_t most):
 cdef int read_ints(object values, str name, int64_t least, int64_t* out, int most) except -1:
     """Fill `out` from a sequence of at most `most` integers in [least, MAX_SIZE], and return their count."""
     cdef int overflow = 0
-    items = frozen(values, name, most)
-    cdef Py_ssize_t i, count = PySequence_Fast_GET_SIZE(items)
+    cdef Py_ssize_t i, count = read_small_ints(values, least, out, most)
+    if count >= 0:
+        return <int>count
+    cdef tuple items = snapshot(values, name, most)
+    count = len(items)
     for i in range(count):
-        item = <object>PySequence_Fast_GET_ITEM(items, i)
-        if PyLong_CheckExact(item):
-            out[i] = PyLong_AsLongLongAndOverflow(item, &overflow)
+        if PyLong_CheckExact(items[i]):
+            out[i] = PyLong_AsLongLongAndOverflow(items[i], &overflow)
             if not overflow and least <= out[i] <= MAX_SIZE:
                 continue
-        out[i] = convert_int(item, f"{name}[{i}]", least)
+        out[i] = convert_int(items[i], f"{name}[{i}]", least)
     return <int>count
 
 

@@ -15,6 +15,7 @@ cdef class Cut:
     cdef int check_combination(self) except -1
     cdef dict options(self)
     cdef bint may_duplicate(self) noexcept
+    cdef Cut in_equal_parts(self, int64_t parts, str uneven, tuple halo)
     cdef Cut inheriting(self, str uneven)
     cdef int compile(self, int64_t coordinates, Rule* rule) except -1
     cdef str refusal(self, int64_t n, int64_t pieces)

@@ -27,6 +27,13 @@ cdef str read_uneven(object uneven):
     return RULES[RULES.index(uneven)]
 
 
+cdef inline Uneven rule_named(str uneven) noexcept:
+    cdef int number = 0
+    while RULES[number] is not uneven and <str>RULES[number] != uneven:
+        number += 1
+    return <Uneven>number
+
+
 cdef object optional_count(object value, str name):
     return None if value is None else read_int(value, name, 1)
 
@@ -164,6 +171,13 @@ periodic=False)
         """Whether several of its coordinates may store one element."""
         return self.ways is not None or self.halo is not None or self.uneven == "repeat"
 
+    cdef Cut in_equal_parts(self, int64_t parts, str uneven, tuple halo):
+        """This cut without the options that name lengths. The caller vouches that the arguments combine with it."""
+        cdef Cut cut = Cut.__new__(Cut, self.axes[0])
+        cut.axes, cut.ways, cut.zigzag, cut.periodic = self.axes, self.ways, self.zigzag, self.periodic
+        cut.parts, cut.uneven, cut.halo = parts if parts > 1 else None, uneven, halo
+        return cut
+
     cdef Cut inheriting(self, str uneven):
         """This cut, with the layout's rule if it needs one and has none."""
         if self.uneven is not None or self.sizes is not None or self.cyclic is not None:
@@ -178,7 +192,7 @@ periodic=False)
         rule.pieces = self.ways or coordinates
         if coordinates % rule.pieces:
             raise LayoutError(f"ways is {self.ways}, but must divide {coordinates}, the size of axis {self._axis!r}")
-        rule.uneven = CEIL if self.uneven is None else <Uneven><int>RULES.index(self.uneven)
+        rule.uneven = CEIL if self.uneven is None else rule_named(self.uneven)
         rule.unit = self.cyclic or self.unit or 1
         rule.kind, rule.sections = PLAIN, 1
         if self.bounds is not None:

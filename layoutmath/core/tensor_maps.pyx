@@ -4,15 +4,13 @@ Ranks fill the matrix in row-major order. A map counts axes from the right, and 
 """
 
 cimport numpy as cnp
-from cpython.long cimport PyLong_CheckExact
 from cpython.ref cimport Py_INCREF
-from cpython.sequence cimport PySequence_Fast_GET_ITEM, PySequence_Fast_GET_SIZE
 from cpython.slice cimport PySlice_New
 from cpython.tuple cimport PyTuple_New, PyTuple_SET_ITEM
 from libc.stdint cimport int64_t, uint64_t
 
 from layoutmath.core.checks cimport (
-    MAX_AXES, MAX_DIMS, MAX_TABLE, checked_product, frozen, int_tuple, read_int, read_ints, snapshot,
+    MAX_AXES, MAX_DIMS, MAX_TABLE, checked_product, int_tuple, read_int, read_ints, read_small_ints, snapshot,
 )
 
 from layoutmath.errors import LayoutError
@@ -22,28 +20,35 @@ cnp.import_array()
 
 cdef int read_tensor_map(object dev_matrix, object tensor_map, TensorMap* out) except -1:
     """Check both arguments and fill `out`."""
+    cdef int64_t values[MAX_DIMS]
     cdef int dim, axis
     out.axis_count = read_ints(dev_matrix, "dev_matrix", 1, out.sizes, MAX_AXES)
     out.ranks = checked_product(out.sizes, out.axis_count, "dev_matrix")
-    dims = frozen(tensor_map, "tensor_map", MAX_DIMS)
-    out.ndim = <int>PySequence_Fast_GET_SIZE(dims)
-    out.named = 0
-    out.nested = False
-    out.first[0] = 0
+    out.named, out.nested, out.first[0] = 0, False, 0
+    out.ndim = read_small_ints(tensor_map, -1, values, MAX_DIMS)
     for dim in range(out.ndim):
-        out.ways[dim] = 1
-        out.first[dim + 1] = out.first[dim]
-        entry = <object>PySequence_Fast_GET_ITEM(dims, dim)
-        if PyLong_CheckExact(entry) or not is_nested(entry):
-            add_entry(out, dim, entry)
-        else:
-            out.nested = True
-            for value in snapshot(entry, "a dim of tensor_map", MAX_AXES) or (-1,):
-                add_entry(out, dim, value)
+        out.ways[dim], out.first[dim + 1] = 1, dim
+        add_entry(out, dim, values[dim])
+    if out.ndim < 0:
+        read_any_entries(snapshot(tensor_map, "tensor_map", MAX_DIMS), out)
     out.copies = 1
     for axis in range(out.axis_count):
-        if not is_named(out, axis):
-            out.copies *= out.sizes[axis]
+        out.copies *= 1 if is_named(out, axis) else out.sizes[axis]
+    return 0
+
+
+cdef int read_any_entries(tuple dims, TensorMap* out) except -1:
+    """For a map that is nested, or has other integers than Python's own."""
+    cdef int dim
+    out.ndim = <int>len(dims)
+    for dim in range(out.ndim):
+        out.ways[dim], out.first[dim + 1] = 1, out.first[dim]
+        values = (dims[dim],)
+        if is_nested(dims[dim]):
+            out.nested = True
+            values = snapshot(dims[dim], "a dim of tensor_map", MAX_AXES) or (-1,)
+        for value in values:
+            add_entry(out, dim, read_int(value, "an entry of tensor_map", -1))
     return 0
 
 
@@ -51,9 +56,21 @@ cdef inline bint is_nested(object entry) except -1:
     return isinstance(entry, (list, tuple, range)) or (cnp.PyArray_Check(entry) and entry.ndim > 0)
 
 
-cdef inline int add_entry(TensorMap* out, int dim, object entry) except -1:
-    cdef int64_t value = read_int(entry, "an entry of tensor_map", -1)
-    cdef int axis = NO_AXIS
+cdef inline int add_entry(TensorMap* out, int dim, int64_t value) except -1:
+    if value >= out.axis_count or out.first[dim + 1] == MAX_ENTRIES:
+        return refuse_entry(out, dim, value)
+    cdef int axis = out.axis_count - 1 - <int>value if value >= 0 else NO_AXIS
+    if axis != NO_AXIS:
+        if is_named(out, axis):
+            return refuse_entry(out, dim, value)
+        out.named |= <uint64_t>1 << axis
+        out.ways[dim] *= out.sizes[axis]
+    out.entries[out.first[dim + 1]] = axis
+    out.first[dim + 1] += 1
+    return 0
+
+
+cdef int refuse_entry(const TensorMap* out, int dim, int64_t value) except -1:
     if value >= out.axis_count:
         raise LayoutError(
             f"tensor_map names axis {value} for dim {dim}, but dev_matrix {int_tuple(out.sizes, out.axis_count)} has "
@@ -61,15 +78,7 @@ cdef inline int add_entry(TensorMap* out, int dim, object entry) except -1:
         )
     if out.first[dim + 1] == MAX_ENTRIES:
         raise LayoutError(f"tensor_map has more than {MAX_ENTRIES} entries in all, which is the limit")
-    if value >= 0:
-        axis = out.axis_count - 1 - <int>value
-        if is_named(out, axis):
-            raise LayoutError(f"tensor_map names axis {value} twice, but an axis can split only one dim, once")
-        out.named |= <uint64_t>1 << axis
-        out.ways[dim] *= out.sizes[axis]
-    out.entries[out.first[dim + 1]] = axis
-    out.first[dim + 1] += 1
-    return 0
+    raise LayoutError(f"tensor_map names axis {value} twice, but an axis can split only one dim, once")
 
 
 cdef int read_divisible_shape(object shape, const int64_t* ways, int ndim, int64_t* out) except -1:

@@ -172,6 +172,9 @@ class ModelMove(ABC):
     def _local_shards(self, arrays: Any, argument: str, *, writing: bool) -> dict[int, Any]:
         shards = self._outputs if writing else self._inputs
         values = pick(arrays, shards, self.plan.names, argument)
+        one_of_each_type = dict(zip(map(type, values.values()), values.values(), strict=True))
+        if not any(map(is_dtensor, one_of_each_type.values())):
+            return values
         for shard in shards:
             if not is_dtensor(values[shard.tensor]):
                 continue
@@ -187,7 +190,8 @@ def pick(arrays: Any, shards: Sequence[Shard], names: Sequence[str], argument: s
     if not isinstance(arrays, Mapping):
         raise TypeError(f"{argument} must map names to this rank's shards, not {type(arrays).__name__}")
     values = {shard.tensor: arrays.get(shard.name) for shard in shards}
-    if missing := [shard.name for shard in shards if values[shard.tensor] is None]:
+    if type(None) in map(type, values.values()):
+        missing = [shard.name for shard in shards if values[shard.tensor] is None]
         raise LayoutError(f"{argument} lacks {some(missing)}; give every shard of this rank, empty ones too")
     if len(arrays) > len(shards):
         given = {name for name, value in arrays.items() if value is not None and not is_elsewhere(value)}

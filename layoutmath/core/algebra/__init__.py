@@ -6,7 +6,8 @@ reshaping      `Layout.reshape` and `Layout.transpose`
 digits         how many elements two even layouts have on the same ranks, in closed form
 traffic        `Plan.moved` and `Plan.cost`
 collectives    `Plan.collective`
-einsum         reads an equation
+equations      reads an einsum equation
 operands       an einsum's operands, as C structs
-propagation    `layoutmath.propagate`
+choices        what a choice of layouts for an einsum moves
+propagation    `layoutmath.propagate`: the search among those choices
 """

@@ -118,6 +118,9 @@ cdef tuple reshaped_dims(
     while group.stop < cut_dims:
         group = next_group(group, shape, ndim, new_shape, new_ndim)
         count = group.new_stop - group.new_start
+        if count == 1 == group.stop - group.start:
+            dims.append(layout.dims[group.start])
+            continue
         steps = [layout.dims[dim] if dim < cut_dims else () for dim in range(group.start, group.stop)]
         found = regrouped(layout.mesh, steps, shape + group.start, new_shape + group.new_start, count)
         if found is None:

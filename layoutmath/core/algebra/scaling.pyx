@@ -8,7 +8,7 @@ is by then, and the second how many rows are left. So of the two dims, the one t
 from libc.stdint cimport int64_t
 
 from layoutmath.core.algebra.steps cimport even_parts, length_after, stretch_count
-from layoutmath.core.checks cimport MAX_PARTS, ceil_div
+from layoutmath.core.checks cimport MAX_PARTS, MAX_SIZE, ceil_div
 from layoutmath.core.cuts cimport Cut, Interleave
 from layoutmath.core.indexing.shapes cimport VARIES
 
@@ -24,10 +24,7 @@ cdef Cut evenly(Cut cut, int64_t parts, tuple halo):
     if cut.unit is None and cut.uneven is not None and (cut.parts or 1) == parts and halo is cut.halo:
         return cut
     keeps_rule = cut.uneven is not None and (parts == 1 or (cut.uneven == "ceil" and not cut.zigzag))
-    return Cut(
-        cut.axes, uneven=cut.uneven if keeps_rule else "error", parts=parts if parts > 1 else None, ways=cut.ways,
-        zigzag=cut.zigzag, halo=halo, periodic=cut.periodic,
-    )
+    return cut.in_equal_parts(parts, cut.uneven if keeps_rule else "error", halo)
 
 
 cdef tuple times(tuple lengths, int64_t factor):
@@ -53,6 +50,8 @@ cdef object flatten_row_step(Mesh mesh, object step, int64_t rows, int64_t colum
     cdef Cut cut = step
     cdef int64_t parts = even_parts(mesh, cut, rows)
     halo = times(cut.halo, columns)
+    if halo is not None and max(sum(halo), <object>rows * columns) > MAX_SIZE // 4:
+        return None
     if parts:
         return evenly(cut, parts, halo)
     if cut.cyclic is not None:

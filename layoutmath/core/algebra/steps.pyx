@@ -12,7 +12,7 @@ cdef int64_t size_of(Mesh mesh, Cut cut) except -1:
     """The number of coordinates on a cut's axes."""
     cdef int64_t size = 1
     for axis in cut.axes:
-        size *= <int64_t>mesh.axis(axis)[0]
+        size *= <int64_t>(<tuple>mesh.strides[axis])[0]
     return size
 
 
@@ -27,8 +27,11 @@ cdef int64_t length_after(Mesh mesh, object step, int64_t n) except -2:
     cdef Rule rule
     if type(step) is not Cut:
         return n
+    cdef int64_t size = size_of(mesh, step)
+    if n != VARIES and n % size == 0 and has_no_option(step):
+        return n // size
     memset(&rule, 0, sizeof(Rule))
-    (<Cut>step).compile(size_of(mesh, step), &rule)
+    (<Cut>step).compile(size, &rule)
     return common_length(&rule, n)
 
 

@@ -103,9 +103,11 @@ cdef class CompiledLayout:
         cdef Axis axis
         group.axes, group.size = axes, 1
         for name in names:
-            axis.size, axis.stride = self.mesh.axis(name)
-            if unused.pop(name, None) is None:
+            found = unused.pop(name, None)
+            if found is None:
+                self.mesh.axis(name)
                 raise LayoutError(f"axis {name!r} is named twice, but an axis can cut only once; split it in the mesh")
+            axis.size, axis.stride = <tuple>found
             group.size *= axis.size
             if group.axis_count and axes[group.axis_count - 1].stride == axis.size * axis.stride:
                 axes[group.axis_count - 1] = Axis(axes[group.axis_count - 1].size * axis.size, axis.stride)

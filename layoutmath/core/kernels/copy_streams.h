@@ -85,12 +85,12 @@ static void lm_plane_gathered(char *dst, const char *src, const lm_loop *rows, c
         }
 }
 
-/* A core has more lines on their way from memory if it follows two places at once, so long rows go by halves. */
+/* A core has more lines on their way from memory if it follows two places at once, so long rows of thin runs that lie
+ * apart in dst go by halves. */
 static void lm_plane_halves(char *dst, const char *src, const lm_loop *rows, const lm_loop *columns, ptrdiff_t run)
 {
-    const int streams = columns->dst == run && (run == 16 || run == 32);
-    lm_plane *const plane = !streams ? lm_plane_for(run) : run == 16 ? lm_plane_streamed_16 : lm_plane_streamed_32;
-    const lm_loop part = {(streams ? 1024 : 320) / run, columns->dst, columns->src};
+    lm_plane *const plane = lm_plane_for(run);
+    const lm_loop part = {320 / run, columns->dst, columns->src};
     const ptrdiff_t half = columns->count / 2 / part.count * part.count;
     const lm_loop halves = {2, half * part.dst, half * part.src};
     const lm_loop rest = {columns->count - 2 * half, part.dst, part.src};
@@ -106,7 +106,7 @@ static void lm_plane_halves(char *dst, const char *src, const lm_loop *rows, con
 
 static inline lm_plane *lm_plane_with(lm_stores stores, const lm_loop *columns, ptrdiff_t run)
 {
-    if (stores == LM_STREAMED && 16 <= run && run <= 64 && columns->count * run >= 1 << 20)
+    if (stores == LM_STREAMED && 16 <= run && run <= 32 && columns->dst != run && columns->count * run >= 1 << 20)
         return lm_plane_halves;
     if (stores == LM_CACHED || (columns->dst == run ? columns->count * run : run) < LM_STREAM_STRETCH)
         return lm_plane_for(run);

@@ -90,7 +90,7 @@ def run_by_tensor(
             if device is None or device.on_host:
                 written |= _allocate(outputs, device)
     try:
-        results = exchange.run([sources.get(tensor) for tensor in tensors], [written.get(tensor) for tensor in tensors])
+        results = exchange.run(map(sources.get, tensors), map(written.get, tensors))
     except BrokenAliasError as error:
         engine.refuse(exchange.call.name, error)
     engine.check(_FINISHED)
