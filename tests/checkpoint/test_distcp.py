@@ -34,6 +34,7 @@ def distcp(
     dtype=b"ctorch\nfloat32\n",
     offsets=(0,),
     sizes=(2,),
+    by_name=False,
     transforms=(),
     first=1,
     strides=(2,),
@@ -53,7 +54,8 @@ def distcp(
         archive.writestr("archive/data/0", arange(4).tobytes(), compression)
     put("a/__0_0.distcp", data.getvalue())
     chunks = [record("ChunkStorageMetadata", {"offsets": offsets, "sizes": sizes})]
-    entry = {"properties": record("TensorProperties", (dtype,)), "size": (2,), "chunks": chunks}
+    properties = record("TensorProperties", {"dtype": dtype} if by_name else (dtype,))
+    entry = {"properties": properties, "size": (2,), "chunks": chunks}
     place = {"relative_path": "__0_0.distcp", "offset": 0, "length": len(data.getvalue())}
     where = record("_StorageInfo", {**place, "transform_descriptors": transforms}, "filesystem")
     top = {
@@ -66,6 +68,10 @@ def distcp(
 def test_a_strided_view_of_a_storage():
     assert lists(checkpoint.load(distcp())) == {"w": [1, 3]}
     assert len(checkpoint.inspect("a").tensors["w"]._kind.shard_sets[0].rows) == 1
+
+
+def test_older_releases_pickle_a_tensors_properties_by_name():
+    assert lists(checkpoint.load(distcp(by_name=True))) == {"w": [1, 3]}
 
 
 @pytest.mark.parametrize(

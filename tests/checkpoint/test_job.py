@@ -2,6 +2,8 @@
 
 import os
 import shutil
+import subprocess
+import sys
 from pathlib import Path
 
 import numpy as np
@@ -9,6 +11,7 @@ import pytest
 
 import layoutmath as lm
 from layoutmath import checkpoint
+from layoutmath.cli import main
 from tests.checkpoint.containers.archives import torch_save
 from tests.checkpoint.files import (
     BFLOAT16,
@@ -287,6 +290,35 @@ def test_ranks_that_do_not_share_a_file_system(call):
         os.mkdir(host)
     assert set(call(save_apart)) == {"LayoutError: ranks 2-3: . is not on a file system that all ranks share"}
     assert os.listdir("host0") == []
+
+
+def run_command(comm, flags):
+    return main(["reshard", "a.ckpt", "b", "--quiet", *flags[comm.rank].split()])
+
+
+@pytest.mark.parametrize(("flag", "status"), [("--dry-run", 1), ("--memory=lots", 1), ("--no-such-flag", 2)])
+def test_one_ranks_flag_stops_all_and_hangs_none(call, flag, status):
+    write("a.ckpt", STATE)
+    assert call(run_command, ["", flag, "", ""]) == [1, status, 1, 1]
+    assert os.listdir() == ["a.ckpt"]
+
+
+def test_ranks_that_each_write_their_own_folder(call):
+    write("a.ckpt", {"w": arange(8)})
+    put("rows.toml", 'mesh.tp = 4\ndefault.dims = ["tp"]')
+    assert call(run_command, [f"--to rows.toml --rank {rank}" for rank in range(4)]) == [0] * 4
+    checkpoint.verify("a.ckpt", "b")
+
+
+def start_the_command(comm):
+    if comm.rank == 0:
+        subprocess.run([sys.executable, "-m", "layoutmath", "reshard", "a.ckpt", "b"], check=True, timeout=50)
+
+
+def test_the_command_works_alone_when_a_rank_starts_it(call):
+    write("a.ckpt", STATE)
+    call(start_the_command)
+    assert_same(read("b"), STATE)
 
 
 def test_the_command_under_mpiexec(tmp_path):

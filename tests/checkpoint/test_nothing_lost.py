@@ -253,6 +253,12 @@ def test_a_link_to_a_step_is_no_rival_to_it():
     assert warned(checkpoint.inspect, "a") == "a has 1 step; taking checkpoint-5"
 
 
+def test_a_part_that_torchs_sharded_safetensors_lack():
+    notes = {"DCP_SHARDING_INFO": json.dumps({"w": {"saved_offsets": [0]}})}
+    write("a/shard-00001-model-00001-of-00002.safetensors", W, metadata=notes)
+    assert "no file is numbered model 2" in warned(checkpoint.inspect, "a")
+
+
 def test_an_index_that_lacks_a_part():
     write("a/model-00001-of-00002.safetensors", W)
     put("a/model.safetensors.index.json", json.dumps({"weight_map": {"w": "model-00001-of-00002.safetensors"}}))

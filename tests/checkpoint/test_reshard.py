@@ -149,6 +149,19 @@ def test_memory_is_capped_below_the_size_of_one_shard(dims, memory, threads):
     assert_same(read("b"), arrays)
 
 
+def test_a_flat_cyclic_cut_takes_no_memory_for_each_element():
+    arrays, layout = {"w": arange(300, 256)}, tp(2, flat=lm.Cut("tp", cyclic=1))
+    write("a.safetensors", arrays)
+    tracemalloc.start()
+    checkpoint.reshard("a.safetensors", "b", dst={"w": layout}, memory=MIB)
+    checkpoint.reshard("b", "c", memory=MIB)
+    peak = tracemalloc.get_traced_memory()[1]
+    tracemalloc.stop()
+    assert peak < 3 * MIB
+    assert_same(read("b/rank_1"), {"w": arrays["w"].ravel()[1::2]})
+    assert_same(read("c"), arrays)
+
+
 def test_more_files_than_may_be_open():
     arrays, layouts = {"w": arange(6, 600), "v": arange(600)}, {"w": tp(100, None, "tp"), "v": tp(100, "tp")}
     write_split("a", arrays, layouts)

@@ -77,6 +77,10 @@ def test_keys_that_give_one_name_are_refused():
         checkpoint.load(put("run.pt", {"a.b": 1, "a": {"b": 2}}))
 
 
+def test_a_tensor_without_elements_may_start_anywhere():
+    assert checkpoint.load(put("run.pt", {"w": View(BASE, 1 << 62, (0, 2), (2, 1))}))["w"].shape == (0, 2)
+
+
 def test_a_flipped_bit_in_a_storage_is_seen():
     data = torch_save({"w": View(BASE, 0, (2,), (1,))})
     Path("run.pt").write_bytes(data.replace(BASE[1].tobytes(), np.float32(1.5).tobytes()))

@@ -110,6 +110,19 @@ def test_transformers_loads_an_exported_run_and_computes_the_same(family, saver)
     assert not checkpoint.diff("out", "again")
 
 
+def test_a_tied_model_that_transformers_saved_fills_a_trainers_state_dict():
+    import transformers
+
+    sizes = {"num_hidden_layers": 1, "hidden_size": 8, "intermediate_size": 8, "num_attention_heads": 2}
+    config = transformers.LlamaConfig(**sizes, vocab_size=5, tie_word_embeddings=True)
+    saved, fresh = transformers.LlamaForCausalLM(config), transformers.LlamaForCausalLM(config)
+    saved.save_pretrained("base")
+    assert "lm_head.weight" not in checkpoint.inspect("base").tensors
+    checkpoint.reshard("base", "out", format="dcp")
+    dcp.load({"model": fresh.state_dict()}, checkpoint_id="out")
+    assert all(map(torch.equal, fresh.state_dict().values(), saved.state_dict().values()))
+
+
 def test_metas_rows_are_those_that_rotate_as_transformers_does():
     """Attention scores from Meta's complex rotation of neighbouring rows, and from transformers' on ours."""
     from transformers import LlamaConfig

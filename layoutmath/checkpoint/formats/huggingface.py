@@ -20,13 +20,12 @@ from layoutmath.checkpoint.sharding.base import check_shape
 from layoutmath.checkpoint.sharding.language import documents
 from layoutmath.checkpoint.training.checkpoints import only, with_parameters
 from layoutmath.checkpoint.training.spellings import without_owner
-from layoutmath.checkpoint.training.state import WEIGHTS
+from layoutmath.checkpoint.training.state import EMBEDDING, HEAD, WEIGHTS
 from layoutmath.core.kernels.cast import TARGETS
 from layoutmath.errors import LayoutError
 from layoutmath.models.batches import Ints
 
 _CONFIG = "config.json"
-EMBEDDING, HEAD = "model.embed_tokens.weight", "lm_head.weight"
 _DTYPE_KEYS = ("dtype", "torch_dtype")
 _LAYER = re.compile(r"(.*?(?:^|\.)(?:layers|layer|h|blocks|block))\.([0-9]{1,6})\.")
 _UNCHECKED = "give its own configuration with --model, or write the weights unchecked with --only weights"

@@ -18,7 +18,6 @@ from layoutmath.checkpoint.formats.base import FileLayout, Output, Source
 from layoutmath.checkpoint.formats.common.samples import sample
 from layoutmath.checkpoint.formats.common.torch_files import array_tensor
 from layoutmath.checkpoint.formats.common.weight_files import finish_reading
-from layoutmath.checkpoint.formats.huggingface import EMBEDDING, HEAD
 from layoutmath.checkpoint.formats.safetensors import Safetensors
 from layoutmath.checkpoint.metadata import WHOLE, Checkpoint, Contents, stored_tensor
 from layoutmath.checkpoint.parsing import blame, listing
@@ -27,6 +26,7 @@ from layoutmath.checkpoint.sharding.language import documents
 from layoutmath.checkpoint.sharding.rules.sharding import Rules
 from layoutmath.checkpoint.storage.base import Location
 from layoutmath.checkpoint.training.checkpoints import with_parameters
+from layoutmath.checkpoint.training.state import EMBEDDING, HEAD
 from layoutmath.errors import LayoutError
 from layoutmath.models.batches import Ints, positions_by_value
 

@@ -8,8 +8,9 @@ from layoutmath.checkpoint import dtypes
 from layoutmath.checkpoint.chunks import Absent
 from layoutmath.checkpoint.metadata import WHOLE, Checkpoint, Opaque, Tensor, stored_tensor
 from layoutmath.checkpoint.parsing import blame
+from layoutmath.checkpoint.sharding.language import documents
 from layoutmath.checkpoint.training import spellings
-from layoutmath.checkpoint.training.state import MASTER, MODEL_KEY, WEIGHTS, TrainingState
+from layoutmath.checkpoint.training.state import EMBEDDING, HEAD, MASTER, MODEL_KEY, WEIGHTS, TrainingState
 from layoutmath.checkpoint.transforms import rename, with_tensors
 from layoutmath.errors import LayoutError
 
@@ -36,7 +37,12 @@ def state_of(checkpoint: Checkpoint, *, only_weights: bool = False) -> TrainingS
 def portable_state_of(checkpoint: Checkpoint) -> TrainingState[Tensor]:
     """For another trainer than the one that saved it, whose own model the other would not have."""
     translate = checkpoint._origin.for_other_trainers
-    return state_of(checkpoint if translate is None else translate(checkpoint))
+    state = state_of(checkpoint if translate is None else translate(checkpoint))
+    # transformers saves a tied matrix once, but a trainer asks for every name in its model's state dict.
+    lacks_head = EMBEDDING in state.weights and HEAD not in state.weights
+    if lacks_head and documents.config_of(checkpoint._origin).get("tie_word_embeddings"):
+        state.weights[HEAD], state.ties[HEAD] = state.weights[EMBEDDING], EMBEDDING
+    return state
 
 
 def with_state(checkpoint: Checkpoint, state: TrainingState[Tensor]) -> Checkpoint:

@@ -11,6 +11,7 @@ T = TypeVar("T")
 
 WEIGHTS, MASTER, STEP = "weights", "master", "step"
 MODEL_KEY, OPTIMIZER_KEY = "model", "optimizer"
+EMBEDDING, HEAD = "model.embed_tokens.weight", "lm_head.weight"  # as transformers names them in a decoder
 
 
 @dataclass

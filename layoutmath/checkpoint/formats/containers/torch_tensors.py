@@ -131,6 +131,8 @@ def _view(storage: object, first: object, sizes: object, steps: object, flags: o
         if shape and shape[-1] > 1 and strides[-1] != 1:
             raise LayoutError("its pairs of float4 are not adjacent; call contiguous() before saving")
         shape, strides = in_values(element, shape), (*(2 * stride for stride in strides[:-1]), 1)
+    if 0 in shape:  # it may start anywhere
+        start = 0
     pending = flags if isinstance(flags, dict) else {}
     tensor = ArchivedTensor(
         element, shape, strides, storage.offset + start, storage, bool(pending.get("neg")), bool(pending.get("conj"))

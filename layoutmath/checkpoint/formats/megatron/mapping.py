@@ -80,9 +80,7 @@ def for_other_trainers(checkpoint: Checkpoint) -> Checkpoint:
     state = state_of(checkpoint)
     weights, states = mapped(state.weights), {kind: mapped(table) for kind, table in state.states.items()}
     groups = common_state.with_members(state.groups, weights)
-    ties = {huggingface.HEAD: huggingface.EMBEDDING} if config.get("tie_word_embeddings") else {}
-    weights |= {alias: weights[owner] for alias, owner in ties.items()}
-    return with_state(checkpoint, replace(state, weights=weights, ties=ties, states=states, groups=groups))
+    return with_state(checkpoint, replace(state, weights=weights, ties={}, states=states, groups=groups))
 
 
 def _check_arguments(arguments: Mapping[str, Any], config: Mapping[str, Any]) -> None:
