@@ -3,8 +3,8 @@
     mpiexec -n 5 python examples/trainer_to_inference.py [MODEL] [--prompt TEXT]
 
 Ranks 0 and 1 hold a Llama-style model as FSDP does: every weight cut by rows. Ranks 2 to 4 serve it tensor-parallel,
-with fused QKV and gate/up matrices. The weights are pushed, changed and pushed again. Each time the servers compute
-the next token in NumPy, and rank 0 holds their logits to those of `transformers`, which needs torch.
+with the fused matrices of `fused_server.toml`. The weights are pushed, changed and pushed again. Each time the servers
+compute the next token in NumPy, and rank 0 holds their logits to those of `transformers`, which needs torch.
 """
 
 import argparse
@@ -21,37 +21,8 @@ from layoutmath.mpi import Communicator
 
 TRAINER = lm.Mesh({"dp": 2})
 SERVER = lm.Mesh({"tp": 3}, ranks=range(2, 5))
-FUSED = {"qkv_proj": ("q_proj", "k_proj", "v_proj"), "gate_up_proj": ("gate_proj", "up_proj")}
+RULES = Path(__file__).with_name("fused_server.toml")
 DECAY = 0.99  # stands for a training step
-
-
-def server_layout(name, head_size):
-    """Whole heads go to one rank. The second matrix of each pair is cut by columns, so its products are terms."""
-    match name.split(".")[-2]:
-        case "q_proj" | "k_proj" | "v_proj":
-            return lm.Layout(SERVER, (lm.Cut("tp", unit=head_size),))
-        case "o_proj":
-            return lm.Layout(SERVER, (None, lm.Cut("tp", unit=head_size)))
-        case "gate_proj" | "up_proj" | "embed_tokens" | "lm_head":
-            return lm.Layout(SERVER, ("tp",), uneven="ceil")
-        case "down_proj":
-            return lm.Layout(SERVER, (None, "tp"), uneven="ceil")
-        case _:
-            return lm.Layout(SERVER)
-
-
-def allocate(shapes):
-    """The server's weights, and where each of the trainer's tensors goes in them: a fused matrix is filled by views."""
-    weights, targets = {}, {}
-    for fused, parts in FUSED.items():
-        for first in [name for name in shapes if parts[0] in name]:
-            names = [first.replace(parts[0], part) for part in parts]
-            ends = np.cumsum([shapes[name][0] for name in names])
-            matrix = weights[first.replace(parts[0], fused)] = np.empty((ends[-1], shapes[first][1]), np.float32)
-            targets |= zip(names, np.split(matrix, ends[:-1]), strict=True)
-    for name in shapes.keys() - targets.keys():
-        weights[name] = targets[name] = np.empty(shapes[name], np.float32)
-    return weights, targets
 
 
 def next_logits(tp, weights, config, tokens):
@@ -136,11 +107,11 @@ def main():
     config = json.loads((folder / "config.json").read_text())
     shapes = {name: tensor.shape for name, tensor in checkpoint.inspect(folder).tensors.items()}
     src = dict.fromkeys(shapes, lm.Layout(TRAINER, ("dp",), uneven="ceil"))
-    dst = {name: server_layout(name, config["hidden_size"] // config["num_attention_heads"]) for name in shapes}
+    server = checkpoint.RuleLayouts(f"{RULES}:tp={SERVER.size}", shapes, np.float32, model=config, ranks=SERVER.ranks)
 
-    push = comm.prepare_model(shapes, np.float32, src, dst)
+    push = comm.prepare_model(shapes, np.float32, src, server.layouts)
     shards = {name: shard.astype(np.float32) for name, shard in checkpoint.load(folder, src, comm=comm).items()}
-    weights, targets = allocate(push.dst_shapes)
+    weights = {name: np.empty(shape, np.float32) for name, shape in server.local_shapes(comm.rank).items()}
     tp = comm.along(SERVER, "tp")
     judge = Judge(folder, arguments.prompt) if comm.rank == 0 else None
     tokens = comm.broadcast(judge.tokens[0].numpy() if judge else None)
@@ -148,7 +119,8 @@ def main():
     for step in range(2):
         comm.barrier()
         start = time.perf_counter()
-        push(shards, out=targets)
+        with server.filling(weights, comm.rank) as targets:
+            push(shards, out=targets)
         comm.barrier()
         seconds = time.perf_counter() - start
         logits = comm.broadcast(next_logits(tp, weights, config, tokens) if tp else None, root=SERVER.ranks[0])

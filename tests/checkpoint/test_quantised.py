@@ -99,9 +99,10 @@ def test_no_cut_falls_inside_a_block(scheme, ending):
 FP8_UP = {UP + ".weight": noise(48, 64, dtype=FP8), UP + ".weight_scale_inv": noise(3, 2)}
 
 
-def test_advice_for_an_unknown_part_does_not_break_the_model():
-    with refused("mystery", "is quantised", "cuts it where that weight is cut") as error:
-        checkpoint.reshard(model({UP + ".mystery": noise(8)}, BLOCKS), "out", dst="tp=2")
+@pytest.mark.parametrize(("ending", "quantization"), [(".mystery", BLOCKS), (".weight_scale_inv", None)])
+def test_advice_for_an_unknown_part_does_not_break_the_model(ending, quantization):
+    with refused(ending, "is quantised", "must be cut where that weight is") as error:
+        checkpoint.reshard(model({UP + ending: noise(8)}, quantization), "out", dst="tp=2")
     assert "[default]" not in str(error.value) and "--skip" not in str(error.value)
 
 
@@ -119,6 +120,12 @@ def test_a_user_s_rules_cannot_tear_scales_from_their_blocks(rules):
         checkpoint.reshard(source, "out", dst=put("new.toml", "version = 2\nmesh.tp = 2\n" + rules))
     with pytest.warns(UserWarning, match="weight_scale_inv"):
         checkpoint.reshard(source, "out", dst=put("old.toml", "mesh.tp = 2\n" + rules))
+
+
+def test_a_default_does_not_copy_the_scales_of_a_weight_that_is_cut():
+    rules = put("rules.toml", 'version = 2\nextends = "llama"\n[default]')
+    with refused("weight_scale_inv' falls to [default]"):
+        checkpoint.reshard(model(FP8_UP, None, intermediate_size=48), "out", dst=f"{rules}:tp=2")
 
 
 @pytest.mark.filterwarnings("error")

@@ -11,6 +11,7 @@ import pytest
 import torch
 import transformers
 from safetensors.torch import load_file, save_file
+from transformers.integrations.mxfp4 import convert_moe_packed_tensors
 
 import layoutmath as lm
 from layoutmath import checkpoint
@@ -197,3 +198,36 @@ def test_fp8_against_transformers_own_dequantising(tmp_path):
     ours = load(tmp_path / "plain", dtype=torch.bfloat16).state_dict()
     for name, tensor in model.state_dict().items():
         assert torch.equal(ours[name].bfloat16(), tensor.bfloat16()), name
+
+
+def test_a_rank_s_mxfp4_experts_decode_to_its_shard_of_the_decoded_ones(tmp_path):
+    config = transformers.GptOssConfig(hidden_size=64, intermediate_size=128, num_local_experts=4, num_hidden_layers=1)
+    packed, plain = {}, {}
+    for name, shape in {"gate_up_proj": (4, 256, 2), "down_proj": (4, 64, 4)}.items():
+        name = f"model.layers.0.mlp.experts.{name}"
+        blocks, scales = torch.randint(256, (*shape, 16)).byte(), torch.randint(120, 130, shape).byte()
+        packed |= {f"{name}_blocks": blocks, f"{name}_scales": scales}
+        plain[name] = convert_moe_packed_tensors(blocks, scales).contiguous()
+    for folder, tensors in {"plain": plain, "packed": packed}.items():
+        config.quantization_config = {"quant_method": "mxfp4"}
+        config.save_pretrained(tmp_path / folder)
+        save_file(tensors, tmp_path / folder / "model.safetensors")
+        checkpoint.reshard(tmp_path / folder, tmp_path / f"{folder}-split", dst="ep=2,tp=2")
+    packed, plain = (load_file(tmp_path / f"{kind}-split/rank_3/model.safetensors") for kind in ("packed", "plain"))
+    for name, shard in plain.items():
+        assert torch.equal(convert_moe_packed_tensors(packed[f"{name}_blocks"], packed[f"{name}_scales"]), shard)
+
+
+@pytest.mark.parametrize("rules", ["vllm:pp=2,ep=2,tp=2", "megatron:tp=2"])
+def test_a_live_move_fills_torch_tensors_as_the_files_are_written(tmp_path, rules):
+    model = made("qwen3_moe", num_key_value_heads=2, head_dim=16, num_experts=4, **EXPERTS)
+    model.save_pretrained(tmp_path / "model")
+    whole = checkpoint.load(tmp_path / "model")
+    side = checkpoint.RuleLayouts(rules, {n: a.shape for n, a in whole.items()}, "float32", model=tmp_path / "model")
+    for rank in (0, side.layouts["lm_head.weight"].mesh.ranks[-1]):
+        weights = {name: torch.zeros(shape) for name, shape in side.local_shapes(rank).items()}
+        with side.filling(weights, rank) as out:
+            for name, target in out.items():
+                target.copy_(torch.from_numpy(side.layouts[name].shard(whole[name], rank)))
+        expected = checkpoint.load(tmp_path / "model", rules, rank=rank)
+        torch.testing.assert_close(weights, {name: torch.from_numpy(a) for name, a in expected.items()}, rtol=0, atol=0)

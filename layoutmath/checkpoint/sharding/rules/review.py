@@ -56,17 +56,21 @@ class Census:
         return f"no tensor falls under the rule for {listing(unused.values())}" if unused else None
 
 
-def torn_scales(
-    sharding: Sharding, rule_of: Callable[[str], Rule | None], tensors: Mapping[str, Tensor], block: Shape | None
-) -> str | None:
-    """Which part of a quantised weight a `match` or the `[default]` does not cut as the weight is cut."""
+def copied_parts(tensors: Mapping[str, Tensor], rule_of: Callable[[str], Rule | None]) -> str | None:
+    """Which part of a quantised weight a `[default]` leaves whole, although the rule for that weight cuts it."""
+    for name in filter(is_quantised_part, tensors):
+        rule, owner, shape = rule_of(name), rule_of(name.rpartition(".")[0] + ".weight"), tensors[name].shape
+        is_copied = rule is not None and rule.entry == DEFAULT and "dims" not in rule.table
+        may_be_whole = prod(shape) == 1 or shape[1:] == (1,)  # a scale for the tensor, or for each of its outputs
+        if is_copied and not may_be_whole and owner is not None and "dims" in owner.table:
+            return f"{name!r} falls to {DEFAULT}, but its weight is cut; {_AS_A_MODULE}"
+    return None
+
+
+def torn_scales(sharding: Sharding, tensors: Mapping[str, Tensor], block: Shape | None) -> str | None:
+    """Which quantised weight is not cut as its scales are."""
     checked: set[object] = set()
     for name, tensor in tensors.items():
-        rule = rule_of(name)
-        if rule is not None and rule.entry == DEFAULT and "dims" not in rule.table and is_quantised_part(name):
-            owner = rule_of(name.rpartition(".")[0] + ".weight")
-            if owner is not None and "dims" in owner.table and prod(tensor.shape) > 1 and tensor.shape[1:] != (1,):
-                return f"{name!r} falls to {DEFAULT}, but its weight is cut; {_AS_A_MODULE}"
         for scales in map(tensors.__getitem__, scales_of(name, tensors)):
             pair = tuple(sharding.place(one.name, len(one.shape))[1] for one in (tensor, scales))
             if (key := (tensor.shape, scales.shape, pair)) not in checked and _is_torn(*key, block):

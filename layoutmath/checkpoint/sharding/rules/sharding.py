@@ -15,8 +15,9 @@ from layoutmath.checkpoint.sharding.language.expressions import Scope
 from layoutmath.checkpoint.sharding.language.moments import Moments, State
 from layoutmath.checkpoint.sharding.language.patterns import Fields, Match, Pattern, PatternList, mask_of
 from layoutmath.checkpoint.sharding.rules import members
-from layoutmath.checkpoint.sharding.rules.review import Census, torn_scales
-from layoutmath.checkpoint.sharding.rules.rule import Recipe, Rule
+from layoutmath.checkpoint.sharding.rules.review import Census, copied_parts, torn_scales
+from layoutmath.checkpoint.sharding.rules.rule import DEFAULT, Recipe, Rule
+from layoutmath.checkpoint.sharding.rules.scales import is_quantised_part
 from layoutmath.checkpoint.sharding.rules.stages import Experts, Pipeline, Seat, divide
 from layoutmath.checkpoint.sharding.transforms.running import Transforms
 from layoutmath.checkpoint.sharding.wrappers import without_inner_wrappers
@@ -130,11 +131,11 @@ class Rules(Sharding):
     def _scope(self, rule: Rule, layer: int | None) -> Scope:
         return Scope([{"layer": layer} if self.version > 1 else {}, *rule.scope.tables], self._names)
 
-    def _unmatched(self) -> str:
-        if self.quantization is not None:
+    def _unmatched(self, name: str) -> str:
+        if self.quantization is not None or is_quantised_part(name):
             return (
-                "no rule matches it, and the model is quantised; if it is part of a weight, add a rule that cuts it"
-                " where that weight is cut, for a copy on every rank or none would break the model"
+                "no rule matches it, and the model is quantised; if it is part of a weight, it must be cut where that"
+                " weight is: give a config.json with its quantization_config, or add a rule that does so"
             )
         return (
             "no rule matches it; add one that says how to cut it, or a [default] if every rank needs all of it,"
@@ -154,7 +155,7 @@ class Rules(Sharding):
     def place(self, name: str, ndim: int) -> tuple[str, Placements]:
         found = self._find(name)
         if found is None:
-            raise LayoutError(self._unmatched())
+            raise LayoutError(self._unmatched(name))
         match, matched, state = found
         rule, spans = self.rules[match.position], match.spans
         if rule.drops:
@@ -330,8 +331,10 @@ class Rules(Sharding):
         census = Census(self._matched(chain(tensors, skipped)))
         if gap := census.gap(self.pipeline, self.experts):
             self._object(f"{gap}; is a file missing, or is config.json another model's?")
+        if DEFAULT in census.entries:
+            self._object(copied_parts(tensors, self.rule_of))
         if self.quantization is not None and census.entries - {None}:
-            self._object(torn_scales(self, self.rule_of, tensors, members.block_size(self.quantization)))
+            self._object(torn_scales(self, tensors, members.block_size(self.quantization)))
         self._warn(census.unused(self.rules))
 
     def _object(self, fault: str | None) -> None:
