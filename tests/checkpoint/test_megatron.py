@@ -11,7 +11,7 @@ import pytest
 from layoutmath import checkpoint
 from tests.checkpoint import megatron_files, small_models
 from tests.checkpoint.containers.archives import torch_save
-from tests.checkpoint.files import assert_same, put, read, refused
+from tests.checkpoint.files import assert_same, known, put, read, refused
 from tests.checkpoint.megatron_files import STEP, layer_on_rank, stage_on_rank
 from tests.checkpoint.small_models import configuration, weights_of
 
@@ -207,6 +207,19 @@ def test_settings_that_no_weight_shows():
 def test_what_megatron_would_not_run_is_not_written(config, more, words):
     with refused(words):
         imported(config, {name: array for name, array in (WEIGHTS | more).items() if array is not None})
+
+
+def test_fp8_is_dequantised_on_the_way():
+    name, quantization = "model.layers.0.mlp.down_proj.weight", {"quant_method": "fp8", "weight_block_size": [4, 4]}
+    quantised = {
+        name: np.full((8, 12), 3, known("float8_e4m3fn")),
+        f"{name}_scale_inv": np.full((2, 3), 0.5, "float32"),
+    }
+    written = imported(
+        LLAMA | {"quantization_config": quantization}, WEIGHTS | quantised, dequantize=True, dtype="float32"
+    )
+    assert (written["decoder.layers.mlp.linear_fc2.weight"][0] == 1.5).all()
+    assert "quantization_config" not in json.loads(Path("imported/config.json").read_text())
 
 
 def test_an_output_is_replaced_but_a_trainers_other_steps_never_are():

@@ -89,7 +89,7 @@ class DcpWriter(Format):
         plan, archives = output.plan, _archives(output, self.members_of(output.source))
         for target, item in zip(*np.unique(plan.target_of, return_index=True), strict=True):
             _offsets(output, item, plan.targets[target].ranks[0])
-        values = b"".join(torch_skeleton.lay_out(value).data for value in self.values_of(output.source).values())
+        values = b"".join(_pickled(self.values_of(output.source)).values())
         files: list[FileLayout] = []
         for name, items in _items_by_file(output).items():
             own = [archives[item] for item in items.tolist()]
@@ -113,10 +113,9 @@ class DcpWriter(Format):
                 member = members.get(name) or Member(name)
                 metadata.add_shard(member, tensor, offsets, target.shape, (file.name, offset, archive.size))
                 offset += archive.size
-            for name, value in self.values_of(output.source).items() if file.name == _FIRST_FILE else ():
-                size = torch_skeleton.lay_out(value).size
-                metadata.add_value(name, (file.name, offset, size))
-                offset += size
+            for name, data in _pickled(self.values_of(output.source)).items() if file.name == _FIRST_FILE else ():
+                metadata.add_value(name, (file.name, offset, len(data)))
+                offset += len(data)
         keys = {name: output.source._origin.keys.get(name, (name,)) for name in metadata.entries}
         yield METADATA, pickler.dumps(metadata.record(keys, output.source._origin.structure))
 
@@ -134,6 +133,13 @@ def _as_torch_has_it(state: TrainingState[Tensor]) -> TrainingState[Tensor]:
     groups = [defaults | group | {"param_names": group["params"]} for group in state.groups]
     scalars = {kind: table for kind, table in state.scalars.items() if kind != STEP}
     return replace(state, weights=state.masters(), states=states, scalars=scalars, groups=groups)
+
+
+def _pickled(values: Mapping[str, Any]) -> dict[str, bytes]:
+    """The archive of each. Thousands of names may stand for one object."""
+    distinct = {id(value): value for value in values.values()}
+    archives = {identity: torch_skeleton.lay_out(value).data for identity, value in distinct.items()}
+    return {name: archives[id(value)] for name, value in values.items()}
 
 
 def _archives(output: Output, members: Mapping[str, Member]) -> list[Skeleton]:

@@ -35,7 +35,8 @@ class Megatron(MegatronWriter):
             folder = _latest(folder)
             source.origin.explained.remove(folder)
             source.origin.step += f"{folder.name} "
-        checkpoint = (rank_folders if rank_folders.find(folder) else torch_dist).read(source, folder)
+        read_step = rank_folders.read if rank_folders.find(folder) else torch_dist.read
+        checkpoint = read_step(source, folder)
         if checkpoint.values.get(ARGUMENTS) and (folder / TRAIN_STATE).is_file():
             checkpoint.values[ARGUMENTS] |= counters_of(TorchFile(source.open(folder / TRAIN_STATE)))
             source.explain(source.location.files(f"latest_{TRAIN_STATE}"))

@@ -13,9 +13,9 @@ from typing import NamedTuple
 
 import numpy as np
 
-from layoutmath.checkpoint.chunks import Ranges, Reader
 from layoutmath.checkpoint.dtypes import Dtype
 from layoutmath.checkpoint.formats.base import Source
+from layoutmath.checkpoint.formats.common.samples import bytes_at
 from layoutmath.checkpoint.formats.megatron import names
 from layoutmath.checkpoint.metadata import Address, Checkpoint, Tensor, stored_tensor
 from layoutmath.checkpoint.storage.base import Bytes
@@ -26,7 +26,6 @@ MASTERS = "param"  # the last key in the name of a buffer of them
 
 _SAMPLE = 1024  # the elements that are compared at each end of a shard
 _ALIGNMENT = 64  # parameters start at multiples of this many elements of their bucket
-_SCRATCH = 1 << 20
 
 
 class _Shard(NamedTuple):
@@ -100,14 +99,13 @@ class _Finder:
     """Knows every shard of the weights by its first elements."""
 
     def __init__(self, weights: Mapping[str, Tensor]) -> None:
-        self.reader = Reader(_SCRATCH)
         self.by_head: dict[tuple[Dtype, int], dict[bytes, list[_Shard]]] = {}
         for name, weight in weights.items():
             dtype, (placement, rows) = weight._kind.dtype, weight._kind.shard_sets[0]
             for rank, row in rows.items():
                 size = prod(placement.layout.local_shape(weight.shape, rank))
                 shard, count = _Shard(name, rank, size, dtype, weight._address(row)), min(size, _SAMPLE)
-                head = self._read(shard.address, dtype, 0, count).tobytes()
+                head = _read(shard.address, dtype, 0, count).tobytes()
                 self.by_head.setdefault((dtype, count), {}).setdefault(head, []).append(shard)
 
     def walk(self, masters: Tensor, address: Address) -> Iterator[tuple[_Shard, int]]:
@@ -131,7 +129,7 @@ class _Finder:
         room = prod(masters.shape) - start
 
         def rounded(first: int, count: int, dtype: Dtype) -> bytes:
-            values = self._read(address, masters._kind.dtype, start + first, count).view(np.float32)
+            values = _read(address, masters._kind.dtype, start + first, count).view(np.float32)
             with np.errstate(all="ignore"):  # the gaps have any bits
                 return values.astype(dtype.to_numpy()).tobytes()
 
@@ -139,16 +137,14 @@ class _Finder:
         for (dtype, count), shards in self.by_head.items():
             for shard in shards.get(rounded(0, count, dtype), ()) if count <= room else ():
                 last = shard.size - count
-                tail = self._read(shard.address, dtype, last, count).tobytes()
+                tail = _read(shard.address, dtype, last, count).tobytes()
                 if shard.size <= room and rounded(last, count, dtype) == tail:
                     found.append(shard)
         return found
 
-    def _read(self, address: Address, dtype: Dtype, start: int, count: int) -> Bytes:
-        chunk, offset = _advanced(address, dtype, start)
-        data = np.empty(dtype.nbytes((count,)), np.uint8)
-        chunk.read(Ranges.one(offset, len(data)).as_boxes(), data, self.reader)
-        return data
+
+def _read(address: Address, dtype: Dtype, start: int, count: int) -> Bytes:
+    return bytes_at(address, dtype.nbytes((start,)), dtype.nbytes((count,)))
 
 
 def _advanced(address: Address, dtype: Dtype, elements: int) -> Address:

@@ -132,7 +132,7 @@ def stacked(names: Collection[str], *, by_layer: bool) -> dict[str, Member]:
         if expert := EXPERT.search(key):
             key, index = key.replace(expert[0], ".experts.experts.", 1), [*index, int(expert[1])]
         stacks.setdefault(key, {})[tuple(index)] = name
-    members = {}
+    members: dict[str, Member] = {}
     for key, stack in stacks.items():
         counts = tuple(max(numbers) + 1 for numbers in zip(*stack, strict=True))
         if prod(counts) != len(stack):

@@ -32,6 +32,7 @@ _BACKENDS = {
     "common_backend": "torch",
     "common_backend_version": 1,
 }
+_NO_EXTRA_STATE = [None]
 _VERSION = 3.0  # without one, Megatron takes the rows of the attention's weights for an older order
 _CONTENT, _LAYERS_APART = "content_metadata", "non_homogeneous_layers"
 
@@ -83,7 +84,7 @@ class MegatronWriter(DcpWriter):
             if last == "weight" and "layer" in module and key != names.HEAD and not names.is_of_optimizer(key):
                 place = "_".join(".".join(map(str, numbers)) for numbers in (index or (0,), counts or (1,)))
                 for own in (module, module.replace(".linear_proj", ".core_attention")):
-                    items[f"{own}{names.EXTRA_STATE}/shard_{place}"] = [None]
+                    items[f"{own}{names.EXTRA_STATE}/shard_{place}"] = _NO_EXTRA_STATE
         return items
 
     def lay_out(self, output: Output) -> list[FileLayout]:
