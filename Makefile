@@ -12,7 +12,7 @@ unexport PYTHONDONTWRITEBYTECODE
 PARALLEL ?= --numprocesses=auto --maxprocesses=4 --dist=loadfile
 
 .PHONY: build demo test conformance style lint hooks docs bench clean sanitize coverage
-.PHONY: test-slow test-long test-openmpi test-peers test-install test-network test-aarch64
+.PHONY: test-slow test-long test-openmpi test-peers test-gpu test-install test-network test-aarch64
 .SECONDARY:
 
 build: $(ENVS)/main/run.installed
@@ -51,6 +51,10 @@ test-slow: build $(ENVS)/main/test.installed $(ENVS)/openmpi/openmpi.installed
 test-peers: build $(ENVS)/peers/peers.installed $(ENVS)/mindspore/mindspore.installed
 	$(ENVS)/peers/bin/python -m pytest -q tests/peers --ignore=tests/peers/mindspore
 	$(ENVS)/mindspore/bin/python -m pytest -q tests/peers/mindspore
+
+# CuPy, CUDA tensors and NCCL. It needs a driver for CUDA 13, and for NCCL two GPUs.
+test-gpu: build $(ENVS)/gpu/gpu.installed
+	$(ENVS)/gpu/bin/python -m pytest -q -rs tests/gpu/test_gpu.py
 
 # Build a wheel from the sdist for each of PYTHONS, and use it outside the checkout. FROM_SOURCE=1 also installs from the
 # sdist and from a git URL, which compiles twice more: make test-install PYTHONS="python3.10 python3.14" FROM_SOURCE=1
@@ -145,6 +149,7 @@ EXTRAS_test := orbax pictures relabel s3
 EXTRAS_lint := pictures s3
 EXTRAS_release := build-system
 EXTRAS_openmpi := mpi relabel
+EXTRAS_gpu := mpich
 EXTRAS_peers := mpich s3
 .SECONDEXPANSION:
 $(ENVS)/%.installed: pyproject.toml | $$(@D)/pyvenv.cfg

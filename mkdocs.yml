@@ -13,6 +13,7 @@ nav:
   - algebra.md
   - resharding.md
   - collectives.md
+  - training.md
   - arrays.md
   - models.md
   - adapting.md

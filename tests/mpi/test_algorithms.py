@@ -18,7 +18,7 @@ NAMES = ("all_reduce", "reduce", "reduce_scatter", "broadcast", "all_gather")
 
 def simulator(name, topology, length):
     """A function from a rank to its steps, for `length` float32 elements in all."""
-    size, data, fold = (
+    size, data, reducer = (
         topology.size,
         Vector([Region(0, 0, length, 4)]),
         Reducer(np.dtype(np.float32), "sum", topology.size),
@@ -31,7 +31,7 @@ def simulator(name, topology, length):
     if name == "all_gather":
         return lambda rank: list(algorithms.all_gather(topology, rank, blocks[rank], blocks))
     results = [Vector(data.cut(*bounds[rank : rank + 2])) if bounds else data for rank in range(size)]
-    return lambda rank: list(algorithms.reduction(topology, rank, data, results[rank], bounds, fold, shared=False))
+    return lambda rank: list(algorithms.reduction(topology, rank, data, results[rank], bounds, reducer, shared=False))
 
 
 def streams(rank, step):

@@ -14,6 +14,7 @@ from layoutmath.core.libraries.base import Device
 from layoutmath.core.libraries.jax_arrays import Jax
 from layoutmath.core.libraries.torch_tensors import Torch
 from tests.mpi.clusters import one_node
+from tests.mpi.launch import run_python
 from tests.mpi.test_libraries import small_chunks
 
 MESH = lm.Mesh({"x": 2})
@@ -129,3 +130,11 @@ def beside_autograd(comm):
 
 def test_autograd_hears_of_a_cut_graph_and_of_an_overwritten_tensor(ranks):
     one_node(2).run(ranks, beside_autograd)
+
+
+def test_a_program_that_keeps_its_communicator_ends_without_a_word():
+    program = (
+        "import torch; from layoutmath.mpi import Communicator; comm = Communicator();"
+        "x = torch.ones(2, requires_grad=True); x.sum().backward(); comm.all_reduce(x.grad)"
+    )
+    assert run_python(1, "-c", program).stderr == ""
