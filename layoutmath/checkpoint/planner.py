@@ -213,6 +213,12 @@ class CheckpointPlan:
         # A part of a transposed tensor touches all of its source, so there the longest portion is the cheapest.
         stored = self.rows.table.chunk_of[self.rows.first[placed] + self.source_rows[number]]
         transposed = route.transposes or any(self.rows.table.chunks[chunk].transposed for chunk in stored)
+        if route.interleaves and not transposed:
+            size = min(budget, max(length, len(items) * LEAST_WRITE))
+            most = min(max(budget // LEAST_WRITE, 8), size // (2 * ALIGNMENT)) or 1
+            for first in range(0, len(items), most):
+                yield from _in_step(items[first : first + most], self.sizes[items[first : first + most]], size)
+            return
         alike = Batches(route.rows_of(target) for target in self.target_of[items] - self._first_target[number])
         bands = [items[members] for members in alike.members()]  # shards that lie side by side in the tensor
         sizes = [int(self.sizes[band].sum()) for band in bands]
@@ -240,6 +246,15 @@ def _by_rows(items: Ints, widths: Ints, rows: int, size: int) -> Iterator[Portio
         return
     for row in range(0, rows, size // width):
         yield Portion(items, row * widths, min(size // width, rows - row) * widths)
+
+
+def _in_step(items: Ints, sizes: Ints, size: int) -> Iterator[Portion]:
+    """The same fraction of each item, as much as fits in `size` bytes."""
+    count = -(-int(sizes.sum()) // max(size - ALIGNMENT * len(items), ALIGNMENT))
+    steps = -(-sizes // (count * ALIGNMENT)) * ALIGNMENT
+    for number in range(int((-(-sizes // steps)).max())):
+        left = sizes - number * steps
+        yield Portion(items[left > 0], number * steps[left > 0], np.minimum(left, steps)[left > 0])
 
 
 def _runs(costs: Sequence[int], budget: int, most: int) -> Iterator[slice]:

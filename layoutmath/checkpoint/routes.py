@@ -8,6 +8,7 @@ import numpy as np
 
 from layoutmath.checkpoint.dtypes import Dtype
 from layoutmath.checkpoint.metadata import Placement, Shape, check_storable
+from layoutmath.core.cuts import Cut
 from layoutmath.core.kernels import boxes
 from layoutmath.core.plan import Plan, plan
 from layoutmath.errors import LayoutError
@@ -69,6 +70,13 @@ class Route:
         shape = self.plan.dst.local_shape(self.plan.dst_shape, ranks[0])
         filled = rows[:, 4 : 4 + (rows.shape[1] - 4) // 3].prod(axis=1).sum()
         return Target(ranks, dtype, shape, dtype.nbytes(shape), bool(filled < prod(shape)))
+
+    @property
+    def interleaves(self) -> bool:
+        """Whether the targets take the tensor's rows, or its elements, in turns, so that each is spread all over it."""
+        layout = self.plan.dst
+        cuts = (layout.flat, *(layout.dims[0] if layout.dims else ()))
+        return any(isinstance(cut, Cut) and cut.cyclic for cut in cuts)
 
     def rows_of(self, target: int) -> object:
         """A key that is equal for targets that have the same rows of the tensor."""

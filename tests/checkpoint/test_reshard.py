@@ -128,6 +128,14 @@ def test_each_byte_is_read_once_with_its_checksum(calls, dims, memory):
     assert report.bytes_written == sum(path.stat().st_size for path in Path("b").glob("*/*"))
 
 
+@pytest.mark.parametrize("layout", [tp(5, lm.Cut("tp", cyclic=3)), tp(5, flat=lm.Cut("tp", cyclic=1))])
+def test_shards_that_take_turns_share_one_pass_over_the_source(layout):
+    whole = arange(30_000, 16)
+    report = checkpoint.reshard(write("a.safetensors", {"w": whole}), "b", dst={"w": layout}, memory="256K")
+    assert report.bytes_read < 1.02 * whole.nbytes
+    assert_same(read("b/rank_4"), {"w": layout.shard(whole, 4)})
+
+
 def test_one_rank_skips_the_long_gaps_between_its_columns():
     arrays = {"w": arange(8, 8192)}
     report = checkpoint.reshard(write("w.safetensors", arrays), "out", dst={"w": tp(4, None, "tp")}, rank=1)
