@@ -124,13 +124,15 @@ lint: style build
 docs: build $(ENVS)/main/docs.installed
 	$(BIN)/mkdocs build
 
-# Each file runs where its peer is installed. The MPI figures are taken on both MPIs.
+# Each file runs where its peer is installed. The figures beside MPI's own calls are taken on all three MPIs.
 BENCH_WITH_MINDSPORE := bench/test_tensor_maps.py bench/test_checkpoint_mindspore.py
+BENCH_WITH_EACH_MPI := bench/test_mpi.py bench/test_mpi_layouts.py bench/test_mpi_network.py bench/test_mpi_new_shapes.py
 BENCH := -m pytest -q --timeout=0 --benchmark-columns=min --disable-warnings
-bench: build $(ENVS)/main/test.installed $(foreach name,peers openmpi mindspore,$(ENVS)/$(name)/$(name).installed)
+bench: build $(ENVS)/main/test.installed $(foreach name,peers openmpi intelmpi mindspore,$(ENVS)/$(name)/$(name).installed)
 	rm -f build/bench.jsonl
 	$(ENVS)/peers/bin/python $(BENCH) $(filter-out $(BENCH_WITH_MINDSPORE),$(sort $(wildcard bench/test_*.py)))
-	$(ENVS)/openmpi/bin/python $(BENCH) bench/test_mpi.py
+	$(ENVS)/openmpi/bin/python $(BENCH) $(BENCH_WITH_EACH_MPI)
+	$(ENVS)/intelmpi/bin/python $(BENCH) $(BENCH_WITH_EACH_MPI)
 	$(ENVS)/mindspore/bin/python $(BENCH) $(BENCH_WITH_MINDSPORE)
 	$(BIN)/python bench/page.py
 
@@ -149,6 +151,7 @@ EXTRAS_test := orbax pictures relabel s3
 EXTRAS_lint := pictures s3
 EXTRAS_release := build-system
 EXTRAS_openmpi := mpi relabel
+EXTRAS_intelmpi := mpi
 EXTRAS_gpu := mpich
 EXTRAS_peers := mpich s3
 .SECONDEXPANSION:

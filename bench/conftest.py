@@ -5,6 +5,7 @@ tables of the performance page. A missed target is shown as missed; it does not 
 """
 
 import json
+import statistics
 import time
 from pathlib import Path
 
@@ -19,11 +20,15 @@ def report(request):
     """Record one figure that was measured elsewhere, such as in a subprocess or on MPI ranks.
 
     `ours` and `peer` are in `unit` ("s" or "bytes"), and less is better. The target, if any, is either `faster` (peer
-    over ours is at least this) or `at_most` (ours over peer is at most this).
+    over ours is at least this) or `at_most` (ours over peer is at most this). If both are a `ranks.Median`, the ratio
+    is the median of their runs' ratios, and the row has the least and the greatest as its `spread`.
     """
 
     def record(work, ours, peer, *, beside, faster=None, at_most=None, unit="s"):
-        ratio = peer / ours if at_most is None else ours / peer
+        has_runs = hasattr(ours, "runs") and hasattr(peer, "runs")
+        runs = zip(ours.runs, peer.runs, strict=True) if has_runs else [(ours, peer)]
+        ratios = [theirs / own if at_most is None else own / theirs for own, theirs in runs]
+        ratio = statistics.median(ratios)
         row = {
             "topic": request.module.__name__.rpartition("test_")[2],
             "work": work,
@@ -32,6 +37,7 @@ def report(request):
             "peer": peer,
             "unit": unit,
             "ratio": ratio,
+            "spread": [min(ratios), max(ratios)] if has_runs else None,
             "faster": faster,
             "at_most": at_most,
             "met": ratio >= (faster or 0) if at_most is None else ratio <= at_most,
@@ -72,6 +78,8 @@ def pytest_terminal_summary(terminalreporter):
             verdict = f"{row['ratio']:.2f} of it, target at most {row['at_most']:g}"
         else:
             verdict = f"{row['ratio']:.2f}x better" + (f", target {row['faster']:g}x" if row["faster"] else "")
+        if row["spread"]:
+            verdict += " (runs: {:.2f} to {:.2f})".format(*row["spread"])
         terminalreporter.line(
             f"{'met   ' if row['met'] else 'MISSED'} {row['work']}: {row['ours']:.3g} {row['unit']}"
             f" beside {row['beside']} {row['peer']:.3g} {row['unit']}: {verdict}"

@@ -17,6 +17,7 @@ HEADLINES = (
     "reshard 2 GB, tp2 to tp4",
     "build and simulate vpp, 64 stages, 4 chunks, 1,024",
 )
+MPI_NAME = re.compile("MPICH|Open MPI|Intel MPI")
 SCALES = {
     "s": [(1, "s"), (1e-3, "ms"), (1e-6, "µs"), (1e-9, "ns")],
     "bytes": [(1 << 20, "MiB"), (1 << 10, "KiB"), (1, "B")],
@@ -32,6 +33,20 @@ def amount(value, unit):
     return f"{number(value / size)} {name}"
 
 
+def against_the_fastest_mpi(rows):
+    """One row for those that differ only in their MPI: the one where we compare worst.
+
+    The machine drifts between runs, so the peers' own times cannot tell which is fastest, but their ratios to ours can.
+    """
+    alike = {}
+    for row in rows:
+        key = row["topic"], MPI_NAME.sub("", row["work"]), MPI_NAME.sub("", row["beside"])
+        alike.setdefault(key, []).append(row)
+    return [
+        min(group, key=lambda row: row["ratio"] * (1 if row["at_most"] is None else -1)) for group in alike.values()
+    ]
+
+
 def table(rows):
     lines = ["| work | ours | beside | ratio | target |", "|---|---|---|---|---|"]
     for row in rows:
@@ -39,6 +54,8 @@ def table(rows):
             ratio, target = f"{number(row['ratio'])}x", f"{row['faster']:,}x" if row["faster"] else ""
         else:
             ratio, target = f"{number(row['ratio'])} of it", f"at most {row['at_most']:g}"
+        if row.get("spread"):
+            ratio += " ({} to {})".format(*map(number, row["spread"]))
         beside = f"{row['beside']}: {amount(row['peer'], row['unit'])}"
         target += "" if row["met"] else ", **missed**"
         lines.append(f"| {row['work']} | {amount(row['ours'], row['unit'])} | {beside} | {ratio} | {target} |")
@@ -60,7 +77,7 @@ def chart(rows, path):
 
 def main():
     measured = map(json.loads, (ROOT / "build" / "bench.jsonl").read_text().splitlines())
-    rows = list({(row["topic"], row["work"], row["beside"]): row for row in measured}.values())
+    rows = against_the_fastest_mpi({(row["topic"], row["work"], row["beside"]): row for row in measured}.values())
 
     def fill(region):
         topics = region[2].split()

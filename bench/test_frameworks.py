@@ -148,4 +148,10 @@ def test_moving_gpt2(report, tmp_path):
     for into in ("out=", "new tensors"):
         report(f"{work}, {into}, on {mpi_name()}", times[f"mpi, {into}"], times["peer"], beside=beside, faster=15)
         report(f"{work}, {into}, on gloo", times[f"gloo, {into}"], times["peer"], beside=beside, faster=2)
-    report(f"{work}, out=, on {mpi_name()}", times["mpi, out="], times["memcpy"], beside="memcpy of the output")
+    report(
+        f"{work}, out=, on {mpi_name()}",
+        times["mpi, out="],
+        times["memcpy"],
+        beside="memcpy of the output",
+        at_most=1.3,
+    )

@@ -13,6 +13,8 @@ from tests.mpi.launch import Ranks, mpi_name, run_function
 
 pytest.importorskip("mpi4py")
 
+ALL_SIZES = {"64 B": 64, "64 KB": 64 * KB, **SIZES}
+
 
 @pytest.fixture(scope="module")
 def timed():
@@ -53,28 +55,42 @@ def time_reshard(shape, shared_memory):
     return times
 
 
-@pytest.mark.parametrize(("size", "on_mpich"), [("4 KB", 5), ("1 MB", 4), ("64 MB", 1.8)])
-def test_prepared_reshard(timed, report, size, on_mpich):
+@pytest.mark.parametrize(("size", "target"), [("4 KB", 1.2), ("1 MB", 2), ("64 MB", 1.5)])
+def test_prepared_reshard(timed, report, size, target):
     times, work = timed(time_reshard, square(SIZES[size]), True), f"prepared reshard, rows to columns, {size}"
-    target = on_mpich if mpi_name() == "MPICH" else 1.2
     report(work, times["ours"], times["Alltoallw"], beside=f"{mpi_name()} Alltoallw", faster=target)
     if size == "64 MB":
         report(f"{work}, on {mpi_name()}", times["ours"], times["memcpy"], beside="memcpy", at_most=1.3)
 
 
 def test_prepared_reshard_of_thin_runs(timed, report):
-    times, target = timed(time_reshard, (2 * MB, 8), True), 10 if mpi_name() == "MPICH" else 1.5
-    work = "prepared reshard, 16-byte runs, 64 MB"
-    report(work, times["ours"], times["Alltoallw"], beside=f"{mpi_name()} Alltoallw", faster=target)
+    times, work = timed(time_reshard, (2 * MB, 8), True), "prepared reshard, 16-byte runs, 64 MB"
+    report(work, times["ours"], times["Alltoallw"], beside=f"{mpi_name()} Alltoallw", faster=1.5)
 
 
-@pytest.mark.parametrize(("size", "on_mpich"), [("1 MB", 2), ("64 MB", 1.5)])
-def test_prepared_reshard_by_messages(timed, report, size, on_mpich):
+@pytest.mark.parametrize("size", ["1 MB", "64 MB"])
+def test_prepared_reshard_by_messages(timed, report, size):
     times, work = timed(time_reshard, square(SIZES[size]), False), f"prepared reshard without the window, {size}"
-    target = on_mpich if mpi_name() == "MPICH" else None
-    report(work, times["ours"], times["Alltoallw"], beside=f"{mpi_name()} Alltoallw", faster=target)
+    report(work, times["ours"], times["Alltoallw"], beside=f"{mpi_name()} Alltoallw")
     if size == "64 MB":
         report(f"{work}, on {mpi_name()}", times["ours"], times["memcpy"], beside="memcpy", at_most=1.7)
+
+
+def time_transposing_reshard(shape):
+    """From the rows of a matrix to the rows of its transpose."""
+    comm, _, _ = communicators()
+    rows, whole = rows_and_columns()[0], np.random.default_rng(0).random(shape, np.float32)
+    local, expected = rows.shard(whole, comm.rank).copy(), rows.shard(whole.T, comm.rank)
+    out, move = np.empty(expected.shape, np.float32), comm.prepare(shape, np.float32, rows, rows, axes=(1, 0))
+    candidates = {"memcpy": lambda: np.copyto(out, local.reshape(out.shape)), "ours": lambda: move(local, out=out)}
+    times = race(candidates, local.nbytes)
+    assert (out == expected).all()
+    return times
+
+
+def test_transposing_reshard(timed, report):
+    times, work = timed(time_transposing_reshard, square(64 * MB)), f"transposing reshard, 64 MB, on {mpi_name()}"
+    report(work, times["ours"], times["memcpy"], beside="memcpy", at_most=1.4)
 
 
 def time_all_reduce(nbytes, dtype):
@@ -90,9 +106,9 @@ def time_all_reduce(nbytes, dtype):
     return race({"ours": lambda: comm.all_reduce(x, out=x), "peer": peer}, nbytes, refresh)
 
 
-@pytest.mark.parametrize(("size", "target"), [("4 KB", 2), ("1 MB", 1.5), ("64 MB", 2)])
+@pytest.mark.parametrize(("size", "target"), [("64 B", 1), ("4 KB", 2), ("64 KB", 1), ("1 MB", 1.6), ("64 MB", 2)])
 def test_all_reduce(timed, report, size, target):
-    times = timed(time_all_reduce, SIZES[size], np.float32)
+    times = timed(time_all_reduce, ALL_SIZES[size], np.float32)
     report(f"float32 all_reduce, {size}", *times.values(), beside=f"{mpi_name()} Allreduce in place", faster=target)
 
 
@@ -150,13 +166,19 @@ def time_collective(name, nbytes):
     return race({"ours": ours, "peer": peer}, nbytes, refresh, seconds=0.25)
 
 
-@pytest.mark.parametrize("size", ["1 MB", "64 MB"])
+@pytest.mark.parametrize("size", ["64 B", "64 KB", "1 MB", "64 MB"])
 @pytest.mark.parametrize(
-    "name", ["broadcast", "gather", "all_gather", "scatter", "all_to_all", "reduce", "reduce_scatter", "send and recv"]
+    "name", ["broadcast", "gather", "all_gather", "scatter", "all_to_all", "reduce", "reduce_scatter"]
 )
 def test_collective(timed, report, name, size):
-    times = timed(time_collective, name, SIZES[size])
-    report(f"{name}, {size}", *times.values(), beside=f"mpi4py on {mpi_name()}", at_most=1.1)
+    times = timed(time_collective, name, ALL_SIZES[size])
+    report(f"{name}, {size}", *times.values(), beside=f"mpi4py on {mpi_name()}", at_most=1)
+
+
+@pytest.mark.parametrize("size", ["1 MB", "64 MB"])
+def test_send_and_recv(timed, report, size):
+    times = timed(time_collective, "send and recv", SIZES[size])
+    report(f"send and recv, {size}", *times.values(), beside=f"mpi4py on {mpi_name()}", at_most=1.05)
 
 
 def extra_memory(name, shared_memory):

@@ -65,3 +65,41 @@ def time_all_reduce(nbytes, dtype):
 def test_all_reduce(timed, report, dtype, size):
     work = f"{dtype.__name__} all_reduce, {size}, on {mpi_name()}"
     report(work, *timed(time_all_reduce, SIZES[size], dtype).values(), beside="torch on gloo", faster=4)
+
+
+def time_reshard_on_gloo(collective, nbytes):
+    """Both sides make a new tensor, and ours is not prepared."""
+    from layoutmath.interop.torch import reshard
+
+    dist, mesh, shape = torch.distributed, lm.Mesh({"tp": 2}), square(nbytes)
+    rows, half = lm.Layout(mesh, ("tp",)), shape[0] // 2
+
+    def all_to_all():
+        out = torch.empty(shape[0], half)
+        dist.all_to_all_single(out, local.view(half, 2, half).transpose(0, 1).contiguous().view(out.shape))
+        return out
+
+    def all_gather():
+        dist.all_gather_into_tensor(out := torch.empty(shape), local)
+        return out
+
+    def reduce_scatter():
+        dist.reduce_scatter_tensor(out := torch.empty(half, shape[1]), local)
+        return out
+
+    src, dst, by_hand = {
+        "all_to_all_single": (rows, lm.Layout(mesh, (None, "tp")), all_to_all),
+        "all_gather_into_tensor": (rows, lm.Layout(mesh), all_gather),
+        "reduce_scatter_tensor": (lm.Layout(mesh, partial="tp"), rows, reduce_scatter),
+    }[collective]
+    local = torch.rand(src.local_shape(shape, dist.get_rank()))
+    candidates = {"ours": lambda: reshard(local, shape, src, dst), "peer": by_hand}
+    assert torch.equal(candidates["ours"](), by_hand())
+    return race(candidates, nbytes)
+
+
+@pytest.mark.parametrize("size", ["1 MB", "64 MB"])
+@pytest.mark.parametrize("collective", ["all_to_all_single", "all_gather_into_tensor", "reduce_scatter_tensor"])
+def test_reshard_on_gloo(timed, report, collective, size):
+    times = timed(time_reshard_on_gloo, collective, SIZES[size])
+    report(f"`interop.torch.reshard` on gloo, {size}", *times.values(), beside=f"`{collective}` by hand", at_most=1.1)

@@ -1,4 +1,4 @@
-"""Run Python on real MPI ranks, under a timeout, with the `mpiexec` of the current environment (MPICH or Open MPI).
+"""Run Python on real MPI ranks, under a timeout, with the `mpiexec` of the current environment.
 
     run_python(2, "script.py", "--flag").stdout      # a whole program
     run_function(4, function, *args)                 # [function(*args) on rank 0, ... on rank 3]
@@ -50,7 +50,7 @@ def mpiexec():
 @cache
 def mpi_name():
     version = subprocess.run([mpiexec(), "--version"], capture_output=True, text=True, timeout=TIMEOUT).stdout
-    return "MPICH" if "HYDRA" in version else "Open MPI"
+    return "Intel MPI" if "Intel(R)" in version else "MPICH" if "HYDRA" in version else "Open MPI"
 
 
 def start_python(ranks, *arguments, env=None, **options):

@@ -60,15 +60,17 @@ class Hosts:
         words = ["env", *(f"{name}={value}" for name, value in self.variables.items()), *map(str, command)]
         return run(self.shell, host, "exec", shlex.join(words), cwd=self.folder, check=check)
 
-    def python(self, *arguments, check=True):
+    def python(self, *arguments, check=True, slots=SLOTS):
         """Run `python *arguments` with a rank in each slot. Whatever its status, it must leave no process behind."""
-        hosts = ",".join(f"{name}:{slots}" for name, slots in SLOTS.items())
+        hosts = ",".join(f"{name}:{count}" for name, count in slots.items())
         if mpi_name() == "MPICH":
             options = ["-hosts", hosts, "-launcher", "ssh", "-launcher-exec", self.shell]
+        elif mpi_name() == "Intel MPI":
+            options = ["-hosts", hosts, "-ppn", 1, "-bootstrap", "ssh", "-bootstrap-exec", self.shell]
         else:
             options = ["--host", hosts, "--mca", "plm_rsh_agent", self.shell, "--bind-to", "none", "-x", "PYTHONPATH"]
         done = self.run(
-            "login", mpiexec(), *options, "-n", sum(SLOTS.values()), sys.executable, *arguments, check=check
+            "login", mpiexec(), *options, "-n", sum(slots.values()), sys.executable, *arguments, check=check
         )
         reachable = [host for host in SLOTS if self.link(host)["operstate"] == "UP"]
         assert all(map(self.falls_idle, reachable)), f"processes outlive the job:\n{done.stdout}"
