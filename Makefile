@@ -3,7 +3,7 @@ PYTHON ?= python3
 ENVS ?= $(CURDIR)/.venv
 BIN := $(ENVS)/main/bin
 export PYTHONPATH := $(CURDIR)
-export PATH := $(BIN):$(PATH)
+export PATH := $(BIN):$(PATH):$(ENVS)/servers/bin
 export PIP_DISABLE_PIP_VERSION_CHECK := 1
 # The tests start hundreds of interpreters, and each would compile the package again.
 unexport PYTHONDONTWRITEBYTECODE
@@ -11,7 +11,7 @@ unexport PYTHONDONTWRITEBYTECODE
 # A file's tests stay in one worker, since they share launches of MPI.
 PARALLEL ?= --numprocesses=auto --maxprocesses=4 --dist=loadfile
 
-.PHONY: build demo test conformance style lint hooks docs bench clean sanitize coverage
+.PHONY: build servers demo test conformance style lint hooks docs bench clean sanitize coverage
 .PHONY: test-slow test-long test-openmpi test-peers test-gpu test-install test-network test-aarch64
 .SECONDARY:
 
@@ -48,8 +48,17 @@ test-slow: build $(ENVS)/main/test.installed $(ENVS)/openmpi/openmpi.installed
 	$(BIN)/python -m pytest -q -m slow --ignore=tests/peers
 	$(ENVS)/openmpi/bin/python -m pytest -q -m slow tests/mpi
 
-test-peers: build $(ENVS)/peers/peers.installed $(ENVS)/mindspore/mindspore.installed
-	$(ENVS)/peers/bin/python -m pytest -q tests/peers --ignore=tests/peers/mindspore
+# A real S3 server, and rclone to measure beside. Without them, their tests are skipped.
+servers:
+ifneq ($(shell command -v micromamba),)
+	@test -x $(ENVS)/servers/bin/weed || micromamba create --quiet --yes --prefix $(ENVS)/servers -c conda-forge seaweedfs rclone
+else
+	@echo "SeaweedFS and rclone are not installed, since there is no micromamba. Put weed and rclone on PATH to use them."
+endif
+
+test-peers: build servers $(ENVS)/peers/peers.installed $(ENVS)/mindspore/mindspore.installed
+	$(ENVS)/peers/bin/python -m pytest -q tests/peers --ignore=tests/peers/mindspore --ignore=tests/peers/test_seaweedfs.py
+	$(ENVS)/peers/bin/python -m pytest -q -rs -m '' tests/peers/test_seaweedfs.py
 	$(ENVS)/mindspore/bin/python -m pytest -q tests/peers/mindspore
 
 # CuPy, CUDA tensors and NCCL. It needs a driver for CUDA 13, and for NCCL two GPUs.
@@ -128,7 +137,7 @@ docs: build $(ENVS)/main/docs.installed
 BENCH_WITH_MINDSPORE := bench/test_tensor_maps.py bench/test_checkpoint_mindspore.py
 BENCH_WITH_EACH_MPI := bench/test_mpi.py bench/test_mpi_layouts.py bench/test_mpi_network.py bench/test_mpi_new_shapes.py
 BENCH := -m pytest -q --timeout=0 --benchmark-columns=min --disable-warnings
-bench: build $(ENVS)/main/test.installed $(foreach name,peers openmpi intelmpi mindspore,$(ENVS)/$(name)/$(name).installed)
+bench: build servers $(ENVS)/main/test.installed $(foreach name,peers openmpi intelmpi mindspore,$(ENVS)/$(name)/$(name).installed)
 	rm -f build/bench.jsonl
 	$(ENVS)/peers/bin/python $(BENCH) $(filter-out $(BENCH_WITH_MINDSPORE),$(sort $(wildcard bench/test_*.py)))
 	$(ENVS)/openmpi/bin/python $(BENCH) $(BENCH_WITH_EACH_MPI)

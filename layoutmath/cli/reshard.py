@@ -26,6 +26,7 @@ layoutmath reshard MODEL OUT --to ep=8 --dry-run --explain     see what each ran
 layoutmath reshard MODEL OUT --dequantize                      from FP8 to bfloat16
 layoutmath reshard RUN OUT --format huggingface --model BASE   a training run, for transformers
 layoutmath reshard SRC DST --from a.json --to b.json           between MindSpore strategies
+layoutmath reshard s3://runs/a s3://runs/b --resume            between buckets, going on after a kill
 """
 
 

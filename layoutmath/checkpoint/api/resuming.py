@@ -17,7 +17,7 @@ def journal_for(writer: Writer, src: Spec, dst: Spec, options: Mapping[str, obje
     source = writer.output.source
     location = source._origin.location
     assert location is not None
-    folder = f"{location if location.is_dir() else location.parent}/"
+    folder = f"{location if location.is_dir() else location.parent}/".removeprefix("./")
     describe = partial(_describe, writer, folder, src, dst, options)
     return Journal(describe, folder, partial(casting.overflowed, source), resume=resume)
 

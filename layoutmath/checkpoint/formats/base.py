@@ -14,7 +14,7 @@ from layoutmath.checkpoint.metadata import Checkpoint, Origin
 from layoutmath.checkpoint.planner import CheckpointPlan
 from layoutmath.checkpoint.sharding.assemble import Wanted
 from layoutmath.checkpoint.sharding.base import Sharding
-from layoutmath.checkpoint.storage.base import Bytes, Location
+from layoutmath.checkpoint.storage.base import Bytes, Location, Result
 from layoutmath.errors import LayoutError
 from layoutmath.models.batches import Ints
 from layoutmath.models.replicas import primaries_among
@@ -45,6 +45,10 @@ class Source:
         """Every file that is read is opened here, which is how those that were not can be named."""
         self.origin.files.append(File(location))
         return self.origin.files[-1]
+
+    def read_each(self, read: Callable[[File], Result], locations: Iterable[Location]) -> list[Result]:
+        """Open these, and read their headers, perhaps on many threads."""
+        return self.location.store.map(read, [self.open(location) for location in locations])
 
     def explain(self, locations: Iterable[Location]) -> None:
         """These are not opened, but need no warning: they are a part of the checkpoint, or one has named them."""

@@ -7,7 +7,7 @@ from functools import lru_cache
 import numpy as np
 
 from layoutmath.checkpoint.checksums import Checksums
-from layoutmath.checkpoint.chunks import Absent
+from layoutmath.checkpoint.chunks import Absent, File
 from layoutmath.checkpoint.formats.base import Format, Source
 from layoutmath.checkpoint.formats.common import folders, index, manifest
 from layoutmath.checkpoint.formats.common.manifest import ListedFile, Manifest
@@ -56,10 +56,14 @@ class Native(Format):
         files = _files(source, recorded)
         if not files:
             raise LayoutError(f"{folder} has no weight files")
+        in_order = sorted(files, key=lambda file: files[file].rank)
+        if source.outline:
+            parts = [recorded.outline(file, files[file]) for file in in_order]
+        else:
+            parts = source.read_each(lambda file: recorded.read(file, files[file.location]), in_order)
         ranks: dict[int, list[Contents]] = {}
-        for file, listed in sorted(files.items(), key=lambda entry: entry[1].rank):
-            contents = recorded.outline(file, listed) if source.outline else recorded.read(source, file, listed)
-            ranks.setdefault(listed.rank, []).append(contents)
+        for file, contents in zip(in_order, parts, strict=True):
+            ranks.setdefault(files[file].rank, []).append(contents)
 
         sharding = recorded if source.spec is None else source.sharding()
         format = format_of(next(iter(files))).name
@@ -133,9 +137,10 @@ class Recorded(Sharding):
     def names_in(self, listed: ListedFile) -> list[str]:
         return [self.stored_names[number] for number in listed.tensors.tolist()]
 
-    def read(self, source: Source, location: Location, listed: ListedFile) -> Contents:
+    def read(self, file: File, listed: ListedFile) -> Contents:
         """A file's contents, with the checksums that the manifest has for them."""
-        contents, names, crcs = format_of(location).read_file(source.open(location)), self.names_in(listed), listed.crcs
+        location = file.location
+        contents, names, crcs = format_of(location).read_file(file), self.names_in(listed), listed.crcs
         if contents.names != names:
             if odd := set(names).symmetric_difference(contents.names):
                 raise LayoutError(

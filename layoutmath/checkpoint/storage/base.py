@@ -7,12 +7,14 @@ from contextlib import AbstractContextManager
 from dataclasses import dataclass
 from fnmatch import fnmatchcase
 from pathlib import Path
-from typing import Any, NamedTuple, Protocol, TypeAlias
+from typing import Any, NamedTuple, Protocol, TypeAlias, TypeVar
 
 import numpy as np
 from numpy.typing import NDArray
 
 Bytes: TypeAlias = NDArray[np.uint8]
+Given = TypeVar("Given")
+Result = TypeVar("Result")
 
 STARTING_AGAIN = "an earlier run left {} unfinished; without --resume, this one starts again"
 
@@ -120,6 +122,9 @@ class Store(Protocol):
 
     def read_into(self, path: Path, version: object, reads: Iterable[tuple[int, Bytes]]) -> None:
         """Fill each buffer from its offset, and refuse if the file is no longer of this version."""
+
+    def map(self, read: Callable[[Given], Result], files: Iterable[Given]) -> list[Result]:
+        """Call something that reads for each file: at the same time, if that hides latency."""
 
     def check_named(self, path: Path, index: Path) -> None:
         """Refuse a file that `index` names if it really is outside the checkpoint."""

@@ -9,7 +9,7 @@ from pathlib import Path
 from typing import Any
 
 from layoutmath.checkpoint.storage import staging
-from layoutmath.checkpoint.storage.base import Bytes, Entry, EntryType, Location, Upload
+from layoutmath.checkpoint.storage.base import Bytes, Entry, EntryType, Given, Location, Result, Upload
 from layoutmath.errors import LayoutError
 
 _HUB_NAME = re.compile(r"\w[\w.-]*/\w[\w.-]*", re.ASCII)
@@ -68,6 +68,9 @@ class LocalStore:
             # After the reads, so that a write in the middle of them is seen too.
             if _version(os.fstat(descriptor)) != version:
                 raise LayoutError(f"{path} was changed while it was read; run again when it has been saved")
+
+    def map(self, read: Callable[[Given], Result], files: Iterable[Given]) -> list[Result]:
+        return [read(file) for file in files]
 
     def check_named(self, path: Path, index: Path) -> None:
         """A link may lead to wherever the index itself is really kept, and to the blobs of a hub cache."""

@@ -3,12 +3,15 @@
 import contextlib
 import http.client
 import json
+import os
 import shutil
 import socket
 import subprocess
 import sys
 import time
 from pathlib import Path
+
+import pytest
 
 KEY, SECRET = "dummy-key-id-7f3a", "dummy-secret-91c2"
 
@@ -42,10 +45,11 @@ def request(port, method, target, body=b""):
 
 
 @contextlib.contextmanager
-def _serving(command, port, folder):
+def _serving(command, port, folder, **variables):
     """From when the server can store an object in the bucket `bucket`."""
     log = Path(folder, "server.log")
-    with log.open("w") as output, subprocess.Popen(command, stdout=output, stderr=output, cwd=folder) as server:
+    options = {"cwd": folder, "env": os.environ | variables, "stderr": subprocess.STDOUT}
+    with log.open("w") as output, subprocess.Popen(command, stdout=output, **options) as server:
         try:
             deadline = time.monotonic() + 90
             while not _stores(port):
@@ -68,11 +72,11 @@ def moto(folder):
     return _serving([sys.executable, "-m", "moto.server", "-H", "127.0.0.1", "-p", str(port)], port, folder)
 
 
-def find_seaweedfs():
-    """The Makefile installs it, where there is micromamba."""
-    return shutil.which("weed")
+def program(name):
+    return shutil.which(name) or pytest.skip(f"there is no {name}; `make servers` installs it, with micromamba")
 
 
+@contextlib.contextmanager
 def seaweedfs(folder):
     """It checks the signatures of the requests that have one."""
     rights = ["Admin", "Read", "Write", "List", "Tagging"]
@@ -81,10 +85,16 @@ def seaweedfs(folder):
     options = [f"-{part}.port{kind}" for part in ("s3", "master", "volume", "filer") for kind in ("", ".grpc")]
     ports = free_ports(len(options))
     command = [
-        *(find_seaweedfs(), "server", "-dir=.", "-ip=127.0.0.1", "-ip.bind=127.0.0.1", "-master.telemetry=false"),
+        *(program("weed"), "server", "-dir=.", "-ip=127.0.0.1", "-ip.bind=127.0.0.1", "-master.telemetry=false"),
         *("-s3", "-s3.config=users.json", "-s3.port.iceberg=0", "-s3.localSocket=s3.socket"),
-        *("-filer.localSocket=filer.socket", "-master.volumeSizeLimitMB=2000", "-volume.max=100"),
-        *("-master.raftHashicorp", "-master.electionTimeout=1s"),
+        *("-filer.localSocket=filer.socket", "-volume.max=100"),
         *(f"{option}={port}" for option, port in zip(options, ports, strict=True)),
     ]
-    return _serving(command, ports[0], folder)
+    try:
+        # A new server takes 20 seconds to make a second volume.
+        with _serving(command, ports[0], folder, WEED_MASTER_VOLUME_GROWTH_COPY_1="1"):
+            yield ports[0]
+    finally:
+        for port in ports:
+            for leftover in Path("/tmp").glob(f"seaweedfs-*-{port}.sock"):
+                leftover.unlink()

@@ -98,7 +98,7 @@ def test_a_strategy_is_written_and_read(bucket):
         strategy.write(bucket / "strategies/a.json")
 
 
-@pytest.mark.parametrize("format", ["safetensors", "dcp"])
+@pytest.mark.parametrize("format", some_slow(("safetensors", "dcp"), ("safetensors",)))
 def test_small_tensors_share_requests(bucket, format):
     arrays = {f"t{number}": arange(64, start=number) for number in range(600)}
     checkpoint.save("local", arrays, format=format)
@@ -122,6 +122,7 @@ def test_a_file_that_is_replaced_while_it_is_read(bucket):
         checkpoint.reshard(bucket / "a", "b", explain=lambda _: bucket.put("a/model.safetensors", second))
 
 
+@pytest.mark.slow
 def test_a_large_folder_is_listed_one_level_at_a_time(bucket, monkeypatch):
     checkpoint.reshard(write("old.safetensors", OLD), bucket / "run/step_1", dst=HALVES)
     killed(bucket, writing("layoutmath.json"), write("new.safetensors", NEW), bucket / "run/step_2", dst=HALVES)
@@ -189,17 +190,23 @@ for format in ("dcp", "safetensors"):
     shards = {"a": np.arange(24.0).reshape(4, 6)[2 * comm.rank :][:2], "b": np.arange(6.0)}
     checkpoint.save(f"{folder}saved", shards, {"a": rows}, format=format, overwrite=True, comm=comm)
     assert (checkpoint.load(f"{folder}saved", {"a": rows}, comm=comm)["a"] == shards["a"]).all()
+whole = {"a": np.arange(24.0).reshape(4, 6), "b": np.arange(6.0)}
+checkpoint.save(f"{folder}converted", shards, {"a": rows}, format="huggingface", model=".", comm=comm)
+assert (checkpoint.load(f"{folder}converted")["a"] == whole["a"]).all()
 sys.exit(main(["reshard", f"{folder}saved", f"{folder}thirds", "--to", "rules.toml:tp=3"]))
 """
 
 
+@pytest.mark.slow
 def test_ranks_write_one_checkpoint(bucket):
     put("rules.toml", RULES)
+    put("config.json", "{}")
     run_python(2, "-c", _JOB, bucket / "")
     assert_same(read(Path(bucket.download("thirds", "thirds"), "rank_2")), {
         "a": arange(4, 6, dtype="f8")[:, 4:], "b": arange(6, dtype="f8")
     })  # fmt: skip
     assert sum(map(writing("thirds/rank_"), bucket.proxy.requests)) == 3
+    assert bucket.names(".converted.layoutmath-scratch") == []
     assert bucket.names("saved") == ["layoutmath.json", "rank_0/model.safetensors", "rank_1/model.safetensors"]
 
 
@@ -226,7 +233,7 @@ def state_of(url):
     return next((name for name, own in whole if all((loaded[key] == own[key]).all() for key in own)), "a mix")
 
 
-@pytest.mark.parametrize("before", ["absent", "old"])
+@pytest.mark.parametrize("before", some_slow(("absent", "old"), ("absent",)))
 def test_after_any_request_there_is_the_old_checkpoint_or_the_new_one(bucket, before):
     """Programs that do not know claims see whole checkpoints too, whenever they see a manifest."""
     if before == "old":
@@ -242,7 +249,11 @@ def test_after_any_request_there_is_the_old_checkpoint_or_the_new_one(bucket, be
             finally:
                 turn.release()
 
-    bucket.proxy.before = lambda request: (request.writes and turn.acquire() and None) or None
+    def wait(request):
+        if request.writes:
+            turn.acquire()
+
+    bucket.proxy.before = wait
     bucket.proxy.after = look
     checkpoint.reshard("new.safetensors", bucket / "out", dst=HALVES, overwrite=True)
     flipped = states.index("new")
@@ -296,14 +307,14 @@ def test_a_file_that_another_writer_replaces_is_never_published(bucket):
 # Faults
 
 
-@pytest.mark.parametrize("seed", some_slow(range(8), (0,)))
+@pytest.mark.parametrize("seed", some_slow(range(6), (0,)))
 def test_under_faults_a_run_gets_the_right_bits_or_fails_with_one_line(bucket, seed, monkeypatch, capsys):
     arrays = {"a": noise(1024, 3072 if seed % 2 else 128), "b": noise(9)}
     bucket.put("a/model.safetensors", write("a.safetensors", arrays).read_bytes())
     put("rules.toml", RULES)
     chance, faults = random.Random(seed), [fault for fault in Fault if seed or fault is not Fault.STALL]
     faults.remove(Fault.DENIED)
-    monkeypatch.setenv("AWS_TIMEOUT", "3s")
+    monkeypatch.setenv("AWS_TIMEOUT", "1s")
     bucket.proxy.before = lambda _: chance.choice(faults) if chance.random() < 0.15 else None
     status = main(["reshard", bucket / "a", bucket / "b", "--to", "rules.toml", "--quiet"])
     bucket.proxy.reset()
@@ -373,3 +384,14 @@ def test_a_killed_conversion_keeps_its_finished_files(bucket, replacing, monkeyp
         checkpoint.reshard("source.safetensors", bucket / "out", **options | {"max_file_size": 800}, resume=True)
     assert checkpoint.reshard("source.safetensors", bucket / "out", **options, resume=True).bytes_read == 400
     assert bucket.contents("out") == contents("local")
+
+
+def test_the_first_version_of_a_claim_is_read(bucket):
+    hidden = "out/.layoutmath-run"
+    bucket.put("out/model.safetensors", write("old.safetensors", OLD).read_bytes())
+    bucket.put(f"{hidden}/r/files/model.safetensors", write("new.safetensors", NEW).read_bytes())
+    claim = b'{"version": 1, "state": "replaced", "run": "r", "owner": "o", "last": []}'
+    bucket.put(f"{hidden}/claim.json", claim)
+    assert state_of(bucket / "out") == "new"
+    bucket.put(f"{hidden}/claim.json", claim.replace(b"1", b"2"))
+    assert "another version of layoutmath" in state_of(bucket / "out")

@@ -7,6 +7,7 @@ goes with what we write are the same for all.
 import re
 import warnings
 from collections.abc import Iterator, Mapping, Sequence
+from itertools import chain, islice
 from typing import Any
 
 import numpy as np
@@ -66,7 +67,8 @@ class WeightFiles(Format):
         first = next(iter(files.values()))[0]
         check_lone_rank(source, first)
         source.origin.stem = folders.stem_of(first)
-        ranks = {rank: [self.read_file(source.open(file)) for file in own] for rank, own in files.items()}
+        parts = iter(source.read_each(self.read_file, chain.from_iterable(files.values())))
+        ranks = {rank: list(islice(parts, len(own))) for rank, own in files.items()}
         return finish_reading(source, self.name, ranks)
 
     def weight_files(self, folder: Location) -> list[Location]:
@@ -105,9 +107,9 @@ class WeightFiles(Format):
                     f"{source.location} has both {whole.name} and {location.name}, so one may be stale; name one"
                 )
         everything = set().union(*listed.values())
-        parts = []
-        for file, names in listed.items():
-            contents, own = self.read_file(source.open(file)), set(names)
+        parts = source.read_each(self.read_file, listed)
+        for (file, names), contents in zip(listed.items(), parts, strict=True):
+            own = set(names)
             for name in filter(source.wanted, own.difference(contents.names, contents.unreadable)):
                 raise LayoutError(f"{file} lacks tensor {name!r}, which the index puts there")
             if elsewhere := everything.intersection(contents.names) - own:
@@ -115,7 +117,6 @@ class WeightFiles(Format):
                     f"ignoring {listing(sorted(elsewhere))} in {file}, since the index names another file", stacklevel=2
                 )
                 contents.keep([row for row, name in enumerate(contents.names) if name not in elsewhere])
-            parts.append(contents)
         if not parts:
             raise LayoutError(f"{source.location} has no weight files")
         return parts

@@ -21,8 +21,11 @@ if TYPE_CHECKING:
     from obstore import ObjectMeta
 
 _MOST_AT_ONCE = 20 * PAGE  # a folder with more keys below it is listed one level at a time
-_ENDPOINTS = ("AWS_ENDPOINT_URL_S3", "AWS_ENDPOINT_URL", "AWS_ENDPOINT")
-_AZURE_ENDPOINTS = ("AZURE_STORAGE_ENDPOINT", "AZURE_ENDPOINT")
+_ENDPOINTS = {
+    "s3": ("AWS_ENDPOINT_URL_S3", "AWS_ENDPOINT_URL", "AWS_ENDPOINT"),
+    "az": ("AZURE_STORAGE_ENDPOINT", "AZURE_ENDPOINT"),
+}
+_CLIENT_OPTIONS = ("timeout", "connect_timeout", "read_timeout", "proxy_url")
 
 
 def _setting(*names: str) -> str:
@@ -36,8 +39,12 @@ def _environment() -> list[tuple[str, str]]:
 @lru_cache(maxsize=8)
 def _client(url: str, environment: Hashable) -> obstore.store.ObjectStore:
     """It is kept, since it has connections and fetched credentials, and takes a tenth of a second to make."""
-    endpoint = _setting(*{"s3": _ENDPOINTS, "az": _AZURE_ENDPOINTS}.get(url.partition(":")[0], ()))
-    options: Any = {"allow_http": True} if endpoint.startswith("http://") else None
+    scheme, options = url.partition(":")[0], None
+    if scheme in _ENDPOINTS and _setting(*_ENDPOINTS[scheme]).startswith("http://"):
+        # Whoever names such an endpoint means to use it. Options that are given replace all those of the environment.
+        prefix = "AWS_" if scheme == "s3" else "AZURE_"
+        given: Any = {name: value for name in _CLIENT_OPTIONS if (value := _setting(prefix + name.upper()))}
+        options = given | {"allow_http": True}
     with explained(url):
         return obstore.store.from_url(url, client_options=options, retry_config=requests.RETRIES)
 
@@ -165,5 +172,5 @@ class Bucket(ListedStore):
         if self.scheme != "s3":
             raise LayoutError(f"tensorstore cannot read {self.scheme}://; copy the checkpoint to a folder")
         region = _setting("AWS_REGION", "AWS_DEFAULT_REGION")
-        settings = {"endpoint": _setting(*_ENDPOINTS).rstrip("/"), "aws_region": region}
+        settings = {"endpoint": _setting(*_ENDPOINTS["s3"]).rstrip("/"), "aws_region": region}
         return {"driver": "s3", **spec, **{name: value for name, value in settings.items() if value}}

@@ -1,14 +1,14 @@
 """A model on the Hugging Face hub, `hf://org/model` or `hf://org/model@revision`. It is only read."""
 
 import errno
-from collections.abc import Callable, Sequence
+from collections.abc import Callable, Iterator, Sequence
+from contextlib import contextmanager
 from pathlib import Path
 from typing import Any, NoReturn
-from urllib.parse import unquote
+from urllib.parse import quote, unquote
 
 import huggingface_hub
 from huggingface_hub import errors
-from huggingface_hub.utils import build_hf_headers
 from obstore.store import HTTPStore
 
 from layoutmath.checkpoint.storage.base import Entry, Location
@@ -17,6 +17,7 @@ from layoutmath.checkpoint.storage.objects.reading import FOLDER, ListedStore, V
 from layoutmath.errors import LayoutError
 
 _TIMEOUT = 30  # seconds
+_UNKNOWN = -1  # the size of a file in the listing of a mirror, which is asked for when it is needed
 
 
 class Hub(ListedStore):
@@ -27,19 +28,27 @@ class Hub(ListedStore):
             raise LayoutError(f"{self.show(root)} names no model; write hf://org/model")
         model, _, revision = "/".join(root.parts[1:]).partition("@")
         api = huggingface_hub.HfApi()
-        info = _look_up(api, model, unquote(revision) or None, self.show(root))
-        headers = {name: value for name, value in build_hf_headers().items() if name.lower() == "authorization"}
+        with _asking(self.show(root)):
+            info: Any = api.model_info(model, revision=unquote(revision) or None, files_metadata=True, timeout=_TIMEOUT)
+        headers = {"Authorization": f"Bearer {token}"} if (token := huggingface_hub.get_token()) else {}
         options: Any = {"default_headers": headers, "allow_http": api.endpoint.startswith("http://")}
-        base = f"{api.endpoint}/{info.id}/resolve/{info.sha}"
-        super().__init__(root, HTTPStore.from_url(base, client_options=options, retry_config=requests.RETRIES))
-        versions = [Version(file.rfilename, file.size) for file in info.siblings]
-        self._add_tree(root, ((version.key, version.entry(info.sha)) for version in versions))
+        self.base, self.commit = f"{api.endpoint}/{model}/resolve/{info.sha}", info.sha
+        super().__init__(root, HTTPStore.from_url(self.base, client_options=options, retry_config=requests.RETRIES))
+        versions = [Version(file.rfilename, _UNKNOWN if file.size is None else file.size) for file in info.siblings]
+        self._add_tree(root, ((version.key, version.entry(self.commit)) for version in versions))
 
     def refresh(self) -> None:
         """A commit does not change."""
 
     def entry(self, path: Path) -> Entry | None:
-        return FOLDER if path == self.root else self._folders.get(path.parent, {}).get(path.name)
+        siblings = self._folders.get(path.parent, {})
+        if path.name in siblings and siblings[path.name].size == _UNKNOWN:
+            with _asking(self.show(path)):
+                size = huggingface_hub.get_hf_file_metadata(f"{self.base}/{quote(self.key(path))}").size
+            if size is None:
+                raise OSError(errno.EIO, "the hub does not tell its size", self.show(path))
+            siblings[path.name] = Version(self.key(path), size).entry(self.commit)
+        return FOLDER if path == self.root else siblings.get(path.name)
 
     def names(self, folder: Path) -> list[str]:
         return list(self._folders.get(folder, ()))
@@ -64,12 +73,13 @@ def _read_only(url: str) -> LayoutError:
     return LayoutError(f"{url}: the hub is only read; write to a folder, and send that with `hf upload`")
 
 
-def _look_up(api: huggingface_hub.HfApi, model: str, revision: str | None, url: str) -> Any:
+@contextmanager
+def _asking(url: str) -> Iterator[None]:
     """The client's own messages have many lines, and quote the request."""
     try:
-        return api.model_info(model, revision=revision, files_metadata=True, timeout=_TIMEOUT)
+        yield
     except errors.RevisionNotFoundError:
-        raise LayoutError(f"{url}: the model has no revision {revision!r}") from None
+        raise LayoutError(f"{url}: the model has no such revision") from None
     except (errors.RepositoryNotFoundError, errors.HFValidationError):
         raise LayoutError(f"{url}: there is no such model; if it is private or gated, set HF_TOKEN") from None
     except errors.HfHubHTTPError as error:

@@ -1,16 +1,16 @@
 """What all object stores share: folders that are made up from a listing, and ranged reads of one version."""
 
 import errno
-from collections.abc import Iterable
+from collections.abc import Callable, Iterable
 from functools import partial
 from pathlib import Path
 from typing import TYPE_CHECKING, NamedTuple
 
 import numpy as np
 
-from layoutmath.checkpoint.storage.base import Bytes, Entry, EntryType
+from layoutmath.checkpoint.storage.base import Bytes, Entry, EntryType, Given, Result
 from layoutmath.checkpoint.storage.objects.read_ahead import SMALL, ReadAhead
-from layoutmath.checkpoint.storage.objects.requests import CONCURRENCY, explained
+from layoutmath.checkpoint.storage.objects.requests import CONCURRENCY, concurrently, explained
 from layoutmath.errors import LayoutError
 
 if TYPE_CHECKING:
@@ -70,6 +70,9 @@ class ListedStore:
                 tree.setdefault(tuple(parents[:depth]), {})[parent] = FOLDER
             tree.setdefault(tuple(parents), {}).setdefault(last, entry)
         self._folders |= {folder.joinpath(*parts): entries for parts, entries in tree.items()}
+
+    def map(self, read: Callable[[Given], Result], files: Iterable[Given]) -> list[Result]:
+        return concurrently(read, files)
 
     def check_named(self, path: Path, index: Path) -> None:
         """There are no links."""

@@ -6,9 +6,11 @@ import threading
 from collections import deque
 from collections.abc import Callable, Iterable, Iterator
 from contextlib import contextmanager, suppress
-from typing import TYPE_CHECKING, TypeVar
+from typing import TYPE_CHECKING
 
 from obstore import exceptions
+
+from layoutmath.checkpoint.storage.base import Given, Result
 
 if TYPE_CHECKING:
     from obstore.store import RetryConfig
@@ -16,9 +18,6 @@ if TYPE_CHECKING:
 RETRIES: "RetryConfig" = {"max_retries": 10}  # with exponential backoff, for 3 minutes at most
 _CUT_RETRIES = 3
 CONCURRENCY = 16  # requests of one process
-
-Given = TypeVar("Given")
-Result = TypeVar("Result")
 
 _STATUS = re.compile(r"status code: ([0-9]{3})( [A-Za-z' -]*[A-Za-z])?")
 _CODE = re.compile(r"<Code>([A-Za-z.]{1,60})</Code>")
@@ -44,10 +43,7 @@ def explained(url: str) -> Iterator[None]:
     except (exceptions.BaseError, OSError) as error:
         if isinstance(error, OSError) and error.filename:  # explained already
             raise
-        number, reason = _cause(error)
-    else:
-        return
-    raise OSError(number, reason, url)
+        raise OSError(*_cause(error), url) from None
 
 
 def _cause(error: Exception) -> tuple[int, str]:
