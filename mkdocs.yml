@@ -19,6 +19,7 @@ nav:
   - adapting.md
   - checkpoints.md
   - In a running job: jobs.md
+  - stores.md
   - trainers.md
   - deepspeed.md
   - megatron.md

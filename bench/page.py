@@ -19,6 +19,7 @@ HEADLINES = (
 )
 MPI_NAME = re.compile("MPICH|Open MPI|Intel MPI")
 SCALES = {
+    "requests": [(1, "requests")],
     "s": [(1, "s"), (1e-3, "ms"), (1e-6, "µs"), (1e-9, "ns")],
     "bytes": [(1 << 20, "MiB"), (1 << 10, "KiB"), (1, "B")],
 }

@@ -27,16 +27,16 @@ def bucket(seaweedfs, tmp_path, monkeypatch):
     return buckets.new_folder(*seaweedfs, monkeypatch)
 
 
-def run_until(bucket, requests, *words):
-    """The command, which gets SIGKILL when the server has answered so many requests that write. True if it ended."""
-    lock, left = threading.Lock(), requests
+def run_until(bucket, requests, *words, since=""):
+    """The command gets SIGKILL when so many requests have written, from the first to `since`. True if it ended."""
+    lock, counted = threading.Lock(), []
     with subprocess.Popen([sys.executable, "-m", "layoutmath", *words, "--quiet"], stderr=subprocess.PIPE) as process:
 
         def count(request):
-            nonlocal left
             with lock:
-                left -= request.writes
-                if left == 0:
+                if request.writes and (counted or since in request.target):
+                    counted.append(request)
+                if len(counted) == requests:
                     process.kill()
 
         bucket.proxy.after = count
@@ -52,9 +52,9 @@ def test_after_a_kill_at_any_moment_one_checkpoint_is_whole(bucket):
         write(f"{number}.safetensors", arrays)
     checkpoint.reshard("0.safetensors", bucket / "out")
     chance, current, outcomes = random.Random(os.environ.get("LAYOUTMATH_TEST_SEED", "0")), 0, set()
-    for moment in chance.sample(range(1, 34), 8):
-        options = "--to", put("rules.toml", RULES), "--overwrite"
-        ended = run_until(bucket, moment, "reshard", f"{1 - current}.safetensors", bucket / "out", *options)
+    for since in ("", "files/layoutmath.json") * 4:  # the second is the last before the new one takes over
+        source, options = f"{1 - current}.safetensors", ("--to", put("rules.toml", RULES), "--overwrite")
+        ended = run_until(bucket, chance.randint(1, 12), "reshard", source, bucket / "out", *options, since=since)
         loaded = checkpoint.load(bucket / "out")
         [found] = [at for at, own in enumerate(steps) if all((loaded[name] == own[name]).all() for name in own)]
         assert found != current or not ended
@@ -67,6 +67,9 @@ def test_a_conversion_that_is_killed_again_and_again_ends(bucket):
     """No one run gets far enough."""
     write("source.safetensors", {f"w{number}": noise(1 << 20, seed=number) for number in range(24)})
     words = "reshard", "source.safetensors", bucket / "out", "--max-file-size", "4M", "--memory", "16M", "--resume"
-    ended = next(attempt for attempt in range(8) if run_until(bucket, 22, *words))
-    assert ended > 0
+    for attempt in range(8):  # noqa: B007
+        run_until(bucket, 22, *words)
+        if ".layoutmath-run/claim.json" not in bucket.names("out"):
+            break
+    assert attempt > 0
     checkpoint.verify("source.safetensors", bucket / "out")

@@ -88,7 +88,7 @@ class LocalStore:
     def explain_absence(self, path: Path) -> str:
         if old := staging.replaced(path):
             return f"{path} is missing, since a run was killed while it replaced it; rename {old[0]} back"
-        hub = f"; if it is on the Hugging Face hub, fetch it first: hf download {path} --local-dir {path.name}"
+        hub = f"; if it is on the hub, write hf://{path}, or fetch it: hf download {path} --local-dir {path.name}"
         is_hub_name = _HUB_NAME.fullmatch(str(path)) and not path.parent.exists()
         return f"{path}: there is no such checkpoint{hub if is_hub_name else ''}"
 

@@ -3,7 +3,6 @@
 import contextlib
 import http.client
 import json
-import os
 import shutil
 import socket
 import subprocess
@@ -45,11 +44,10 @@ def request(port, method, target, body=b""):
 
 
 @contextlib.contextmanager
-def _serving(command, port, folder, **variables):
+def _serving(command, port, folder):
     """From when the server can store an object in the bucket `bucket`."""
     log = Path(folder, "server.log")
-    options = {"cwd": folder, "env": os.environ | variables, "stderr": subprocess.STDOUT}
-    with log.open("w") as output, subprocess.Popen(command, stdout=output, **options) as server:
+    with log.open("w") as output, subprocess.Popen(command, stdout=output, stderr=output, cwd=folder) as server:
         try:
             deadline = time.monotonic() + 90
             while not _stores(port):
@@ -61,9 +59,10 @@ def _serving(command, port, folder, **variables):
 
 
 def _stores(port):
+    """SeaweedFS stalls on its second object, until it has been up for 20 seconds."""
     with contextlib.suppress(OSError):
         request(port, "PUT", "/bucket")
-        return request(port, "PUT", "/bucket/ready", b"yes")[0] == 200
+        return all(request(port, "PUT", f"/bucket/ready-{n}", b"yes")[0] == 200 for n in range(2))
     return False
 
 
@@ -91,8 +90,7 @@ def seaweedfs(folder):
         *(f"{option}={port}" for option, port in zip(options, ports, strict=True)),
     ]
     try:
-        # A new server takes 20 seconds to make a second volume.
-        with _serving(command, ports[0], folder, WEED_MASTER_VOLUME_GROWTH_COPY_1="1"):
+        with _serving(command, ports[0], folder):
             yield ports[0]
     finally:
         for port in ports:

@@ -200,7 +200,7 @@ sys.exit(main(["reshard", f"{folder}saved", f"{folder}thirds", "--to", "rules.to
 @pytest.mark.slow
 def test_ranks_write_one_checkpoint(bucket):
     put("rules.toml", RULES)
-    put("config.json", "{}")
+    put("config.json", '{"model_type": "unknown"}')
     run_python(2, "-c", _JOB, bucket / "")
     assert_same(read(Path(bucket.download("thirds", "thirds"), "rank_2")), {
         "a": arange(4, 6, dtype="f8")[:, 4:], "b": arange(6, dtype="f8")
