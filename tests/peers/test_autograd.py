@@ -10,6 +10,7 @@ import torch.distributed as dist
 import torch.nn.functional as F
 from hypothesis import given
 from torch.distributed.tensor import DeviceMesh, DTensor, Partial, Replicate, Shard, distribute_tensor
+from torch.utils.checkpoint import checkpoint
 
 import layoutmath as lm
 from layoutmath import reference
@@ -230,3 +231,16 @@ def on_rank_in_pairs():
 
 def test_a_torch_group_of_some_ranks(run):
     assert run(on_rank_in_pairs) == [1, 1, 5, 5]
+
+
+def on_rank_recomputed(carrier, reentrant):
+    gather = prepare((5,), ROWS, COPIES, grad=TERMS, comm=comm_of(carrier))
+    x = ROWS.shard(seeded(5), dist.get_rank()).requires_grad_()
+    checkpoint(lambda x: gather(x.square()).square(), x, use_reentrant=reentrant).sum().backward()
+    torch.testing.assert_close(x.grad, 16 * x**3)
+
+
+@on_both
+@pytest.mark.parametrize("reentrant", [False, True])
+def test_activations_may_be_recomputed(run, carrier, reentrant):
+    run(on_rank_recomputed, carrier, reentrant)
