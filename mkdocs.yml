@@ -8,33 +8,45 @@ validation:
   anchors: warn
 nav:
   - index.md
-  - layouts.md
-  - plans.md
-  - algebra.md
-  - resharding.md
-  - collectives.md
-  - training.md
-  - arrays.md
-  - models.md
-  - adapting.md
-  - checkpoints.md
-  - In a running job: jobs.md
-  - stores.md
-  - trainers.md
-  - deepspeed.md
-  - megatron.md
-  - architectures.md
-  - rule-files.md
-  - transforms.md
-  - formats.md
-  - frameworks.md
-  - mindspore.md
-  - tensor-maps.md
-  - pipelines.md
-  - performance.md
-  - limits.md
-  - api.md
-  - contributing.md
+  - Tutorials:
+      - tutorials/layouts.md
+      - tutorials/converting.md
+      - tutorials/tensor-parallel.md
+  - Moving tensors:
+      - resharding.md
+      - training.md
+      - collectives.md
+      - models.md
+      - adapting.md
+      - pipelines.md
+  - Checkpoints:
+      - checkpoints.md
+      - jobs.md
+      - trainers.md
+      - deepspeed.md
+      - megatron.md
+      - object-stores.md
+  - Coming from a framework:
+      - frameworks.md
+      - mindspore.md
+      - tensor-maps.md
+      - glossary.md
+  - Reference:
+      - layouts.md
+      - plans.md
+      - algebra.md
+      - arrays.md
+      - formats.md
+      - model-types.md
+      - rule-files.md
+      - transforms.md
+      - api.md
+  - The project:
+      - performance.md
+      - limits.md
+      - releases.md
+      - architecture.md
+      - contributing.md
 hooks: [tools/site_index.py]
 plugins:
   - search
