@@ -25,7 +25,7 @@ nav:
       - trainers.md
       - deepspeed.md
       - megatron.md
-      - object-stores.md
+      - stores.md
   - Coming from a framework:
       - frameworks.md
       - mindspore.md

@@ -19,7 +19,7 @@ from layoutmath import LayoutError
 from layoutmath.checkpoint import RuleLayouts
 from layoutmath.checkpoint.sharding.language.documents import model_types
 
-PAGE = Path(__file__).parents[2] / "docs" / "architectures.md"
+PAGE = Path(__file__).parents[2] / "docs" / "model-types.md"
 LISTED = re.compile(r"(?<=<!-- types -->\n).*(?=<!-- end -->)", re.DOTALL)
 CLASSES = {
     **modeling_auto.MODEL_MAPPING_NAMES,
