@@ -230,6 +230,14 @@ def test_an_output_is_replaced_but_a_trainers_other_steps_never_are():
         imported(overwrite=True)
 
 
+@pytest.mark.parametrize("name", ["__0_0.distcp", ".metadata", "common.pt", "metadata.json"])
+def test_a_truncated_file_of_torch_dist_is_named(name):
+    imported()
+    os.truncate(f"imported/release/{name}", os.path.getsize(f"imported/release/{name}") // 2)
+    with refused(name):
+        exported("imported")
+
+
 def test_a_missing_rank_and_ranks_of_two_saves():
     megatron_files.save("run", WEIGHTS, LLAMA, tp=2, pp=2)
     megatron_files.save("other", STATES["exp_avg"], LLAMA, tp=2, pp=2)

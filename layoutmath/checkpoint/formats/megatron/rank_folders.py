@@ -31,6 +31,7 @@ _GROUPED_EXPERT = re.compile(r"\.experts\.(linear_fc[12]\.(?:weight|bias))([0-9]
 _BY_ROWS = re.compile(r"(word_embeddings|output_layer|linear_(qkv|fc1|q_proj|q_up_proj|kv_up_proj))\.(weight|bias)$")
 _BY_COLUMNS = re.compile(r"linear_(proj|fc2)\.weight$")
 _WHOLE = re.compile(r"norm[._](weight|bias)$|\.router\.|linear_(proj|fc2)\.bias$|position_embeddings\.|\.gate_weight$")
+_GATED = ("swiglu", "geglu", "quick_geglu", "gated_linear_unit")  # the arguments that say so
 _NUMBERED = (
     "the optimizer of each rank numbers its parameters, and the checkpoint does not tell their names; have Megatron"
     " save it with --ckpt-format torch_dist, or take --only weights"
@@ -168,7 +169,7 @@ class _Job:
         elif _BY_COLUMNS.search(name) and len(shape) == 2:
             layout, shape = Layout(mesh, (None, "tp")), (shape[0], shape[1] * ways)
         elif _BY_ROWS.search(name) and shape:
-            is_gated = "linear_fc1" in name and any(map(self.arguments.get, ("swiglu", "quick_geglu", "geglu")))
+            is_gated = "linear_fc1" in name and any(map(self.arguments.get, _GATED))
             layout, shape = Layout(mesh, (Cut("tp", parts=2) if is_gated else "tp",)), (shape[0] * ways, *shape[1:])
         else:
             raise LayoutError("nothing tells how it is cut; save it with --ckpt-format torch_dist, or --skip it")

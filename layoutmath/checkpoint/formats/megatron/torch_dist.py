@@ -33,7 +33,9 @@ def backend_of(folder: Location) -> object:
 
 
 def read(source: Source, folder: Location) -> Checkpoint:
-    if (backend := backend_of(folder)) != BACKEND:
+    if (backend := backend_of(folder)) is None:
+        raise LayoutError(f"{folder / BACKEND_FILE} is missing or damaged, so the save or the copy is not finished")
+    if backend != BACKEND:
         raise LayoutError(f"{folder} was saved as {backend!r:.40}; have Megatron save it with --ckpt-format {BACKEND}")
     source.open(folder / BACKEND_FILE)
     metadata = dcp.Metadata(source, folder / dcp.METADATA)
