@@ -17,6 +17,7 @@ import numpy as np
 from layoutmath.errors import LayoutError
 
 cdef tuple RULES = ("error", "ceil", "balanced", "pad", "repeat")  # in the order of Uneven
+cdef object BLANK = object()  # as an axis, it makes a Cut that `in_equal_parts` fills in
 
 
 cdef str read_uneven(object uneven):
@@ -103,6 +104,8 @@ periodic=False)
         self, axis, *, uneven=None, unit=None, sizes=None, parts=None, cyclic=None, ways=None,
         zigzag=False, halo=None, periodic=False,
     ):
+        if axis is BLANK:
+            return
         self.axes = axis_names(axis, "axis")
         if not self.axes:
             raise LayoutError("axis is (), but a cut needs an axis; use None for a dim that is not cut")
@@ -173,7 +176,7 @@ periodic=False)
 
     cdef Cut in_equal_parts(self, int64_t parts, str uneven, tuple halo):
         """This cut without the options that name lengths. The caller vouches that the arguments combine with it."""
-        cdef Cut cut = Cut.__new__(Cut, self.axes[0])
+        cdef Cut cut = Cut.__new__(Cut, BLANK)
         cut.axes, cut.ways, cut.zigzag, cut.periodic = self.axes, self.ways, self.zigzag, self.periodic
         cut.parts, cut.uneven, cut.halo = parts if parts > 1 else None, uneven, halo
         return cut

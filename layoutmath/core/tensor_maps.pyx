@@ -10,7 +10,8 @@ from cpython.tuple cimport PyTuple_New, PyTuple_SET_ITEM
 from libc.stdint cimport int64_t, uint64_t
 
 from layoutmath.core.checks cimport (
-    MAX_AXES, MAX_DIMS, MAX_TABLE, checked_product, int_tuple, read_int, read_ints, read_small_ints, snapshot,
+    MAX_AXES, MAX_DIMS, MAX_SIZE, MAX_TABLE, checked_product, int_tuple, mul_overflows, read_int, read_ints,
+    read_small_ints, snapshot,
 )
 
 from layoutmath.errors import LayoutError
@@ -22,8 +23,13 @@ cdef int read_tensor_map(object dev_matrix, object tensor_map, TensorMap* out) e
     """Check both arguments and fill `out`."""
     cdef int64_t values[MAX_DIMS]
     cdef int dim, axis
-    out.axis_count = read_ints(dev_matrix, "dev_matrix", 1, out.sizes, MAX_AXES)
-    out.ranks = checked_product(out.sizes, out.axis_count, "dev_matrix")
+    out.axis_count = read_small_ints(dev_matrix, 1, out.sizes, MAX_AXES)
+    if out.axis_count < 0:
+        out.axis_count = read_ints(dev_matrix, "dev_matrix", 1, out.sizes, MAX_AXES)
+    out.ranks = 1
+    for axis in range(out.axis_count):
+        if mul_overflows(out.ranks, out.sizes[axis], &out.ranks) or out.ranks > MAX_SIZE:
+            checked_product(out.sizes, out.axis_count, "dev_matrix")  # raises
     out.named, out.nested, out.first[0] = 0, False, 0
     out.ndim = read_small_ints(tensor_map, -1, values, MAX_DIMS)
     for dim in range(out.ndim):

@@ -2,19 +2,11 @@
 
 from libc.stdint cimport int64_t, uint64_t
 
-from layoutmath.core.algebra.steps cimport has_no_option
+from layoutmath.core.algebra.steps cimport has_no_option, index_of
 from layoutmath.core.cuts cimport Cut
 from layoutmath.core.indexing.division cimport CEIL, REPEAT
 from layoutmath.core.indexing.geometry cimport AxisGroup, dim_of
 from layoutmath.core.indexing.shapes cimport VARIES, common_length
-
-
-cdef int index_of(Mesh mesh, object name) except -1:
-    cdef int index
-    for index in range(len(mesh.names)):
-        if mesh.names[index] is name:
-            return index
-    return mesh.names.index(name)
 
 
 cdef uint64_t mask_of(Mesh mesh, tuple names) except? 0:

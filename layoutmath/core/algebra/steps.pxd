@@ -4,6 +4,7 @@ from layoutmath.core.cuts cimport Cut
 from layoutmath.core.mesh cimport Mesh
 
 
+cdef int index_of(Mesh mesh, object name) except -1
 cdef int64_t size_of(Mesh mesh, Cut cut) except -1
 cdef int64_t stretch_count(Mesh mesh, Cut cut) except -1
 cdef int64_t length_after(Mesh mesh, object step, int64_t n) except -2

@@ -8,11 +8,19 @@ from layoutmath.core.indexing.division cimport Rule
 from layoutmath.core.indexing.shapes cimport VARIES, common_length
 
 
+cdef int index_of(Mesh mesh, object name) except -1:
+    cdef int index
+    for index in range(len(mesh.names)):
+        if mesh.names[index] is name:
+            return index
+    return mesh.names.index(name)
+
+
 cdef int64_t size_of(Mesh mesh, Cut cut) except -1:
     """The number of coordinates on a cut's axes."""
     cdef int64_t size = 1
     for axis in cut.axes:
-        size *= <int64_t>(<tuple>mesh.strides[axis])[0]
+        size *= <int64_t>mesh.sizes[index_of(mesh, axis)]
     return size
 
 

@@ -1,6 +1,7 @@
 """A layout, compiled to the plain C structs that the kernels read."""
 
-from libc.stdlib cimport calloc, free
+from libc.stdlib cimport free, malloc
+from libc.string cimport memset
 
 from layoutmath.core.cuts cimport Interleave
 from layoutmath.core.indexing.division cimport CYCLIC, EQUAL_PARTS, PAD, PLAIN, REPEAT, SIZES
@@ -23,13 +24,22 @@ cdef bint holds_partial_values(Cut cut, tuple partial) except -1:
     return True
 
 
+cdef Axis* allocate_tables(Geometry* geometry, Py_ssize_t dims, Py_ssize_t axes) except NULL:
+    """Zeroed dims, groups and axes, in one block. Returns the axes."""
+    geometry.dims = <Dim*>malloc(dims * sizeof(Dim) + axes * (sizeof(AxisGroup) + sizeof(Axis)))
+    if geometry.dims == NULL:
+        raise MemoryError
+    geometry.groups = <AxisGroup*>(geometry.dims + dims)
+    memset(geometry.dims, 0, dims * sizeof(Dim))
+    memset(geometry.groups, 0, axes * (sizeof(AxisGroup) + sizeof(Axis)))
+    return <Axis*>(geometry.groups + axes)
+
+
 cdef class CompiledLayout:
     """Owns a Geometry and the values that it borrows from. `Layout` adds the public methods."""
 
     def __dealloc__(self):
-        free(self.geometry.dims)
-        free(self.geometry.groups)
-        free(self.axes)
+        free(self.geometry.dims)  # and with it the groups and the axes
 
     cdef int compile(self, Mesh mesh, tuple dims, Cut flat, BoxIndex index, tuple partial, tuple kept) except -1:
         """Called once. Every cut has its `uneven` by now. `partial` and `kept` are axis names."""
@@ -38,11 +48,7 @@ cdef class CompiledLayout:
         cdef AxisGroup* group
         cdef Py_ssize_t i
         self.mesh, self.dims, self.flat, self.index, self.partial_axes = mesh, dims, flat, index, partial
-        geometry.dims = <Dim*>calloc(len(dims) + 1, sizeof(Dim))
-        geometry.groups = <AxisGroup*>calloc(len(unused) + 1, sizeof(AxisGroup))
-        self.axes = <Axis*>calloc(len(unused) + 1, sizeof(Axis))
-        if geometry.dims == NULL or geometry.groups == NULL or self.axes == NULL:
-            raise MemoryError
+        self.axes = allocate_tables(geometry, len(dims) + 1, len(unused) + 1)
         geometry.ranks, geometry.ndim = mesh.order, len(dims)
         geometry.flat, geometry.kept, geometry.replica_count = -1, -1, 1
         geometry.partial = len(partial) > 0
@@ -62,8 +68,9 @@ cdef class CompiledLayout:
         if kept:
             geometry.kept = geometry.group_count
             self.add_group(kept, unused)
-        self.copy_axes = tuple(unused) if index is None else ()
-        group = self.add_group(tuple(unused), unused)
+        replica_axes = tuple([name for name in unused])
+        self.copy_axes = replica_axes if index is None else ()
+        group = self.add_group(replica_axes, unused)
         group.rule.pieces = 1
         geometry.replica_count *= group.size
         return 0
