@@ -1,5 +1,7 @@
+import base64
 import json
 import os
+import pickle
 import subprocess
 import sys
 
@@ -92,3 +94,20 @@ def test_the_digest_is_the_same_in_another_process():
     program = f"from layoutmath import *; print([layout._digest for layout in {layouts}])"
     printed = subprocess.check_output([sys.executable, "-c", program], env=os.environ | {"PYTHONHASHSEED": "1"})
     assert json.loads(printed) == [layout._digest for layout in layouts]
+
+
+# A mesh, a cut, an interleave and a plan with its layouts, in the form in which the first release pickles them.
+PICKLED = """
+gASVswEAAAAAAABdKIwJZnVuY3Rvb2xzjAdwYXJ0aWFsk5SMFGxheW91dG1hdGguY29yZS5tZXNojARNZXNok5SFUihoAX2MAWGUSwJzhX2MBXJhbmtz
+jAhidWlsdGluc4wFcmFuZ2WTSwBLAksBh1JzTnRiKVJoAIwUbGF5b3V0bWF0aC5jb3JlLmN1dHOUjANDdXSTlIVSKGgEaAKFhX2MBXBhcnRzSwJzTnRi
+KVJoA4wKSW50ZXJsZWF2ZZNLAksChksChlJoAIwUbGF5b3V0bWF0aC5jb3JlLnBsYW6MBHBsYW6TlIVSKGgFSwSFaACMFmxheW91dG1hdGguY29yZS5s
+YXlvdXSMEExheW91dC5mcm9tX2RpY3STlIVSKGgGfSiMB3ZlcnNpb26USwGMBGF4ZXOUXV0oaAJLAmVhjARkaW1zlF11hX1OdGIpUmgAaAaFUihoBn0o
+aAdLAWgIXV0oaAJLAmVhaAldXX0ojARheGlzXWgCYYwGdW5ldmVujAVlcnJvcnVhYXWFfU50YilSh30oaAhLAIWMBnJvdGF0ZUsBjARvdmVyKYwFbm9k
+ZXNOdU50YilSZS4=
+"""
+
+
+def test_pickles_of_the_first_release_still_open():
+    mesh, cut, interleave, plan = pickle.loads(base64.b64decode(PICKLED))
+    assert (mesh, cut, interleave) == (lm.Mesh({"a": 2}), lm.Cut("a", parts=2), lm.Interleave((2, 2), 2))
+    assert (plan.shape, plan.src, plan.dst) == ((4,), lm.Layout(mesh), lm.Layout(mesh, ("a",)))
