@@ -129,7 +129,7 @@ class CheckpointPlan:
         is_read = np.zeros(len(table.chunks), bool)
         for members, rows in zip(self.grouping.members(), self.source_rows, strict=True):
             is_read[table.chunk_of[np.add.outer(self.rows.first[members[has_items[members]]], rows)]] = True
-        return sorted({rank for chunk in np.flatnonzero(is_read) for rank in table.chunks[chunk].ranks})
+        return sorted({rank for chunk in np.flatnonzero(is_read).tolist() for rank in table.chunks[chunk].ranks})
 
     def address(self, item: int) -> Address:
         """Where the bytes of an item can be read, without making it first."""

@@ -1,6 +1,7 @@
 """What every store provides."""
 
 import enum
+import re
 from abc import ABC, abstractmethod
 from collections.abc import Callable, Collection, Iterable, Mapping, Sequence
 from contextlib import AbstractContextManager
@@ -17,6 +18,8 @@ Given = TypeVar("Given")
 Result = TypeVar("Result")
 
 STARTING_AGAIN = "an earlier run left {} unfinished; without --resume, this one starts again"
+
+_WILDCARDS = re.compile(r"[*?]|\[.*")
 
 
 class EntryType(enum.Enum):
@@ -190,7 +193,9 @@ class Location:
     def matches(self, *patterns: str) -> bool:
         """Whether the name matches one of these lower-case globs, in any case. As in a shell, `*` hides `._name`."""
         name = self.name.lower()
-        return any(fnmatchcase(name, glob) and name.startswith(".") == glob.startswith(".") for glob in patterns)
+        # Compiling the globs of every format would be a tenth of the command's start-up.
+        likely = (glob for glob in patterns if all(text in name for text in _WILDCARDS.split(glob)))
+        return any(fnmatchcase(name, glob) and name.startswith(".") == glob.startswith(".") for glob in likely)
 
     def files(self, *patterns: str) -> list["Location"]:
         return [child for child in self.children() if child.matches(*patterns) and child.is_file()]
