@@ -1,8 +1,12 @@
 from collections.abc import Sequence
-from typing import Any
+from typing import Any, final
 
+from layoutmath.core.algebra.choices import Einsum
 from layoutmath.core.layout import Layout
 from layoutmath.core.values import Propagation
+
+@final
+class Search(Einsum): ...
 
 def propagate(
     equation: str,
