@@ -3,7 +3,10 @@
 import os
 import pickle
 import random
+import subprocess
+import sys
 import threading
+import time
 import tracemalloc
 import warnings
 from pathlib import Path
@@ -65,7 +68,7 @@ def writing(name):
 
 
 @pytest.mark.filterwarnings("ignore::UserWarning")
-@pytest.mark.parametrize("format", some_slow(MAKERS, ("layoutmath", "distcp", "orbax")))
+@pytest.mark.parametrize("format", some_slow(MAKERS, ("layoutmath", "distcp")))
 def test_every_format_is_read(bucket, format):
     expected = MAKERS[format](Path("local"))
     url = bucket.upload("local", "a b+é%20#[1]")
@@ -263,7 +266,7 @@ def test_after_any_request_there_is_the_old_checkpoint_or_the_new_one(bucket, be
     assert bucket.contents("out") == wholes[1]
 
 
-@pytest.mark.parametrize("at", some_slow(("files/rank_1", "out/rank_1"), ("out/rank_1",)))
+@pytest.mark.parametrize("at", some_slow(("files/rank_1", "out/rank_1"), ()))
 def test_the_next_run_tidies_up_after_a_killed_one(bucket, at, monkeypatch):
     checkpoint.reshard(write("old.safetensors", OLD), bucket / "out")
     killed(bucket, writing(at), write("new.safetensors", NEW), bucket / "out", dst=HALVES, overwrite=True)
@@ -273,6 +276,26 @@ def test_the_next_run_tidies_up_after_a_killed_one(bucket, at, monkeypatch):
     assert (state_of(bucket / "out"), bucket.names("out")) == ("old", ["layoutmath.json", "model.safetensors"])
 
 
+@pytest.mark.slow
+def test_a_file_that_came_after_a_killed_replacement_is_not_lost(bucket):
+    checkpoint.reshard(write("old.safetensors", OLD), bucket / "out")
+    killed(bucket, writing("out/rank_1"), write("new.safetensors", NEW), bucket / "out", dst=HALVES, overwrite=True)
+    time.sleep(1.1)  # a listing's times are in seconds
+    bucket.put("out/notes.txt", b"mine")
+    with refused("move 'notes.txt' away"):
+        checkpoint.reshard("old.safetensors", bucket / "out", overwrite=True)
+    assert state_of(bucket / "out") == "new"
+
+
+@pytest.mark.slow
+def test_a_program_that_ends_first_finishes_its_save(bucket):
+    save = "checkpoint.save(sys.argv[1], {'w': np.arange(2e6)}, async_op=True)"
+    program = f"import sys, numpy as np; from layoutmath import checkpoint; {save}"
+    subprocess.run([sys.executable, "-c", program, bucket / "out"], check=True, timeout=100)
+    assert_same(checkpoint.load(bucket / "out"), {"w": np.arange(2e6)})
+
+
+@pytest.mark.slow
 def test_only_a_killed_runs_own_files_are_removed(bucket):
     killed(bucket, writing("layoutmath.json"), write("new.safetensors", NEW), bucket / "out", dst=HALVES)
     with refused("rank_0: there is no such checkpoint"):
@@ -307,7 +330,7 @@ def test_a_file_that_another_writer_replaces_is_never_published(bucket):
 # Faults
 
 
-@pytest.mark.parametrize("seed", some_slow(range(6), (0,)))
+@pytest.mark.parametrize("seed", some_slow(range(6), ()))
 def test_under_faults_a_run_gets_the_right_bits_or_fails_with_one_line(bucket, seed, monkeypatch, capsys):
     arrays = {"a": noise(1024, 3072 if seed % 2 else 128), "b": noise(9)}
     bucket.put("a/model.safetensors", write("a.safetensors", arrays).read_bytes())

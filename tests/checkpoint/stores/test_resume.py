@@ -149,6 +149,7 @@ def test_a_live_run_is_not_taken_over():
     assert_as_in_one_run()
 
 
+@pytest.mark.slow
 def test_ranks_resume_what_one_process_began():
     killed(5, dst="rules.toml")
     program = "import sys; from layoutmath.cli import main; sys.exit(main(sys.argv[1:]))"

@@ -166,7 +166,9 @@ class BucketUpload(SequentialUpload):
     def _move_into_place(self) -> None:
         """Programs that know no claims see too few files meanwhile, but never old ones beside new ones."""
         found = self.keys.list()
-        old, new = dict(claims.below("", found)), dict(claims.below(self.claim.files, found))
+        new = dict(claims.below(self.claim.files, found))
+        finished = max(meta["last_modified"] for meta in new.values())  # what has come since is someone else's
+        old = [name for name, meta in claims.below("", found) if name in new or meta["last_modified"] <= finished]
         self._check_claim()
         self.keys.delete(name for name in self.claim.last if name in old)
         self.keys.delete(name for name in old if name not in self.claim.last)
