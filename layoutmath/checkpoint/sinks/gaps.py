@@ -58,7 +58,8 @@ class Gaps:
     def _between(self, gaps: Ints) -> Ints:
         """For each gap, the bytes of skeleton since the one before it in its file, or since the file's start."""
         follows = (gaps > 0) & (self.file[gaps - 1] == self.file[gaps])
-        return np.where(follows, self.position[gaps] - self.position[gaps - 1], self.position[gaps])
+        between: Ints = self.position[gaps] - np.where(follows, self.position[gaps - 1], 0)
+        return between
 
     def writes(self, portion: Portion) -> Iterator[Write]:
         """One for each stretch of a file, in the order of the files and of their bytes."""
