@@ -33,7 +33,6 @@ class Cast(Chunk):
         self.chunk, self.first, self.ranks = chunk, first, chunk.ranks
         self.source, self.target = source, target
         self.shards: list[tuple[int, str]] = []  # where each starts here, and its tensor
-        self.overflowed: set[str] = set()
 
     def __str__(self) -> str:
         return str(self.chunk)
@@ -65,15 +64,15 @@ class Cast(Chunk):
                     before = scratch[place * source_size : (place + length) * source_size].view(source_dtype)
                     after = out[target : target + length * size].view(dtype)
                     if cast(after, before):
-                        self._note_overflows(first, before, after)
+                        reader.overflowed |= self._overflowed(first, before, after)
 
-    def _note_overflows(self, first: int, before: NDArray[Any], after: NDArray[Any]) -> None:
-        """`before` and `after` are the elements from number `first` on."""
+    def _overflowed(self, first: int, before: NDArray[Any], after: NDArray[Any]) -> set[str]:
+        """The tensors with a value that became infinite. `before` and `after` are the elements from `first` on."""
         source, target = self.source.to_numpy(), self.target.to_numpy()
         overflows = np.isinf(after.view(target)) & np.isfinite(before.view(source))
         positions = (first + np.flatnonzero(overflows)) * target.itemsize
         starts, names = zip(*sorted(self.shards), strict=True)
-        self.overflowed.update(names[shard - 1] for shard in distinct(np.searchsorted(starts, positions, "right")))
+        return {names[shard - 1] for shard in distinct(np.searchsorted(starts, positions, "right"))}
 
 
 def _for_kernel(dtype: Dtype) -> np.dtype[Any]:
@@ -132,10 +131,3 @@ def is_quantised(tensor: Tensor) -> bool:
     dtype = tensor._kind.dtype
     is_narrow = dtype.bits <= 8 and dtype.name != "bool" and len(tensor.shape) > 1
     return is_narrow or tensor.name.endswith(_PACKED_NAMES)
-
-
-def overflowed(checkpoint: Checkpoint) -> list[str]:
-    """The tensors in which this process has so far cast a finite value to infinity."""
-    tables = {id(tensor._table): tensor._table for tensor in checkpoint.tensors.values()}
-    casts = {chunk for table in tables.values() for chunk in table.chunks if isinstance(chunk, Cast)}
-    return sorted({name for chunk in casts for name in chunk.overflowed})

@@ -50,12 +50,14 @@ class Ranges(NamedTuple):
 class Reader:
     """What one thread reads with: at most `memory` bytes of scratch buffers, and its count of the bytes read.
 
+    `overflowed` names the tensors in which a cast has made a finite value infinite.
     `checks` is where all threads note what they read of checksums; None checks none. A `dry` reader only counts.
     """
 
     def __init__(self, memory: int, checks: "dict[Chunk, Progress] | None" = None, dry: bool = False) -> None:
         self.memory, self.checks, self.dry = memory, checks, dry
         self.bytes_read = 0
+        self.overflowed: set[str] = set()
         self._buffers: list[Bytes] = []
         self._depth = 0
 

@@ -18,7 +18,7 @@ from layoutmath.checkpoint import checksums
 from layoutmath.checkpoint.checksums import Checksums, Piece, Progress
 from layoutmath.checkpoint.chunks import ALIGNMENT, Chunk, Ranges, Reader
 from layoutmath.checkpoint.metadata import Checkpoint
-from layoutmath.checkpoint.parsing import integer_option, parse_size
+from layoutmath.checkpoint.parsing import integer_option, listing, parse_size
 from layoutmath.checkpoint.planner import BUFFER, CheckpointPlan, Portion
 from layoutmath.checkpoint.storage.base import Bytes
 from layoutmath.core.kernels.copy import get_threads
@@ -104,6 +104,7 @@ class Executor:
         self._told: dict[tuple[Chunk, int], int] = {}  # of the pieces of each checksum, how many `new_pieces` has given
         self.dry = dry
         self.bytes_read = 0
+        self.overflowed: set[str] = set()  # of all its readers
 
     def _share_out(self, memory: int) -> None:
         # Threads also wait for the disk, so two help even on one core. Each has one file open at a time.
@@ -194,6 +195,7 @@ class Executor:
                 turns.end(thread.task, error)
             with lock:
                 self.bytes_read += thread.reader.bytes_read
+                self.overflowed |= thread.reader.overflowed
 
         helpers = []
         with suppress(RuntimeError):  # under a limit on memory or on processes, fewer threads do the work
@@ -230,6 +232,11 @@ class Executor:
             for number in progress.pending(chunk.checksums):
                 progress.pieces[number] += pieces.get(_key(chunk.checksums, number), ())
                 self._told[chunk, number] = len(progress.pieces[number])
+
+    def warn_of_overflows(self, group: Group, advice: str = "") -> None:
+        """On every rank, of those of any."""
+        if names := sorted(set().union(*group.share(sorted(self.overflowed)))):
+            warnings.warn(f"finite values of {listing(names, 1000)} became infinite in the cast{advice}", stacklevel=3)
 
     def check_sums(self, group: Group) -> None:
         """Finish every checksum that covers something that was used: once in the group, reading what no rank has."""

@@ -4,7 +4,7 @@ A shard is a row of a `ShardTable`, and never an object. A `Tensor` is a name, t
 `TensorKind`, which holds everything else and is shared by all the tensors that are stored alike.
 """
 
-from collections.abc import Callable, Mapping, Sequence
+from collections.abc import Mapping, Sequence
 from dataclasses import dataclass, field
 from functools import lru_cache
 from pathlib import Path
@@ -24,6 +24,8 @@ Shape = tuple[int, ...]
 Keys = tuple[str | int, ...]  # the way to a leaf of a saved tree. Joined by dots, they are its name.
 ArraySpec = tuple[Dtype, Shape]
 Address = tuple[Chunk, int]  # where the bytes of an array start. They follow each other in C order.
+
+CONFIG = "config.json"  # a model's configuration, as transformers saves it
 
 
 class Placement(NamedTuple):
@@ -246,6 +248,22 @@ class Checkpoint:
     _origin: "Origin" = field(default_factory=lambda: Origin(), repr=False, compare=False)
 
 
+class Naming:
+    """How a trainer's own tensors lead to everyone else's. In this base class they are the same."""
+
+    def with_named_state(self, checkpoint: Checkpoint) -> Checkpoint:
+        """With the optimizer's state by parameter, where that takes more than headers; or else with `unnamed` set."""
+        return checkpoint
+
+    def to_transformers(self, weights: Checkpoint, config: dict[str, Any]) -> Checkpoint:
+        """One tensor for each parameter, as the model of transformers with this configuration has them."""
+        return weights
+
+    def for_other_trainers(self, checkpoint: Checkpoint) -> Checkpoint:
+        """The whole checkpoint, optimizer and all, for a model that other trainers have too."""
+        return checkpoint
+
+
 @dataclass
 class Origin:
     """What a checkpoint's files tell beside its tensors and values."""
@@ -267,12 +285,7 @@ class Origin:
     skipped: bool = False  # whether the caller left any name out
     selected: bool = False  # whether the tensors are by now one for each parameter, under the model's own names
     unnamed: str | None = None  # why the optimizer's state cannot be given to the parameters
-    # If naming the optimizer's state takes more than headers: the checkpoint with that done, or else with `unnamed`.
-    name_state: Callable[[Checkpoint], Checkpoint] | None = None
-    # If the model's own names are not those of transformers: from its weights and `config.json`, the weights there.
-    to_transformers: Callable[[Checkpoint, dict[str, Any]], Checkpoint] | None = None
-    # If its trainer alone has such a model: the checkpoint, optimizer and all, for the model of transformers.
-    for_other_trainers: Callable[[Checkpoint], Checkpoint] | None = None
+    naming: Naming = field(default_factory=Naming)
     # Of a checkpoint that was opened for one target rank: the ranks without files, and names that only they may have.
     missing_ranks: list[int] = field(default_factory=list)
     missing_names: list[str] = field(default_factory=list)

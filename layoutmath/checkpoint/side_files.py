@@ -8,7 +8,7 @@ from collections.abc import Collection, Iterator, Mapping, Sequence
 
 from layoutmath.checkpoint.formats import FORMATS
 from layoutmath.checkpoint.formats.common import folders
-from layoutmath.checkpoint.metadata import Origin
+from layoutmath.checkpoint.metadata import CONFIG, Origin
 from layoutmath.checkpoint.opening import holds_checkpoint
 from layoutmath.checkpoint.parsing import MAX_HEADER, blame, listing, parse_json_value
 from layoutmath.checkpoint.storage.base import Location
@@ -22,6 +22,7 @@ _CONFIGURATION = (
     *("chat_template*", "*.model", "*.spm", "*.tiktoken"),
 )
 _MODEL_MARKS = ("*config*.json", "modules.json", "params.json")
+_QUANTISERS_CONFIGS = ("hf_quant_config.json", "quantize_config.json", "quant_config.json", "quantization_config.json")
 _CHECKPOINT_FILES = tuple(glob for entry in FORMATS if entry.replaceable for glob in (*entry.marks, *entry.others))
 # Beside new weights, these would be stale: the same model in another form, and what a trainer knows of the old files.
 _NEVER_CARRIED = (
@@ -44,7 +45,7 @@ def _walk(location: Location, name: str, depth: int = 8) -> Iterator[tuple[str, 
 
 def _known_files(folder: Location) -> list[Location]:
     """The configuration, the tokenizer and any custom code."""
-    return folder.files(*_CONFIGURATION, *(["*.py"] if (folder / "config.json").is_file() else []))
+    return folder.files(*_CONFIGURATION, *(["*.py"] if (folder / CONFIG).is_file() else []))
 
 
 def _module_folders(folder: Location) -> Collection[object]:
@@ -99,10 +100,14 @@ def carried(origin: Origin, inputs: Collection[Location]) -> dict[str, Location]
     else:
         left = []
     files = {name: file for name, file in files.items() if file not in passed_over}
+    if origin.config is not None:  # the weights were dequantised, and with these a loader would take them for FP8
+        stale = [name for name in _QUANTISERS_CONFIGS if name in files]
+        left += stale
+        passed_over |= {files.pop(name) for name in stale}
     if origin.given.is_dir():
         left += _left_behind(origin.given, origin.location, files, passed_over)
     if left:
-        warnings.warn(f"{origin.given}: not copied to the output: {listing(left, 1000)}", stacklevel=3)
+        warnings.warn(f"{origin.given}: not copied to the output: {listing(left, 1000)}", stacklevel=4)
     return files
 
 

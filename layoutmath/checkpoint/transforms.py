@@ -4,7 +4,7 @@ Renaming, reshaping, joining and extracting compose freely. Where a result is ju
 experts are stacked or unstacked, it costs nothing more to read than its source.
 """
 
-from collections.abc import Callable, Mapping
+from collections.abc import Mapping
 from dataclasses import replace
 from math import prod
 from pathlib import Path
@@ -14,8 +14,6 @@ from layoutmath.checkpoint.metadata import WHOLE, Address, Checkpoint, Placement
 from layoutmath.checkpoint.planner import CheckpointPlan, Placed
 from layoutmath.checkpoint.sharding.coverage import MissingShard
 from layoutmath.errors import LayoutError
-
-Transform = Callable[[Checkpoint], Checkpoint]
 
 _NO_FILES = Checkpoint(Path("the source"), "", {})
 

@@ -3,7 +3,7 @@
 from collections import defaultdict
 from collections.abc import Sequence
 
-from layoutmath.checkpoint.api.explaining import Explanation
+from layoutmath.checkpoint.api.conversion.explaining import Explanation
 from layoutmath.cli.checkpoints import counted, in_units
 from layoutmath.cli.text import printable
 

@@ -109,6 +109,18 @@ def test_flat_state_that_cannot_be_proven_is_refused_and_the_weights_are_not(fau
     assert_same(exported("run"), weights)
 
 
+@pytest.mark.filterwarnings("ignore:safetensors cannot hold")
+def test_flat_state_in_other_files_is_no_weight_and_is_not_passed_over():
+    megatron_files.save("run", WEIGHTS, LLAMA, states=STATES)
+    checkpoint.reshard("run", "merged")
+    for source in ("run", "merged"):
+        checkpoint.reshard(source, f"weights of {source}", only="weights")
+    checkpoint.verify("weights of run", "weights of merged")
+    for options in ({"only": "master"}, {"format": "dcp"}):
+        with refused("flat buffers", "convert those"):
+            checkpoint.reshard("merged", "out", **options)
+
+
 def test_the_run_keeps_its_place_in_the_data():
     megatron_files.save("run", WEIGHTS, LLAMA, states=STATES)
     put(f"run/{STEP}/train_state.pt", torch_save({"consumed_train_samples": np.array(56), "release": False}))

@@ -12,6 +12,8 @@ from safetensors.numpy import save_file
 import layoutmath as lm
 from layoutmath import LayoutError, checkpoint
 from layoutmath.cli import main
+from tests.checkpoint import deepspeed_files
+from tests.checkpoint.files import put
 
 BFLOAT16 = np.dtype(ml_dtypes.bfloat16)
 MASTER = np.linspace(-1, 1, 24, dtype="float32").reshape(4, 6)
@@ -66,7 +68,8 @@ def test_a_distributed_checkpoint_has_the_keys_of_get_state_dict_and_the_masters
             "epoch": 3,
         }
     )
-    checkpoint.reshard("out", "again", format="dcp", dtype="bfloat16")
+    with pytest.warns(UserWarning, match="rounds the optimizer's state"):
+        checkpoint.reshard("out", "again", format="dcp", dtype="bfloat16")
     assert checkpoint.load("again")["optimizer.state.w.step"] == 257
 
 
@@ -115,7 +118,7 @@ def test_an_overflow_names_its_tensor(capsys):
         warnings.simplefilter("always")
         assert main(["reshard", "model.safetensors", "out", "--dtype", "float16", "--keep-dtype", "d"]) == 0
     said = capsys.readouterr().err
-    assert "finite values of 'b' became infinite in float16" in said
+    assert "finite values of 'b' became infinite in the cast to float16" in said
     assert "--keep-dtype 'd' matches nothing" in said
 
 
@@ -130,3 +133,36 @@ def test_an_overflow_names_its_tensor(capsys):
 def test_refusals(options, message):
     with pytest.raises(LayoutError, match=message):
         converted(RUN, **options)
+
+
+def test_an_overflow_is_named_though_the_tensor_is_then_fused():
+    checkpoint.save("run", {"a": np.ones((2, 2), "float32"), "b": np.full((2, 2), 1e6, "float32")})
+    steps = '{ fuse = ["a", "b"], into = "ab", dim = 1 }, { reshape = "ab", from = [2, 4], to = [8] }'
+    rules = put("rules.toml", f"version = 2\ntransform = [{steps}]")
+    with pytest.warns(UserWarning, match="of 'b' became infinite"):
+        checkpoint.reshard("run", "out", dtype="float16", dst=rules)
+
+
+@pytest.mark.parametrize("format", ["dcp", "deepspeed"])
+def test_a_cast_of_the_state_that_a_trainer_resumes_from_is_named(format):
+    checkpoint.save("run", RUN)
+    with pytest.warns(UserWarning, match=r"rounds the optimizer's state.*--keep-dtype 'optimizer\.\*'"):
+        checkpoint.reshard("run", "out", format=format, dtype="float16")
+    checkpoint.reshard("run", "kept", format=format, dtype="float16", keep_dtype=["optimizer.*"])
+    checkpoint.reshard("kept", "moments", only="exp_avg_sq")
+    assert described(checkpoint.load("moments")) == described({"w": MASTER**2})
+
+
+@pytest.mark.filterwarnings("ignore")
+def test_a_tied_weight_keeps_its_master_through_a_merge():
+    deepspeed_files.save("run", stage=2, ranks=2)
+    checkpoint.reshard("run", "merged")
+    checkpoint.reshard("merged", "masters", only="master")
+    masters = described(checkpoint.load("masters"))
+    assert masters["head.weight"] == masters["embed.weight"]
+    assert masters["head.weight"][0] == np.float32
+
+    rules = put("rules.toml", 'version = 2\ntransform = [{ transpose = "model.head.weight" }]')
+    checkpoint.reshard("run", "untied", dst=rules)
+    checkpoint.reshard("untied", "theirs", only="master")
+    assert checkpoint.load("theirs")["head.weight"].shape == (3, 7)

@@ -165,6 +165,15 @@ def test_dequantising(shape, scales, block, quantization, memory):
     assert json.loads(Path("whole/config.json").read_text()) == {**LLAMA, "intermediate_size": 128}
 
 
+def test_dequantised_weights_leave_the_quantisers_own_configuration_behind():
+    source = model(FP8_UP, BLOCKS)
+    put(Path(source, "hf_quant_config.json"), '{"quantization": {"quant_algo": "FP8"}}')
+    checkpoint.reshard(source, "same")
+    with pytest.warns(UserWarning, match="not copied to the output: 'hf_quant_config.json'$"):
+        checkpoint.reshard(source, "out", dequantize=True)
+    assert [Path(folder, "hf_quant_config.json").exists() for folder in ("same", "out")] == [True, False]
+
+
 def test_dequantising_ranks_with_powers_of_two_for_scales():
     exponents = arange(8, 2, dtype="uint8", start=120)
     arrays = {UP + ".weight": noise(128, 64, dtype=FP8), UP + ".weight_scale_inv": exponents}

@@ -1,8 +1,6 @@
 """Give a rank of a running job its shards."""
 
-import warnings
 from collections.abc import Collection, Mapping, Sequence
-from dataclasses import replace
 from typing import Any
 
 import numpy as np
@@ -105,9 +103,7 @@ def load(
     executor.check_sums(group)
     sharing.spread(list(arrays.values()))
     if cast:
-        overflowed = casting.overflowed(replace(checkpoint, tensors={name: tensor for tensor, name, _ in placed}))
-        if names := sorted(set().union(*group.share(overflowed))):
-            warnings.warn(f"finite values of {listing(names, 1000)} became infinite in the cast", stacklevel=2)
+        executor.warn_of_overflows(group)
     with group.together():
         return request.result(arrays, values)
 

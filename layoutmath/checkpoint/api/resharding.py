@@ -1,28 +1,23 @@
 """Convert a checkpoint on disk from one layout to another."""
 
-import warnings
-from collections.abc import Callable, Collection, Sequence
+from collections.abc import Callable, Collection
+from contextlib import nullcontext
 from typing import Any, NamedTuple
 
-import numpy as np
-
-from layoutmath.checkpoint import casting, formats, opening, side_files
+from layoutmath.checkpoint import opening
 from layoutmath.checkpoint import sharding as shardings
-from layoutmath.checkpoint.api import explaining, resuming
-from layoutmath.checkpoint.api.counting import count_reads
+from layoutmath.checkpoint.api.conversion import explaining, resuming
+from layoutmath.checkpoint.api.conversion.counting import count_reads
+from layoutmath.checkpoint.api.conversion.steps import Conversion
 from layoutmath.checkpoint.executor import MEMORY, Executor
 from layoutmath.checkpoint.formats.base import Output
-from layoutmath.checkpoint.metadata import Checkpoint
-from layoutmath.checkpoint.parsing import integer, integer_option, listing, parse_size
-from layoutmath.checkpoint.planner import CheckpointPlan, Placed
+from layoutmath.checkpoint.parsing import integer_option, parse_size
 from layoutmath.checkpoint.sharding import Spec, placing
-from layoutmath.checkpoint.sharding.base import Sharding
 from layoutmath.checkpoint.sinks.comparison import check_assumptions
 from layoutmath.checkpoint.sinks.files import Writer
 from layoutmath.checkpoint.storage import PathLike, locate
-from layoutmath.checkpoint.training import checkpoints as training
-from layoutmath.distributed.group import as_group
-from layoutmath.errors import LayoutError
+from layoutmath.checkpoint.storage.base import Location
+from layoutmath.distributed.group import Group, as_group
 from layoutmath.models.batches import distinct
 
 MAX_FILE_SIZE = "5GB"
@@ -88,7 +83,7 @@ def reshard(
       transformers loads; or what a trainer resumes from, such as `"dcp"` or `"deepspeed"`.
     - `only`: one tensor for each parameter, under the model's own name: `"weights"`, `"master"`, or a state of the
       optimizer, such as `"exp_avg"`.
-    - `dtype`, `keep_dtype`: cast floating tensors, but for the names in the output that match these glob patterns.
+    - `dtype`, `keep_dtype`: cast floating tensors, except those whose names match these glob patterns.
     - `dequantize`: multiply FP8 weights by their scales, into `dtype` or else bfloat16.
     - `model`: the folder with `config.json` and the tokenizer, if that is not `source`.
     - `skip`: glob patterns of names to leave out.
@@ -118,127 +113,65 @@ def reshard(
     group = as_group(comm)
     with group.together():
         executor = Executor(memory, threads, checks=checksums, dry=dry_run)
-        rank = None if rank is None else integer_option(rank, "rank")
-        destination = locate(output) if rank is None else locate(output) / f"rank_{rank}"
-        wanted = opening.Skip(skip)
-        needs_optimizer = training.is_of_optimizer(only) or bool(format and formats.writer_of(format).resumes)
-        checkpoint = opening.open_checkpoint(
-            source, src, model, wanted, partial=rank is not None, needs_optimizer=needs_optimizer
-        )
-        wanted.warn_of_unused(checkpoint)
-        executor.read_from(checkpoint)
-        checkpoint._origin.skipped = wanted.has_matched
-        checkpoint = _dequantised(checkpoint, dtype) if dequantize else checkpoint
-        writes = formats.writer_of(format or formats.default_for(checkpoint.format))
-        if dst is not None and not writes.takes_layouts:
-            raise LayoutError(f"{format} has whole tensors, which its reader splits as it needs; leave out --to")
-        checkpoint = _cast(writes.prepare(training.only(checkpoint, only)), dtype, keep_dtype)
-        origin = checkpoint._origin
-        placing.check_state(checkpoint)
-
-        sharding = shardings.resolve(writes.layouts(dst), origin.config or origin.model)
-        checkpoint = sharding.transformed(checkpoint)
-        placed = placing.place(checkpoint, sharding)
-        if absent := sharding.absent({*checkpoint.tensors, *origin.missing_names}, wanted):
-            warnings.warn(f"{sharding.label} lists {listing(absent)}, which the source does not have", stacklevel=2)
-        if not origin.missing_ranks:
-            sharding.review(checkpoint.tensors, wanted.skipped)
-        if rank is not None:
-            _check_one_rank(checkpoint, sharding, rank, copies)
-
-        layout_files = shardings.files_of(src, dst)
-        result = _plan(checkpoint, sharding, placed, rank, copies)._replace(
+        conversion = Conversion(
+            src=src,
+            dst=dst,
+            format=format,
+            only=only,
+            dtype=dtype,
+            keep_dtype=opening.Skip(keep_dtype, "keep_dtype"),
+            dequantize=dequantize,
+            model=model,
+            skip=opening.Skip(skip),
+            rank=None if rank is None else integer_option(rank, "rank"),
+            copies=copies,
             max_file_size=parse_size(max_file_size, "max_file_size"),
-            side_files=side_files.carried(origin, layout_files),
-            provenance={} if rank is None else opening.provenance(origin),
         )
-        if format is None and sharding.ranks is None and "config.json" in result.side_files:
-            training.warn_of_prefix(checkpoint)
-        if not writes.keeps_notes and (notes := [key for key in origin.notes if key != "format"]):
-            warnings.warn(f"{format} has no place for the notes {listing(notes)} of the source's headers", stacklevel=2)
-        inputs = [locate(source), *(file.location for file in origin.files), *result.side_files.values(), *layout_files]
+        destination = locate(output) if rank is None else locate(output) / f"rank_{conversion.rank}"
+
+        checkpoint, writes = conversion.open(source)
+        checkpoint, sharding = conversion.transform(checkpoint, writes)
+        placed = placing.place(checkpoint, sharding)
+        result = conversion.plan(checkpoint, sharding, placed, writes)
+
+        inputs = [locate(source), *shardings.files_of(src, dst), *_files_read(result)]
         writer = Writer(writes, result, destination, overwrite=overwrite, mode=mode, inputs=inputs)
-        choices: dict[str, object] = {
-            **{"format": writes.name, "only": only, "dtype": dtype, "dequantize": dequantize, "rank": rank},
-            **{"skip": sorted(wanted.names), "keep_dtype": sorted(opening.Skip(keep_dtype).names), "mode": mode},
-            **{"no_copies": copies, "max_file_size": result.max_file_size, "no_checksums": checksums},
-        }
-        journal = resuming.journal_for(writer, src, dst, choices, resume=resume)
+        journal = resuming.journal_for(conversion, writer, mode=mode, checksums=checksums, resume=resume)
         if explain is not None:
             explain(explaining.explain(result))
+        executor.read_from(checkpoint)
         check_assumptions(executor, checkpoint, [tensor for tensor, _, _ in placed[group.rank :: group.size]])
 
     if group.size > 1:
-        read = [(str(file), file.size) for file in origin.files]
-        stored = [kind.shard_sets[0].placement for kind, _ in result.plan.grouping.keys]
-        options = str(destination), only, stored, overwrite, resume, mode, checksums, dry_run
-        group.agree("the source, the output or the options", (read, options, writer.digest()))
+        _agree(group, writer, (only, overwrite, resume, mode, checksums, dry_run))
         executor.budget = min(group.share(executor.budget))
 
-    def execute(run: Callable[[], None]) -> None:
+    with nullcontext() if dry_run else writer.writing(group, journal):
         with group.together():
-            run()
-            opening.check_unchanged(origin)
+            if dry_run:
+                count_reads(executor, result.plan, group)
+            else:
+                writer.fill(executor, progress)
+            opening.check_unchanged(checkpoint._origin)
         executor.check_sums(group)
-        may_cast = dtype is not None or sharding.has_transforms
-        if may_cast and (
-            names := sorted(journal.earlier.overflowed.union(*group.share(casting.overflowed(checkpoint))))
-        ):
-            how = " with --keep-dtype" if dtype else ""
-            message = (
-                f"finite values of {listing(names, 1000)} became infinite in {dtype or 'the cast'}; exempt them{how}"
-            )
-            warnings.warn(message, stacklevel=3)
-
-    if dry_run:
-        execute(lambda: count_reads(executor, result.plan, group))
-    else:
-        with writer.writing(group, journal):
-            execute(lambda: writer.fill(executor, progress))
-    written = {result.plan.placed[entry].tensor.name for entry in distinct(result.plan.placed_of).tolist()}
-    used = tuple(result.plan.source_ranks()) if checkpoint.ranks else ()
-    return Report(len(written), len(writer.files), sum(group.share(executor.bytes_read)), writer.nbytes, used)
+        executor.warn_of_overflows(group, f" to {dtype}; exempt them with --keep-dtype" if dtype else "")
+    return _report(writer, sum(group.share(executor.bytes_read)))
 
 
-def _dequantised(checkpoint: Checkpoint, dtype: str | None) -> Checkpoint:
-    from layoutmath.checkpoint.sharding.transforms import dequantising  # start-up time that other runs can spare
-
-    return dequantising.dequantised(checkpoint, casting.dtype_named(dtype or "bfloat16"))
+def _files_read(output: Output) -> list[Location]:
+    return [*(file.location for file in output.source._origin.files), *output.side_files.values()]
 
 
-def _cast(checkpoint: Checkpoint, dtype: str | None, keep_dtype: Collection[str]) -> Checkpoint:
-    is_cast = opening.Skip(keep_dtype, "keep_dtype")
-    if dtype is None:
-        if is_cast.names:
-            raise LayoutError("--keep-dtype exempts names from a cast, but there is none; give --dtype too")
-        return checkpoint
-    checkpoint = casting.cast_checkpoint(checkpoint, casting.dtype_named(dtype), is_cast)
-    is_cast.warn_of_unused(checkpoint)
-    return checkpoint
+def _agree(group: Group, writer: Writer, options: object) -> None:
+    """Ranks that share the work must read the same files in the same layouts, and write the same."""
+    read = [(str(file), file.size) for file in writer.output.source._origin.files]
+    layouts = [kind.shard_sets[0].placement for kind, _ in writer.output.plan.grouping.keys]
+    written = str(writer.destination), writer.digest()
+    group.agree("the source, the output or the options", (read, layouts, written, options))
 
 
-def _check_one_rank(checkpoint: Checkpoint, sharding: Sharding, rank: int, copies: bool) -> None:
-    if sharding.ranks is None:
-        raise LayoutError(f"rank is {rank}, but whole tensors have no ranks; give the ranks' layouts with --to")
-    integer(rank, "rank", 0, sharding.ranks - 1)
-    if checkpoint._origin.missing_ranks and not copies:
-        raise LayoutError("writing one rank without copies needs all the source's ranks, to tell what it keeps")
-    placing.check_absent(checkpoint, sharding, rank)
-
-
-def _plan(
-    checkpoint: Checkpoint, sharding: Sharding, placed: Sequence[Placed], rank: int | None, copies: bool
-) -> Output:
-    if copies:
-        plan = CheckpointPlan(checkpoint, placed, rank)
-        return Output(checkpoint, sharding, plan, *plan.holders(), only_rank=rank)
-    # Which rank writes a shard depends on all the others.
-    everything = CheckpointPlan(checkpoint, placed)
-    output = Output.without_replicas(checkpoint, sharding, everything, *everything.holders())
-    if rank is None:
-        return output
-    kept = np.zeros(len(placed), bool)
-    kept[everything.placed_of[output.items[output.ranks == rank]]] = True
-    plan = CheckpointPlan(checkpoint, placed, rank, only=kept)
-    items, ranks = plan.holders()
-    return output._replace(plan=plan, items=items, ranks=ranks, only_rank=rank)
+def _report(writer: Writer, bytes_read: int) -> Report:
+    plan = writer.output.plan
+    names = {plan.placed[entry].tensor.name for entry in distinct(plan.placed_of).tolist()}
+    ranks = tuple(plan.source_ranks()) if writer.output.source.ranks else ()
+    return Report(len(names), len(writer.files), bytes_read, writer.nbytes, ranks)

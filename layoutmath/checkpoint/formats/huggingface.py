@@ -12,7 +12,7 @@ from layoutmath.checkpoint.formats.base import FileLayout, Output
 from layoutmath.checkpoint.formats.common.samples import are_equal
 from layoutmath.checkpoint.formats.common.weight_files import STEM
 from layoutmath.checkpoint.formats.safetensors import Safetensors
-from layoutmath.checkpoint.metadata import Checkpoint, Tensor
+from layoutmath.checkpoint.metadata import CONFIG, Checkpoint, Tensor
 from layoutmath.checkpoint.parsing import blame, listing
 from layoutmath.checkpoint.planner import CheckpointPlan
 from layoutmath.checkpoint.sharding import rule_files
@@ -25,7 +25,6 @@ from layoutmath.core.kernels.cast import TARGETS
 from layoutmath.errors import LayoutError
 from layoutmath.models.batches import Ints
 
-_CONFIG = "config.json"
 _DTYPE_KEYS = ("dtype", "torch_dtype")
 _LAYER = re.compile(r"(.*?(?:^|\.)(?:layers|layer|h|blocks|block))\.([0-9]{1,6})\.")
 _UNCHECKED = "give its own configuration with --model, or write the weights unchecked with --only weights"
@@ -35,8 +34,7 @@ def weights_for_transformers(checkpoint: Checkpoint, config: dict[str, Any]) -> 
     """The weights under the names that transformers has for them, checked against the model's configuration."""
     weights = only(checkpoint, WEIGHTS)
     with blame(checkpoint.path):
-        if weights._origin.to_transformers is not None:
-            weights = weights._origin.to_transformers(weights, config)
+        weights = weights._origin.naming.to_transformers(weights, config)
         names = without_owner(weights.tensors)
         tensors = {names[name]: tensor for name, tensor in weights.tensors.items()}
         ties = {names[alias]: names[owner] for alias, owner in weights._origin.ties.items()}
@@ -49,7 +47,7 @@ def weights_for_transformers(checkpoint: Checkpoint, config: dict[str, Any]) -> 
 
 def required_config(checkpoint: Checkpoint) -> dict[str, Any]:
     if not (config := documents.config_of(checkpoint._origin)):
-        raise LayoutError(f"this format needs a {_CONFIG}, and {checkpoint._origin.model} has none; give --model")
+        raise LayoutError(f"this format needs a {CONFIG}, and {checkpoint._origin.model} has none; give --model")
     return config
 
 
@@ -58,7 +56,7 @@ def tied_once(tensors: Mapping[str, Tensor], config: Mapping[str, Any]) -> dict[
     kept = dict(tensors)
     head = kept.pop(HEAD, None) if config.get("tie_word_embeddings") else None
     if head is not None and not are_equal(head, kept.setdefault(EMBEDDING, head)):
-        raise LayoutError(f"{_CONFIG} ties {HEAD!r} to the embedding, but they differ")
+        raise LayoutError(f"{CONFIG} ties {HEAD!r} to the embedding, but they differ")
     return kept
 
 
@@ -72,7 +70,7 @@ def corrected_config(written: Checkpoint) -> Iterator[tuple[str, bytes]]:
         [(dtype, _)] = floating.most_common(1)
         stated = {} if any(key in config for key in _DTYPE_KEYS) else {_DTYPE_KEYS[0]: dtype}
         if (corrected := _with_dtype(config | stated, dtype)) != config:
-            yield _CONFIG, json.dumps(corrected, indent=2).encode() + b"\n"
+            yield CONFIG, json.dumps(corrected, indent=2).encode() + b"\n"
 
 
 class HuggingFace(Safetensors):
@@ -108,12 +106,12 @@ def _check(weights: Checkpoint, config: Mapping[str, Any]) -> None:
     """transformers only warns of a name that it does not know, and makes up the weights that it misses."""
     text = config["text_config"] if isinstance(config.get("text_config"), dict) else config
     for gap in _gaps(weights.tensors, text):
-        message = f"{_CONFIG} {gap}; the names are like {listing(weights.tensors, 2)}"
+        message = f"{CONFIG} {gap}; the names are like {listing(weights.tensors, 2)}"
         if not weights._origin.skipped:
             raise LayoutError(f"{message}; {_UNCHECKED}")
         warnings.warn(f"{weights.path}: {message}", stacklevel=2)
     try:
-        rules = rule_files.read(documents.AUTO, {}, weights._origin.model)
+        rules = rule_files.read(documents.AUTO, {}, dict(config))
     except LayoutError:  # no rules are shipped that know this type's names and shapes
         return
     rules.meet(weights.tensors)
@@ -124,7 +122,7 @@ def _check(weights: Checkpoint, config: Mapping[str, Any]) -> None:
         except LayoutError as error:
             raise LayoutError(
                 f"tensor {name!r} of shape {tensor.shape} does not fit the {config.get('model_type')!r:.60} in"
-                f" {_CONFIG} ({str(error).partition(';')[0]}); leave it out with --skip, {_UNCHECKED}"
+                f" {CONFIG} ({str(error).partition(';')[0]}); leave it out with --skip, {_UNCHECKED}"
             ) from None
 
 

@@ -12,7 +12,7 @@ from layoutmath.checkpoint.formats.common.torch_files import TorchFile
 from layoutmath.checkpoint.formats.common.torch_ranks import Part, Shard
 from layoutmath.checkpoint.formats.common.weight_files import finish_reading
 from layoutmath.checkpoint.formats.containers.torch_archive import ArchivedTensor
-from layoutmath.checkpoint.metadata import WHOLE, Checkpoint, Placement, Tensor
+from layoutmath.checkpoint.metadata import WHOLE, Checkpoint, Naming, Placement, Tensor
 from layoutmath.checkpoint.parsing import MAX_HEADER, blame, integer, parse_json
 from layoutmath.checkpoint.storage.base import Location
 from layoutmath.checkpoint.training.checkpoints import with_parameters
@@ -54,7 +54,7 @@ class MetaLlama(Format):
     def read(self, source: Source) -> Checkpoint:
         folder, files = source.location, _rank_files(source.location)
         archives = {rank: TorchFile(source.open(file)) for rank, file in files.items()}
-        source.origin.to_transformers = _to_transformers
+        source.origin.naming = _MetaNaming()
         source.explain(folder.files("checklist.chk"))
         if source.spec is not None:
             return finish_reading(source, self.name, {rank: [archive.contents()] for rank, archive in archives.items()})
@@ -103,6 +103,11 @@ def _split(width: int, count: int, name: str, parts: Sequence[Part]) -> Tensor |
     layout = Layout(Mesh({"tp": count}), () if dim is None else (*[None] * dim, "tp"))
     shards = [Shard(rank, *part) for rank, part in enumerate(parts)]
     return torch_ranks.sharded_tensor(name, shape, Placement(layout), shards)
+
+
+class _MetaNaming(Naming):
+    def to_transformers(self, weights: Checkpoint, config: dict[str, Any]) -> Checkpoint:
+        return _to_transformers(weights, config)
 
 
 def _to_transformers(weights: Checkpoint, config: dict[str, Any]) -> Checkpoint:

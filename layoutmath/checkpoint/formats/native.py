@@ -53,6 +53,7 @@ class Native(Format):
         recorded = Recorded(source, _manifests(folder))
         source.origin.stem, source.origin.structure = recorded.manifest.stem, recorded.manifest.structure
         source.origin.keys = trees.keys_by_name(recorded.manifest.structure)
+        source.origin.ties = recorded.manifest.ties
         files = _files(source, recorded)
         if not files:
             raise LayoutError(f"{folder} has no weight files")
@@ -130,6 +131,7 @@ class Recorded(Sharding):
             if own.provenance.setdefault(what, mark) != mark:
                 raise LayoutError(f"its source's {what} is not the one that {self.label} records, {_WRITE_AGAIN}")
         own.stored_names |= other.stored_names
+        own.ties |= other.ties
         numbers = {name: number for number, name in enumerate(own.records)}
         renumbered = np.array([numbers[name] for name in other.records], np.int64)
         own.files |= {name: file._replace(tensors=renumbered[file.tensors]) for name, file in other.files.items()}

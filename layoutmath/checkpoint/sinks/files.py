@@ -12,6 +12,7 @@ from zlib_ng.zlib_ng import crc32
 from layoutmath.checkpoint.chunks import File, Reader
 from layoutmath.checkpoint.executor import Executor, ProgressCallback
 from layoutmath.checkpoint.formats.base import FileLayout, Format, Output
+from layoutmath.checkpoint.metadata import CONFIG
 from layoutmath.checkpoint.parsing import integer_option
 from layoutmath.checkpoint.planner import BUFFER, Portion
 from layoutmath.checkpoint.side_files import check_replaceable
@@ -22,8 +23,6 @@ from layoutmath.checkpoint.storage.base import Bytes, Location, RandomAccessUplo
 from layoutmath.distributed.group import Group
 from layoutmath.errors import LayoutError
 from layoutmath.models.batches import Ints, distinct, starts_of
-
-_CONFIG = "config.json"
 
 
 class Writer(ItemChecksums):
@@ -150,6 +149,7 @@ class Writer(ItemChecksums):
         work = self._stages(executor)
         if journal is not None and self.kept.any():
             executor.assume_read(plan, np.flatnonzero(self.kept), journal.earlier.sums)
+            executor.overflowed |= journal.earlier.overflowed
         sizes = [executor.bytes_to_make(plan, self, items, self.sharing) if progress else 0 for _, items in work]
         selected = None
         for (gaps, items), before in zip(work, starts_of(sizes).tolist(), strict=False):
@@ -160,7 +160,7 @@ class Writer(ItemChecksums):
             if journal is not None:
                 if self.in_order and items is work[-1][1]:
                     self.upload.flush()
-                journal.record(self.upload, self.table(items), executor.new_pieces())
+                journal.record(self.upload, self.table(items), executor.new_pieces(), executor.overflowed)
 
     def _stages(self, executor: Executor) -> list[tuple[Ints | None, Ints]]:
         """Items to make, and the gaps that they go into if those are not all of theirs."""
@@ -234,8 +234,8 @@ class Writer(ItemChecksums):
         files = self.files if self.output.for_rank is None else self.format.lay_out(output)
         crcs = self.of(np.concatenate([file.items for file in files]))
         last = dict(self.format.finish(output, files, crcs))
-        if (config := output.source._origin.config) is not None and _CONFIG in output.side_files:
-            last = {_CONFIG: json.dumps(config, indent=2).encode() + b"\n"} | last
+        if (config := output.source._origin.config) is not None and CONFIG in output.side_files:
+            last = {CONFIG: json.dumps(config, indent=2).encode() + b"\n"} | last
         for name in self.output.side_files.keys() - last.keys() - {file.name for file in files}:
             self._copy(File(self.output.side_files[name]), name)
         for name, data in last.items():

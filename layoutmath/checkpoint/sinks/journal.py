@@ -40,19 +40,11 @@ class Earlier:
 class Journal:
     """`describe` tells all that the output depends on, by what a message calls it.
 
-    `source` is the start of the names of the source's checksums, which is another on another host. `overflowed` gives
-    the names of the tensors that have so far overflowed in a cast.
+    `source` is the start of the names of the source's checksums, which is another on another host.
     """
 
-    def __init__(
-        self,
-        describe: Callable[[], Mapping[str, object]],
-        source: str,
-        overflowed: Callable[[], Iterable[str]],
-        *,
-        resume: bool,
-    ) -> None:
-        self.describe, self.source, self.overflowed, self.resume = describe, source, overflowed, resume
+    def __init__(self, describe: Callable[[], Mapping[str, object]], source: str, *, resume: bool) -> None:
+        self.describe, self.source, self.resume = describe, source, resume
         self.earlier = Earlier()
         self._names = (f"{attempt}-{number}.json" for attempt in [os.urandom(8).hex()] for number in count())
         self._noted: set[str] = set()  # files
@@ -82,7 +74,7 @@ class Journal:
         earlier.items = np.frombuffer(b"".join(tables), "<i8").astype(np.int64).reshape(-1, 4)
         return earlier
 
-    def record(self, upload: Upload, items: Ints, sums: Mapping[str, list[Piece]]) -> None:
+    def record(self, upload: Upload, items: Ints, sums: Mapping[str, list[Piece]], overflowed: Iterable[str]) -> None:
         """What is new since the last record."""
         versions = {name: version for name, version in upload.versions().items() if name not in self._noted}
         self._noted.update(versions)
@@ -90,7 +82,7 @@ class Journal:
             "items": base64.b64encode(items.astype("<i8").tobytes()).decode(),
             "sums": {key.removeprefix(self.source): pieces for key, pieces in sums.items()},
             "files": versions,
-            "overflowed": sorted(self.overflowed()),
+            "overflowed": sorted(overflowed),
         }
         upload.note(next(self._names), _encode(fields))
 

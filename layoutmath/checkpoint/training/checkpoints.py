@@ -11,6 +11,7 @@ from layoutmath.checkpoint.parsing import blame
 from layoutmath.checkpoint.sharding.language import documents
 from layoutmath.checkpoint.training import spellings
 from layoutmath.checkpoint.training.state import EMBEDDING, HEAD, MASTER, MODEL_KEY, WEIGHTS, TrainingState
+from layoutmath.checkpoint.training.trees import name_of
 from layoutmath.checkpoint.transforms import rename, with_tensors
 from layoutmath.errors import LayoutError
 
@@ -19,8 +20,8 @@ def state_of(checkpoint: Checkpoint, *, only_weights: bool = False) -> TrainingS
     """A tensor that cannot be read has its place in the state, and is refused only when something reads it."""
     if checkpoint._origin.selected:
         return TrainingState(dict(checkpoint.tensors), dict(checkpoint._origin.ties))
-    if checkpoint._origin.name_state is not None and not only_weights:
-        checkpoint = checkpoint._origin.name_state(checkpoint)
+    if not only_weights:
+        checkpoint = checkpoint._origin.naming.with_named_state(checkpoint)
     tensors, values, origin = dict(checkpoint.tensors), {}, checkpoint._origin
     for name, value in checkpoint.values.items():
         if isinstance(value, Opaque) and value.state:
@@ -30,14 +31,13 @@ def state_of(checkpoint: Checkpoint, *, only_weights: bool = False) -> TrainingS
             values[name] = value
     with blame(checkpoint.path):
         state = spellings.find(tensors, values, origin.keys, origin.ties)
-    state.unnamed = state.unnamed or origin.unnamed
+    state.unnamed = origin.unnamed or state.unnamed
     return state
 
 
 def portable_state_of(checkpoint: Checkpoint) -> TrainingState[Tensor]:
     """For another trainer than the one that saved it, whose own model the other would not have."""
-    translate = checkpoint._origin.for_other_trainers
-    state = state_of(checkpoint if translate is None else translate(checkpoint))
+    state = state_of(checkpoint._origin.naming.for_other_trainers(checkpoint))
     # transformers saves a tied matrix once, but a trainer asks for every name in its model's state dict.
     lacks_head = EMBEDDING in state.weights and HEAD not in state.weights
     if lacks_head and documents.config_of(checkpoint._origin).get("tie_word_embeddings"):
@@ -48,14 +48,12 @@ def portable_state_of(checkpoint: Checkpoint) -> TrainingState[Tensor]:
 def with_state(checkpoint: Checkpoint, state: TrainingState[Tensor]) -> Checkpoint:
     """The checkpoint with this state for its contents, under the names that torch's `get_state_dict` leads to."""
     tensors, values = state.tree()
-    names = {keys: ".".join(map(str, keys)) for keys in (*tensors, *values)}
+    names = {keys: name_of(keys) for keys in (*tensors, *values)}
     saved = checkpoint._origin.keys  # which still hold for the rest of the state
     keys = {name: saved.get(name, keys) if len(keys) == 1 else keys for keys, name in names.items()}
     ties = {f"{MODEL_KEY}.{alias}": f"{MODEL_KEY}.{owner}" for alias, owner in state.ties.items()}
     result = with_tensors(checkpoint, [rename(tensor, names[keys]) for keys, tensor in tensors.items()])
-    origin = replace(
-        checkpoint._origin, keys=keys, ties=ties, selected=False, unnamed=state.unnamed, name_state=None, structure=None
-    )
+    origin = replace(checkpoint._origin, keys=keys, ties=ties, selected=False, unnamed=state.unnamed, structure=None)
     return replace(result, values={names[keys]: value for keys, value in values.items()}, _origin=origin)
 
 
@@ -97,5 +95,5 @@ def warn_of_prefix(checkpoint: Checkpoint) -> None:
             warnings.warn(
                 f"the names keep the trainer's keys, as in {saved!r} for {own!r}, so the model's own loader will not"
                 " find them; give --format huggingface, or --only weights",
-                stacklevel=3,
+                stacklevel=4,
             )

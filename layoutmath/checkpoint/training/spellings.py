@@ -44,6 +44,21 @@ _NUMBERED = (
     "the optimizer numbers its parameters, and the checkpoint does not tell their names; save the state that"
     " torch.distributed.checkpoint.state_dict.get_state_dict gives, or build the optimizer from named_parameters()"
 )
+_FLAT = (
+    "the optimizer's state is in Megatron's flat buffers, which only its own files give an order; convert those,"
+    " or take --only weights"
+)
+
+
+def is_flat_buffer(name: str) -> bool:
+    """Whether it is one of Megatron's distributed optimizer, which has the states of many parameters."""
+    return "optimizer.distributed." in name
+
+
+def optimizer_root(name: str) -> str | None:
+    """What stands before `state.` in the name of an optimizer's state, if that is spelled as torch does."""
+    match = _OPTIMIZER.match(name) if ".state." in name else None
+    return match[0] if match else None
 
 
 def find(
@@ -61,7 +76,9 @@ def find(
             found.tensors.pop(f"{front}count", None)
 
     of_optimizers = ("opt_state.", *(f"{optimizer}{key}" for optimizer in optimizers for key in _OPTIMIZER_KEYS))
-    candidates = [name for name in found.tensors if not name.startswith(of_optimizers)]
+    candidates = [name for name in found.tensors if not name.startswith(of_optimizers) and not is_flat_buffer(name)]
+    if any(map(is_flat_buffer, found.tensors)):
+        found.unnamed = _FLAT
     trained = {name for table in found.states.values() for name in table}
     root = _root_of_parameters(candidates, trained)
     if root is None:
@@ -100,10 +117,7 @@ def _add(states: dict[str, dict[str, Any]], kind: str, parameter: str, state: An
 def _optimizer_roots(tensors: Iterable[str], values: Iterable[str]) -> list[str]:
     """What stands before `state.` and `param_groups.`, for each optimizer that is saved as torch's are."""
     roots = {match[1]: None for name in values if (match := _GROUPS.match(name))}
-    for name in tensors:
-        if ".state." in name and (match := _OPTIMIZER.match(name)):
-            roots[match[0]] = None
-    return list(roots)
+    return list(roots | dict.fromkeys(filter(None, map(optimizer_root, tensors))))
 
 
 def _take_optimizer(found: TrainingState[T], root: str) -> None:

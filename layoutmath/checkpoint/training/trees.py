@@ -63,6 +63,12 @@ def structure_from(paths: Iterable[Keys]) -> Any:
     return _with_lists(root)
 
 
+def nested(leaves: Mapping[Keys, Any]) -> Any:
+    """The tree with these leaves. Integer keys are places in a list."""
+    tree = unflatten(structure_from(leaves), {name_of(keys): leaf for keys, leaf in leaves.items()})
+    return {} if tree is ABSENT else tree
+
+
 def _with_lists(node: Any) -> Any:
     if not isinstance(node, dict):
         return node

@@ -161,6 +161,6 @@ def test_ranks_resume_what_one_process_began():
 def test_the_first_version_of_a_journal_is_read():
     run, record = (journal._decode(line) for line in (SAMPLES / "journal_v1.txt").read_bytes().splitlines())
     assert run["version"] == journal.VERSION and "--dtype" in run["identity"]
-    earlier = journal.Journal(dict, "source/", list, resume=True).recall([record])
+    earlier = journal.Journal(dict, "source/", resume=True).recall([record])
     assert earlier.items.tolist() == [[0, 0, EACH, checksums.Literal.of(ARRAYS["w0"].tobytes()).crc]]
     assert [key.split("\0")[:2] for key in earlier.sums] == [["source/model.safetensors", "tensor 'w0'"]]

@@ -60,6 +60,7 @@ class Manifest:
     side_files: list[str] = field(default_factory=list)
     provenance: dict[str, Any] = field(default_factory=dict)
     structure: Any = None  # of a nested state
+    ties: dict[str, str] = field(default_factory=dict)  # for each further name of a tensor, its first
 
 
 def _checksum(document: Mapping[str, Any]) -> int:
@@ -98,6 +99,8 @@ def encode(manifest: Manifest) -> bytes:
     }
     if manifest.structure is not None:
         document["structure"] = values.encode(manifest.structure)
+    if manifest.ties:
+        document["ties"] = manifest.ties
     return json.dumps({**document, "crc32": _checksum(document)}, separators=(",", ":")).encode() + b"\n"
 
 
@@ -153,6 +156,8 @@ def _read_version_2(document: dict[str, Any], layouts: Sequence[Layout], manifes
     manifest.side_files = [expect(name, str, "a side file") for name in _list(document, "side_files")]
     manifest.values = {name: values.decode(data) for name, data in manifest.values.items()}
     manifest.structure = trees.decode(document.get("structure"))
+    ties = expect(document.get("ties", {}), dict, "ties")
+    manifest.ties = dict(zip(ties, as_names(ties.values()), strict=True))
     manifest.provenance = expect(document.get("provenance"), dict, "provenance")
 
 

@@ -222,6 +222,7 @@ class WeightFiles(Format):
             list(output.side_files),
             dict(output.provenance),
             origin.structure,
+            {alias: owner for alias, owner in origin.ties.items() if alias in records and owner in records},
         )
 
 

@@ -29,6 +29,7 @@ from layoutmath.checkpoint.formats.deepspeed.universal import SPARE_GROUP
 from layoutmath.checkpoint.metadata import Checkpoint, Keys, Opaque, Tensor
 from layoutmath.checkpoint.parsing import blame, integer, listing
 from layoutmath.checkpoint.sharding.placing import check_state
+from layoutmath.checkpoint.training import trees
 from layoutmath.checkpoint.training.checkpoints import portable_state_of, state_of, with_state
 from layoutmath.checkpoint.training.state import MASTER, STEP, TrainingState
 from layoutmath.models.batches import Ints
@@ -82,7 +83,7 @@ def _archives(output: Output, state: TrainingState[Tensor]) -> dict[str, Skeleto
     model = _model_states(state, slots, output.source._origin.keys)
     scaler = {LOSS_SCALER: model.pop(LOSS_SCALER), "dynamic_loss_scale": True} if _has_scaler(state) else {}
     common = _optimizer_state(state, counts) | scaler
-    trees: dict[str, Any] = {
+    files: dict[str, Any] = {
         MODEL_STATES: model,
         RANK_MODEL_STATES.format(0): model,
         f"{PARAMETERS}/{OPTIMIZER_STATE}": common,
@@ -90,9 +91,9 @@ def _archives(output: Output, state: TrainingState[Tensor]) -> dict[str, Skeleto
     for kind, table in state.states.items():
         stem = MASTER_STEM if kind == MASTER else kind
         for name, tensor in table.items() if kind != STEP else ():
-            trees[f"{PARAMETERS}/{name}/{stem}.pt"] = {"param": slots[tensor.name]}
-    trees |= {f"{PARAMETERS}/{name}/{STEP}.pt": count for name, count in counts.items()}
-    return {f"{_tag(state)}/{name}": torch_skeleton.lay_out(tree) for name, tree in trees.items()}
+            files[f"{PARAMETERS}/{name}/{stem}.pt"] = {"param": slots[tensor.name]}
+    files |= {f"{PARAMETERS}/{name}/{STEP}.pt": count for name, count in counts.items()}
+    return {f"{_tag(state)}/{name}": torch_skeleton.lay_out(tree) for name, tree in files.items()}
 
 
 def _has_scaler(state: TrainingState[Tensor]) -> bool:
@@ -124,9 +125,9 @@ def _model_states(
         if not isinstance(value, Opaque) or value.tree is not None:
             rest[name] = value.tree if isinstance(value, Opaque) else value
     kept = [name for name in rest if name not in _RESERVED]
-    nested = {(name,) if keys[name][0] in _RESERVED else keys[name]: rest[name] for name in kept}
+    leaves = {(name,) if keys[name][0] in _RESERVED else keys[name]: rest[name] for name in kept}
     masters = state.states[MASTER]
-    return {"lr_scheduler": None, **_unflatten(nested)} | {
+    return {"lr_scheduler": None, **trees.nested(leaves)} | {
         "module": {name: slots[state.weights[state.ties.get(name, name)].name] for name in state.weights},
         "param_shapes": [
             {name: pickler.torch_size(masters[name].shape) for name in group["params"]} for group in state.groups
@@ -136,14 +137,3 @@ def _model_states(
         "mp_world_size": 1,
         "ds_version": _VERSION,
     }
-
-
-def _unflatten(leaves: Mapping[Keys, Any]) -> Any:
-    """The tree with these leaves. Integer keys are places in a list."""
-    if () in leaves:
-        return leaves[()]
-    branches: dict[str | int, dict[Keys, Any]] = {}
-    for keys, leaf in leaves.items():
-        branches.setdefault(keys[0], {})[keys[1:]] = leaf
-    tree = {key: _unflatten(branch) for key, branch in branches.items()}
-    return [tree[place] for place in range(len(tree))] if tree and set(tree) == set(range(len(tree))) else tree

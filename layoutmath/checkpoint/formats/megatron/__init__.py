@@ -5,8 +5,6 @@
 - `names` knows Megatron's spellings of one model, and `mapping` goes between that and the model of transformers.
 """
 
-from functools import partial
-
 from layoutmath.checkpoint.formats import dcp
 from layoutmath.checkpoint.formats.base import Source
 from layoutmath.checkpoint.formats.common.torch_files import TorchFile
@@ -40,8 +38,7 @@ class Megatron(MegatronWriter):
         if checkpoint.values.get(ARGUMENTS) and (folder / TRAIN_STATE).is_file():
             checkpoint.values[ARGUMENTS] |= counters_of(TorchFile(source.open(folder / TRAIN_STATE)))
             source.explain(source.location.files(f"latest_{TRAIN_STATE}"))
-        source.origin.to_transformers = partial(mapping.to_transformers, checkpoint.values.get(ARGUMENTS, {}))
-        source.origin.for_other_trainers = mapping.for_other_trainers
+        source.origin.naming = mapping.MegatronNaming(checkpoint.values.get(ARGUMENTS, {}))
         checkpoint.format = self.name
         return checkpoint
 

@@ -19,6 +19,7 @@ from layoutmath.checkpoint.formats.common.samples import bytes_at
 from layoutmath.checkpoint.formats.megatron import names
 from layoutmath.checkpoint.metadata import Address, Checkpoint, Tensor, stored_tensor
 from layoutmath.checkpoint.storage.base import Bytes
+from layoutmath.checkpoint.training.spellings import is_flat_buffer
 from layoutmath.checkpoint.transforms import address_of, with_tensors
 from layoutmath.errors import LayoutError
 
@@ -38,22 +39,19 @@ class _Shard(NamedTuple):
     address: Address
 
 
-def is_buffer(name: str) -> bool:
-    return "optimizer.distributed." in name
-
-
 def declare(source: Source, tensors: Mapping[str, Tensor]) -> None:
-    """Keep the buffers apart from the weights, and leave the search for their names to whoever wants them."""
-    source.origin.keys = {name: ("optimizer", name) if is_buffer(name) else (name,) for name in tensors}
-    if any(map(is_buffer, tensors)):
-        source.origin.name_state = _with_names
+    """Each name is one key, and the buffers are apart from the weights. `with_names` is for whoever needs them."""
+    source.origin.keys = {name: ("optimizer", name) if is_flat_buffer(name) else (name,) for name in tensors}
 
 
-def _with_names(checkpoint: Checkpoint) -> Checkpoint:
-    others = [tensor for name, tensor in checkpoint.tensors.items() if not is_buffer(name)]
+def with_names(checkpoint: Checkpoint) -> Checkpoint:
+    """With each parameter's states in place of the buffers."""
+    if not any(map(is_flat_buffer, checkpoint.tensors)):
+        return checkpoint
+    others = [tensor for name, tensor in checkpoint.tensors.items() if not is_flat_buffer(name)]
     weights = {tensor.name: tensor for tensor in others if names.is_trained(tensor.name)}
     buffers: dict[str, dict[str, Tensor]] = {}
-    for name in filter(is_buffer, checkpoint.tensors):
+    for name in filter(is_flat_buffer, checkpoint.tensors):
         buffer, _, kind = name.rpartition(".")
         buffers.setdefault(buffer, {})[kind] = checkpoint.tensors[name]
     try:

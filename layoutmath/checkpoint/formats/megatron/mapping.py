@@ -7,8 +7,8 @@ from typing import Any
 
 from layoutmath.checkpoint.casting import is_quantised
 from layoutmath.checkpoint.formats import huggingface
-from layoutmath.checkpoint.formats.megatron import common_state, names
-from layoutmath.checkpoint.metadata import Checkpoint, Tensor
+from layoutmath.checkpoint.formats.megatron import common_state, flat_state, names
+from layoutmath.checkpoint.metadata import Checkpoint, Naming, Tensor
 from layoutmath.checkpoint.parsing import listing
 from layoutmath.checkpoint.sharding import placing, rule_files
 from layoutmath.checkpoint.sharding.language import documents
@@ -55,32 +55,39 @@ def from_transformers(weights: Checkpoint, config: Mapping[str, Any]) -> Checkpo
     return result
 
 
-def to_transformers(arguments: Mapping[str, Any], weights: Checkpoint, config: dict[str, Any]) -> Checkpoint:
+class MegatronNaming(Naming):
     """`arguments` are those of the trainer, if the checkpoint has them."""
-    _check_arguments(arguments, config)
-    _warn_of_settings(arguments, config)
-    if config.get("tie_word_embeddings") and names.HEAD in weights.tensors:
-        raise LayoutError(f"config.json ties the head to the embedding, but the checkpoint has its own {names.HEAD!r}")
-    rules, apart = _rules(config), with_parameters(weights, names.apart(weights.tensors), {})
-    _check(apart, rules)
-    return rules.restored(apart)
 
+    def __init__(self, arguments: Mapping[str, Any]) -> None:
+        self.arguments = arguments
 
-def for_other_trainers(checkpoint: Checkpoint) -> Checkpoint:
-    """Each state of the optimizer goes the way of the weights. Without a configuration, the names stay Megatron's."""
-    if not (config := documents.config_of(checkpoint._origin)):
-        warnings.warn(
-            f"{checkpoint.path}: the names stay Megatron's; for those of transformers, give --model", stacklevel=2
-        )
-        return checkpoint
+    def with_named_state(self, checkpoint: Checkpoint) -> Checkpoint:
+        return flat_state.with_names(checkpoint)
 
-    def mapped(tensors: dict[str, Tensor]) -> dict[str, Tensor]:
-        return huggingface.weights_for_transformers(with_parameters(checkpoint, tensors, {}), config).tensors
+    def to_transformers(self, weights: Checkpoint, config: dict[str, Any]) -> Checkpoint:
+        _check_arguments(self.arguments, config)
+        _warn_of_settings(self.arguments, config)
+        if config.get("tie_word_embeddings") and names.HEAD in weights.tensors:
+            raise LayoutError(f"config.json ties the head to the embedding, but the checkpoint has {names.HEAD!r}")
+        rules, apart = _rules(config), with_parameters(weights, names.apart(weights.tensors), {})
+        _check(apart, rules)
+        return rules.restored(apart)
 
-    state = state_of(checkpoint)
-    weights, states = mapped(state.weights), {kind: mapped(table) for kind, table in state.states.items()}
-    groups = common_state.with_members(state.groups, weights)
-    return with_state(checkpoint, replace(state, weights=weights, ties={}, states=states, groups=groups))
+    def for_other_trainers(self, checkpoint: Checkpoint) -> Checkpoint:
+        """The optimizer's states are mapped as the weights are. Without a configuration, no name changes."""
+        if not (config := documents.config_of(checkpoint._origin)):
+            warnings.warn(
+                f"{checkpoint.path}: the names stay Megatron's; for those of transformers, give --model", stacklevel=2
+            )
+            return checkpoint
+
+        def mapped(tensors: dict[str, Tensor]) -> dict[str, Tensor]:
+            return huggingface.weights_for_transformers(with_parameters(checkpoint, tensors, {}), config).tensors
+
+        state = state_of(checkpoint)
+        weights, states = mapped(state.weights), {kind: mapped(table) for kind, table in state.states.items()}
+        groups = common_state.with_members(state.groups, weights)
+        return with_state(checkpoint, replace(state, weights=weights, ties={}, states=states, groups=groups))
 
 
 def _check_arguments(arguments: Mapping[str, Any], config: Mapping[str, Any]) -> None:

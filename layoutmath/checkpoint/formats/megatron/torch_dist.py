@@ -15,6 +15,7 @@ from layoutmath.checkpoint.formats.megatron import common_state, flat_state, nam
 from layoutmath.checkpoint.metadata import Checkpoint, Opaque, Shape, Tensor
 from layoutmath.checkpoint.parsing import MAX_HEADER, as_name, blame, expect, parse_json
 from layoutmath.checkpoint.storage.base import Location
+from layoutmath.checkpoint.training.spellings import is_flat_buffer
 from layoutmath.checkpoint.transforms import address_of
 from layoutmath.errors import LayoutError
 
@@ -88,7 +89,7 @@ def _values(metadata: dcp.Metadata, objects: dict[str, list[str]], weights: dict
         if key.endswith(names.EXTRA_STATE):
             if metadata.source.wanted(key) and not is_empty(_object(metadata, items[0])):
                 values[key] = Opaque("the extra state of a module")
-        elif flat_state.is_buffer(key):  # the others are the sizes of buckets
+        elif is_flat_buffer(key):  # the others are the sizes of buckets
             optimizers += [_object(metadata, items[0])] if key.endswith(".optimizer") else []
         elif key != _COMMON_OBJECT:
             values[key] = as_value(_object(metadata, items[0])) if len(items) == 1 else common_state.OF_EACH_RANK

@@ -6,7 +6,7 @@ from functools import cache
 from pathlib import Path
 from typing import Any, NamedTuple
 
-from layoutmath.checkpoint.metadata import Origin
+from layoutmath.checkpoint.metadata import CONFIG, Origin
 from layoutmath.checkpoint.parsing import MAX_HEADER, blame, expect, integer, parse_json
 from layoutmath.checkpoint.sharding.language.expressions import Formulas
 from layoutmath.checkpoint.sharding.language.tables import several, table_of
@@ -58,7 +58,7 @@ def model_types() -> dict[str, ModelType]:
 
 
 def read_config(model: Location | None) -> dict[str, Any]:
-    if model is None or not (path := model / "config.json").is_file():
+    if model is None or not (path := model / CONFIG).is_file():
         return {}
     with blame(path):
         return parse_json(path.read_all(MAX_HEADER))

@@ -46,7 +46,7 @@ def dequantised(checkpoint: Checkpoint, target: Dtype) -> Checkpoint:
         if others := [name for name in tensors if name not in unused and is_quantised_part(name)]:
             raise LayoutError(f"--dequantize undoes only FP8 with scales, and {listing(others, 3)} is of another kind")
     if unused:
-        warnings.warn(f"the scales of activations are left out: {listing(sorted(unused))}", stacklevel=3)
+        warnings.warn(f"the scales of activations are left out: {listing(sorted(unused))}", stacklevel=4)
     result = with_tensors(checkpoint, [tensor for name, tensor in tensors.items() if name not in unused])
     return replace(result, _origin=replace(checkpoint._origin, config=_unquantised(config)))
 

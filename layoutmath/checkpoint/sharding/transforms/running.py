@@ -64,7 +64,7 @@ class Transforms:
         return checkpoint
 
 
-class Group(NamedTuple):
+class Operands(NamedTuple):
     """The names that one run of an operation takes, by their position; of parameters, or of one `state` of them."""
 
     members: dict[int, str]
@@ -84,10 +84,10 @@ class Group(NamedTuple):
         return parameter if self.state is None else self.state.renamed(parameter)
 
 
-def find_groups(step: Step, names: Sequence[str], patterns: Sequence[Pattern]) -> list[Group]:
+def find_groups(step: Step, names: Sequence[str], patterns: Sequence[Pattern]) -> list[Operands]:
     """Those of parameters come first."""
     moments = Moments(patterns, names)
-    groups: dict[object, Group] = {}
+    groups: dict[object, Operands] = {}
     for name in names:
         states = moments.readings(name)
         if states and step.kind == "cast":  # moments keep their own precision
@@ -97,14 +97,14 @@ def find_groups(step: Step, names: Sequence[str], patterns: Sequence[Pattern]) -
                 fields = matches[0].fields(text)
                 position = int(fields.pop(step.index or "")) if step.kind == "stack" else matches[0].position
                 key = state and (state.before, state.after), *sorted(fields.items())
-                other = groups.setdefault(key, Group({}, fields, state)).members.setdefault(position, name)
+                other = groups.setdefault(key, Operands({}, fields, state)).members.setdefault(position, name)
                 if other != name:
                     raise LayoutError(f"{other!r} and {name!r} would be the same part of one tensor")
                 break
     return sorted(groups.values(), key=lambda group: group.state is not None)
 
 
-def _run_step(step: Step, checkpoint: Checkpoint, groups: Sequence[Group], runs: list[Run]) -> Checkpoint:
+def _run_step(step: Step, checkpoint: Checkpoint, groups: Sequence[Operands], runs: list[Run]) -> Checkpoint:
     successors: dict[str, list[str]] = {}  # for each name that is taken, those that it goes into
     counts: dict[str, int] = {}  # how many tensors each parameter became
     tensors: dict[str, list[Tensor]] = {}  # the new ones, by the name whose place they take
@@ -139,7 +139,7 @@ def _run_step(step: Step, checkpoint: Checkpoint, groups: Sequence[Group], runs:
         for new in (tensors.get(name, ()) if name in successors else [old])
     ]
     kept = {name: value for name, value in checkpoint.values.items() if name not in successors}
-    return _with_names(replace(with_tensors(checkpoint, listed), values=kept | values), successors)
+    return _with_names(replace(with_tensors(checkpoint, listed), values=kept | values), successors, step)
 
 
 def _one_counter(checkpoint: Checkpoint, names: Sequence[str]) -> Any:
@@ -182,7 +182,7 @@ class _Agreed(Chunk):
             buffer[:] = copies[0, start : start + len(buffer)]
 
 
-def _with_names(checkpoint: Checkpoint, successors: Mapping[str, Sequence[str]]) -> Checkpoint:
+def _with_names(checkpoint: Checkpoint, successors: Mapping[str, Sequence[str]], step: Step) -> Checkpoint:
     """Bring up to date all else that names parameters: an optimizer's groups, ties, and the keys of a saved tree."""
     by_core = {unwrapped(name): name for name in successors}
 
@@ -200,7 +200,9 @@ def _with_names(checkpoint: Checkpoint, successors: Mapping[str, Sequence[str]])
     ties: dict[str, str] = {}
     for alias, owner in origin.ties.items():
         aliases, owners = successors.get(alias, [alias]), successors.get(owner, [owner])
-        ties |= dict(zip(aliases, owners, strict=True)) if len(aliases) == len(owners) == 1 else {}
+        are_treated_alike = step.kind == "rename" or (alias in successors) == (owner in successors)
+        if are_treated_alike and len(aliases) == len(owners) == 1:
+            ties[aliases[0]] = owners[0]
     keys = {new: _rekeyed(old, new) for name, old in origin.keys.items() for new in successors.get(name, [name])}
     return replace(checkpoint, values=values, _origin=replace(origin, ties=ties, keys=keys))
 
