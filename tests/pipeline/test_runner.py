@@ -50,6 +50,11 @@ def refusal(everyone, rank_2):
 SHARDED = {"layouts": [on([rank]) for rank in range(4)], "shape": (4,), "dtype": "float32"}
 
 
+def with_last_stage(*dims, **options):
+    last = lm.Layout(lm.Mesh({"p": 1}, ranks=[3]), dims, **options)
+    return SHARDED | {"layouts": [*SHARDED["layouts"][:3], last]}
+
+
 @pytest.mark.parametrize(
     ("everyone", "rank_2", "message"),
     [
@@ -64,6 +69,8 @@ SHARDED = {"layouts": [on([rank]) for rank in range(4)], "shape": (4,), "dtype":
         (SHARDED, {"dtype": None}, "needs the shape and the dtype"),
         (SHARDED, {"layouts": [on([0])] * 4}, "rank 0 is in stages 0 and 1"),
         (SHARDED, {"layouts": [on([rank + 1]) for rank in range(4)]}, "layouts[3] has rank 4"),
+        (with_last_stage(partial="p"), {}, "layouts[3] has partial values or ghost cells"),
+        (with_last_stage(lm.Cut("p", halo=1)), {}, "layouts[3] has partial values or ghost cells"),
     ],
 )
 def test_bad_arguments_raise_the_same_error_everywhere(ranks, everyone, rank_2, message):

@@ -163,6 +163,11 @@ def read_layouts(
     stage_of: dict[int, int] = {}
     for stage, layout in enumerate(layouts):
         group.check_members(layout.mesh.ranks, f"layouts[{stage}]")
+        if not schedule.forward_only and (layout.partial or layout._halos):
+            raise LayoutError(
+                f"layouts[{stage}] has partial values or ghost cells, so its gradients would need another layout; leave"
+                " them out, and reduce or exchange inside your functions, as autograd.reshard does"
+            )
         for rank in layout.mesh.ranks:
             if stage_of.setdefault(rank, stage) != stage:
                 raise LayoutError(f"rank {rank} is in stages {stage_of[rank]} and {stage}; give each mesh its ranks=")
