@@ -24,6 +24,7 @@ from layoutmath.distributed.background import Handle
 from layoutmath.mpi.collectives.prepared import Reshard
 from layoutmath.mpi.collectives.whole_models import ModelReshard
 from layoutmath.mpi.communicator import Communicator
-from layoutmath.mpi.training.parameters import Gradients, Parameters
+from layoutmath.mpi.training.model import Gradients
+from layoutmath.mpi.training.parameters import Parameters
 
 __all__ = ["Communicator", "Gradients", "Handle", "ModelReshard", "Parameters", "Reshard"]
