@@ -20,11 +20,11 @@ import numpy as np
 from layoutmath.core.cuts import Cut
 from layoutmath.core.layout import Layout
 from layoutmath.core.mesh import Mesh
-from layoutmath.distributed.partial_values import with_reduction
 from layoutmath.errors import LayoutError
 
 Strided: TypeAlias = Literal["fsdp", "literal"] | None
 Sharding: TypeAlias = tuple[int, int, int]  # a mesh dim, the tensor dim that it cuts, and its split factor
+PartialOps: TypeAlias = tuple[tuple[str, str], ...]  # each axis that holds partial values, with its op
 
 OPS = {"sum": "sum", "avg": "mean", "max": "max", "min": "min", "product": "prod"}
 _DEPEND = "depend on who made it; pass strided='fsdp' for a tensor from fully_shard, else strided='literal'"
@@ -61,8 +61,7 @@ def local_shard(value: Any, layout: Layout, shape: Sequence[int], rank: int, nam
         raise LayoutError(f"{name} is a DTensor of shape {tuple(value.shape)}, but the shape is {tuple(shape)}")
     torch_rank = value.device_mesh.get_rank()
     for strided in ("fsdp", "literal"):  # by passing `layout`, the caller has chosen
-        own, reduction = read_dtensor(value, strided)
-        own = with_reduction(own, **reduction)
+        own = read_dtensor(value, strided)
         if own.partial != layout.partial:
             raise LayoutError(
                 f"{name} is a DTensor in {value.placements}, but its layout has the partial values {layout.partial};"
@@ -82,12 +81,12 @@ def check_strided(strided: Any) -> None:
         raise LayoutError(f"strided is {strided!r:.80}, but must be 'fsdp', 'literal' or None")
 
 
-def read_dtensor(x: Any, strided: Strided) -> tuple[Layout, dict[str, Any]]:
-    """`to_terms` from the label alone, which is the same on all ranks."""
+def read_dtensor(x: Any, strided: Strided) -> Layout:
+    """The layout that a DTensor's placements give, which is the same on all ranks. Its shard is not looked at."""
     check_strided(strided)
     spec = x._spec
     mesh = read_mesh(spec.mesh)
-    shardings, reduction = read_placements(mesh, spec.placements)
+    shardings, partial = read_placements(mesh, spec.placements)
     check_ascending(mesh, shardings)
     if len(shardings) > 1 and not getattr(spec, "use_strided_shard_as_shard_order", True):
         strided = "literal"  # as after a view, or with an explicit order
@@ -96,15 +95,15 @@ def read_dtensor(x: Any, strided: Strided) -> tuple[Layout, dict[str, Any]]:
             shardings = tuple(sorted(shardings, key=lambda sharding: order.index(sharding[0])))
     if strided is None and len(shardings) > 2:
         check_told_apart(mesh, shardings, spec.shape)
-    return layout_of(mesh, shardings, strided), reduction
+    return layout_of(mesh, shardings, strided, partial)
 
 
 def checked_layout(x: Any, strided: Strided) -> Layout:
     """The layout of a DTensor, with its partial values. It raises on a rank whose shard does not fit."""
-    layout, reduction = read_dtensor(x, strided)
+    layout = read_dtensor(x, strided)
     if fault := misfit(x, layout):
         raise LayoutError(fault)
-    return with_reduction(layout, **reduction)
+    return layout
 
 
 def misfit(x: Any, layout: Layout) -> str | None:
@@ -157,11 +156,11 @@ def read_mesh(device_mesh: Any) -> Mesh:
     return mesh
 
 
-def read_placements(mesh: Mesh, placements: Sequence[Any]) -> tuple[tuple[Sharding, ...], dict[str, Any]]:
+def read_placements(mesh: Mesh, placements: Sequence[Any]) -> tuple[tuple[Sharding, ...], PartialOps]:
     axes, types = mesh.axes, _placement_types()
     if len(placements) != len(axes):
         raise LayoutError(f"placements is {placements}, but must have one entry for each mesh dim of {axes}")
-    shardings, terms = [], {}
+    shardings, ops = [], {}
     for axis, (name, placement) in enumerate(zip(axes, placements, strict=True)):
         kind = type(placement)  # exactly: a subclass stores its shards in a way of its own
         if kind is types.Shard:
@@ -169,21 +168,18 @@ def read_placements(mesh: Mesh, placements: Sequence[Any]) -> tuple[tuple[Shardi
         elif kind is types._StridedShard:
             shardings.append((axis, placement.dim, int(placement.split_factor)))
         elif kind is types.Partial and placement.reduce_op in OPS:
-            terms[name] = OPS[placement.reduce_op]
+            ops[name] = OPS[placement.reduce_op]
         elif not isinstance(placement, types.Placement):
             raise TypeError(f"placements must hold placements, not {kind.__name__} {placement!r:.80}")
         elif kind is not types.Replicate:
             raise LayoutError(f"no layout or reduction means {placement!r}; redistribute the tensor in torch first")
-    if not terms:
-        return tuple(shardings), {}
-    op, *others = set(terms.values())
-    if others:
+    if len(set(ops.values())) > 1:
         raise LayoutError(f"placements is {placements}, but a tensor is reduced by one op only")
-    return tuple(shardings), {"reduce": op, "over": tuple(terms)}
+    return tuple(shardings), tuple(ops.items())
 
 
 @lru_cache(maxsize=256)  # a model has few layouts, and those that are one object are the quickest to compare
-def layout_of(mesh: Mesh, shardings: tuple[Sharding, ...], strided: Strided) -> Layout:
+def layout_of(mesh: Mesh, shardings: tuple[Sharding, ...], strided: Strided, partial: PartialOps = ()) -> Layout:
     names, sizes = list(mesh.axes), list(mesh.axes.values())
     dims: list[list[tuple[int, int]]] = []  # for each tensor dim, its mesh dims in cutting order with their parts
     reordered = set()
@@ -204,7 +200,7 @@ def layout_of(mesh: Mesh, shardings: tuple[Sharding, ...], strided: Strided) -> 
     cuts = [
         [Cut(names[axis], uneven="ceil", parts=parts if parts != 1 else None) for axis, parts in dim] for dim in dims
     ]
-    return Layout(mesh, cuts)
+    return Layout(mesh, cuts, partial=dict(partial))
 
 
 def _count_making(factor: int, sizes: list[int]) -> int:

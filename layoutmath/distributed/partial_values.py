@@ -29,3 +29,11 @@ def with_reduction(src: Layout, reduce: Any = None, over: Any = None) -> Layout:
         return src.replace(partial={**src.partial, **dict.fromkeys(axes, reduce)})
     except LayoutError as error:
         raise LayoutError(f"over is {over!r:.80}: {error}") from None
+
+
+def split_reduction(layout: Layout) -> tuple[Layout, dict[str, Any]]:
+    """The inverse of `with_reduction`: a layout of copies, and the options that reduce it."""
+    if not layout.partial:
+        return layout, {}
+    (op,) = set(layout.partial.values())
+    return layout.replace(partial=()), {"reduce": op, "over": tuple(layout.partial)}

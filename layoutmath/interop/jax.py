@@ -11,12 +11,11 @@ import jax
 import numpy as np
 from jax.sharding import AbstractMesh, AxisType, NamedSharding, PartitionSpec, SingleDeviceSharding
 
-from layoutmath.core.cuts import Cut
 from layoutmath.core.layout import Layout
 from layoutmath.core.mesh import Mesh
-from layoutmath.distributed.partial_values import with_reduction
+from layoutmath.distributed.partial_values import split_reduction
 from layoutmath.errors import LayoutError
-from layoutmath.interop.plain import check_same, plain_cuts
+from layoutmath.interop.plain import check_same, is_plain, plain_cuts
 
 __all__ = ["from_layout", "to_layout", "to_terms"]
 
@@ -32,22 +31,9 @@ def to_layout(x: Any) -> Layout:
     >>> to_layout(jax.NamedSharding(mesh, jax.P(None, "tp")))
     Layout(Mesh({'tp': 1}), (None, 'tp'))
     """
-    layout, reduction = to_terms(x)
-    return with_reduction(layout, **reduction)
-
-
-def to_terms(x: Any) -> tuple[Layout, dict[str, Any]]:
-    """As `to_layout`, but with `unreduced` apart: a layout of copies, and the options that make `reshard` reduce it.
-
-    >>> import jax
-    >>> from layoutmath.interop.jax import to_terms
-    >>> mesh = jax.make_mesh((1,), ("dp",), (jax.sharding.AxisType.Explicit,), devices=jax.devices()[:1])
-    >>> to_terms(jax.NamedSharding(mesh, jax.P(unreduced={"dp"})))
-    (Layout(Mesh({'dp': 1})), {'reduce': 'sum', 'over': ('dp',)})
-    """
     sharding = getattr(x, "sharding", x)
     if isinstance(sharding, SingleDeviceSharding):
-        return Layout(Mesh({}, ranks=_ranks_of(list(sharding.device_set)))), {}
+        return Layout(Mesh({}, ranks=_ranks_of(list(sharding.device_set))))
     if not isinstance(sharding, NamedSharding):
         given = type(x).__name__ + ("" if sharding is x else f" with the sharding {sharding!r:.80}")
         raise TypeError(f"x must be a NamedSharding or an array that has one, not {given}")
@@ -60,8 +46,20 @@ def to_terms(x: Any) -> tuple[Layout, dict[str, Any]]:
     if any(entry is PartitionSpec.UNCONSTRAINED for entry in dims):
         raise LayoutError(f"{spec} leaves a dim to the compiler; take the sharding of the resulting array instead")
     mesh = _read_mesh(sharding.mesh)
-    over = tuple(axis for axis in mesh.axes if axis in getattr(spec, "unreduced", ()))
-    return Layout(mesh, dims), {"reduce": "sum", "over": over} if over else {}
+    unreduced = tuple(axis for axis in mesh.axes if axis in getattr(spec, "unreduced", ()))
+    return Layout(mesh, dims, partial=unreduced)
+
+
+def to_terms(x: Any) -> tuple[Layout, dict[str, Any]]:
+    """As `to_layout`, but with `unreduced` apart: a layout of copies, and the options that make `reshard` reduce it.
+
+    >>> import jax
+    >>> from layoutmath.interop.jax import to_terms
+    >>> mesh = jax.make_mesh((1,), ("dp",), (jax.sharding.AxisType.Explicit,), devices=jax.devices()[:1])
+    >>> to_terms(jax.NamedSharding(mesh, jax.P(unreduced={"dp"})))
+    (Layout(Mesh({'dp': 1})), {'reduce': 'sum', 'over': ('dp',)})
+    """
+    return split_reduction(to_layout(x))
 
 
 def _ranks_of(devices: Sequence[Any]) -> list[int]:
@@ -92,7 +90,7 @@ def from_layout(
     >>> tuple(from_layout(lm.Layout(lm.Mesh({"dp": 1, "tp": 1}), (("tp", "dp"), None))).spec)
     (('tp', 'dp'),)
     """
-    dims = [tuple(cut.axes[0] for cut in cuts) for cuts in plain_cuts(layout, shape, "JAX", _is_exact)]
+    dims = [tuple(cut.axes[0] for cut in cuts) for cuts in plain_cuts(layout, shape, "JAX", is_plain)]
     if shape is not None:
         check_same(layout, Layout(layout.mesh, dims), shape, "JAX")
     if any(op != "sum" for op in layout.partial.values()):
@@ -119,8 +117,3 @@ def _mesh_for(layout: Layout, devices: Sequence[Any] | None) -> Any:
     grid = np.array([by_rank[rank] for rank in layout.mesh.ranks], object).reshape(tuple(axes.values()))
     kind = AxisType.Explicit if layout.partial else AxisType.Auto
     return jax.sharding.Mesh(grid, tuple(axes), axis_types=(kind,) * len(axes))
-
-
-def _is_exact(cut: Cut) -> bool:
-    """The uneven rules all agree on the shapes that divide, and JAX refuses the others itself."""
-    return set(cut._options) <= {"uneven"}

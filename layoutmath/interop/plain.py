@@ -38,6 +38,11 @@ def plain_cuts(
     return dims
 
 
+def is_plain(cut: Cut) -> bool:
+    """Exact in a framework that takes only shapes that divide, since on those the uneven rules all agree."""
+    return set(cut._options) <= {"uneven"}
+
+
 def equal_parts(cut: Cut) -> int | None:
     """Into how many equal sections a cut first divides its dim; None for one, or for unequal ones."""
     count = cut.parts

@@ -17,7 +17,6 @@ from layoutmath.core.libraries import library_of
 from layoutmath.core.mesh import Mesh
 from layoutmath.distributed import dtensors
 from layoutmath.distributed.group import Group
-from layoutmath.distributed.partial_values import with_reduction
 from layoutmath.errors import LayoutError
 
 Array = NDArray[Any]
@@ -76,7 +75,7 @@ class DTensorShard(Shard):
 
 
 def _layout_within(value: Any, group: Group) -> Layout:
-    own, reduction = dtensors.read_dtensor(value, None)
+    own = dtensors.read_dtensor(value, None)
     if fault := dtensors.misfit(value, own):
         raise LayoutError(fault)
     if group.size == 1 and own.mesh.size > 1:
@@ -88,7 +87,7 @@ def _layout_within(value: Any, group: Group) -> Layout:
     if outside := [rank for rank in own.mesh.ranks if rank not in places]:
         raise LayoutError(f"its mesh has rank {outside[0]}, but comm does not; pass a group with all its ranks")
     mesh = Mesh(own.mesh.axes, ranks=[places[rank] for rank in own.mesh.ranks])
-    return with_reduction(own, **reduction).replace(mesh=mesh)
+    return own.replace(mesh=mesh)
 
 
 class JaxShard(Shard):

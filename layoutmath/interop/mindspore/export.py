@@ -9,7 +9,7 @@ from layoutmath.core.layout import Layout
 from layoutmath.core.mesh import Mesh
 from layoutmath.errors import LayoutError
 from layoutmath.interop.mindspore.intake import VIRTUAL_AXIS
-from layoutmath.interop.plain import check_same, plain_cuts
+from layoutmath.interop.plain import check_same, is_plain, plain_cuts
 
 WHOLE = "None"  # MindSpore's name for a dim that is not split
 
@@ -31,11 +31,11 @@ def from_layout(layout: Layout, *, shape: Sequence[int] | None = None) -> Any:
     Traceback (most recent call last):
     layoutmath.errors.LayoutError: MindSpore cannot say Cut('tp', cyclic=1), on dim 0. ...
     """
-    plain_cuts(layout, (), "MindSpore", _is_exact)  # refuses what no shape would let through
+    plain_cuts(layout, (), "MindSpore", is_plain)  # refuses what no shape would let through
     if layout.partial:
         raise LayoutError(f"MindSpore's layouts have no partial values, such as {layout.partial}; reduce them first")
     split = _without_ways(layout)
-    dims = [tuple(cut.axes[0] for cut in cuts) for cuts in plain_cuts(split, shape, "MindSpore", _is_exact)]
+    dims = [tuple(cut.axes[0] for cut in cuts) for cuts in plain_cuts(split, shape, "MindSpore", is_plain)]
     if shape is not None:
         check_same(layout, Layout(split.mesh, dims), shape, "MindSpore")
         dims += [()] * (len(shape) - len(dims))
@@ -48,11 +48,6 @@ def from_layout(layout: Layout, *, shape: Sequence[int] | None = None) -> Any:
         raise ImportError("from_layout() makes a MindSpore object; pip install mindspore") from error
     made = parallel.Layout(tuple(axes.values()), tuple(axes), list(layout.mesh.ranks))
     return made(*(names[0] if len(names) == 1 else names or WHOLE for names in dims))
-
-
-def _is_exact(cut: Cut) -> bool:
-    """MindSpore splits only shapes that divide, and on those the uneven rules all agree."""
-    return set(cut._options) <= {"uneven"}
 
 
 def _without_ways(layout: Layout) -> Layout:

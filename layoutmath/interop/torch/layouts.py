@@ -26,7 +26,7 @@ from layoutmath.distributed.dtensors import (
     read_mesh,
     read_placements,
 )
-from layoutmath.distributed.partial_values import with_reduction
+from layoutmath.distributed.partial_values import split_reduction
 from layoutmath.errors import LayoutError
 from layoutmath.interop.plain import check_same, equal_parts, plain_cuts
 
@@ -48,8 +48,19 @@ def to_layout(x: Any, placements: Sequence[Any] | None = None, *, strided: Strid
     Layout(Mesh({'tp': 1}), (None, Cut('tp', uneven='ceil')))
     >>> dist.destroy_process_group()
     """
-    layout, reduction = to_terms(x, placements, strided=strided)
-    return with_reduction(layout, **reduction)
+    if isinstance(x, DTensor) and placements is None:
+        layout = read_dtensor(x, strided)
+        # To raise on these ranks alone would leave the others waiting in their next collective.
+        if is_strided(x) and (fault := misfit(x, layout)):
+            warnings.warn(fault, stacklevel=2)
+        return layout
+    check_strided(strided)
+    if not isinstance(x, DeviceMesh) or not isinstance(placements, list | tuple):
+        given = type(x).__name__ + ("" if placements is None else f" and {type(placements).__name__}")
+        raise TypeError(f"pass a DTensor, or a DeviceMesh and a list of placements, not {given}")
+    mesh = read_mesh(x)
+    shardings, partial = read_placements(mesh, placements)
+    return layout_of(mesh, shardings, strided, partial)
 
 
 def to_terms(
@@ -65,19 +76,7 @@ def to_terms(
     (Layout(Mesh({'dp': 1})), {'reduce': 'mean', 'over': ('dp',)})
     >>> dist.destroy_process_group()
     """
-    if isinstance(x, DTensor) and placements is None:
-        layout, reduction = read_dtensor(x, strided)
-        # To raise on these ranks alone would leave the others waiting in their next collective.
-        if is_strided(x) and (fault := misfit(x, layout)):
-            warnings.warn(fault, stacklevel=2)
-        return layout, reduction
-    check_strided(strided)
-    if not isinstance(x, DeviceMesh) or not isinstance(placements, list | tuple):
-        given = type(x).__name__ + ("" if placements is None else f" and {type(placements).__name__}")
-        raise TypeError(f"pass a DTensor, or a DeviceMesh and a list of placements, not {given}")
-    mesh = read_mesh(x)
-    shardings, reduction = read_placements(mesh, placements)
-    return layout_of(mesh, shardings, strided), reduction
+    return split_reduction(to_layout(x, placements, strided=strided))
 
 
 def read_target(device_mesh: Any, placements: Any, ndim: int, strided: Strided) -> tuple[Layout, list[Any]]:
@@ -87,9 +86,9 @@ def read_target(device_mesh: Any, placements: Any, ndim: int, strided: Strided) 
         raise TypeError(f"mesh and placements must be a DeviceMesh and a list of placements, not {given}")
     placements = [Shard(p.dim + ndim) if type(p) is Shard and -ndim <= p.dim < 0 else p for p in placements]
     mesh = read_mesh(device_mesh)
-    shardings, reduction = read_placements(mesh, placements)
+    shardings, partial = read_placements(mesh, placements)
     check_ascending(mesh, shardings)
-    return with_reduction(layout_of(mesh, shardings, strided), **reduction), placements
+    return layout_of(mesh, shardings, strided, partial), placements
 
 
 def from_layout(
