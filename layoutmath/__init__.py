@@ -4,7 +4,7 @@ There is one layout model, one planner and one copy kernel. A plan runs unchange
 between files:
 
     tensor maps ─┐                                ┌─► in memory      plan.apply
-    DTensor, JAX ├─► Layout ─► Plan ─► strided ───┼─► between ranks  layoutmath.mpi
+    DTensor, JAX ├─► Layout ─► Plan ─► strided ───┼─► between ranks  layoutmath.mpi, layoutmath.interop.torch
     checkpoints ─┘                     copies     └─► between files  layoutmath.checkpoint
 
 A `Layout` is a `Mesh` and, for each dim of the tensor, a list of `Cut`s, each dividing what the ones before it left.

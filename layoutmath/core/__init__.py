@@ -13,7 +13,8 @@ What they call:
     planner/     from two layouts to one rank's transfers
     algebra/     transpose, reshape, propagate; what a plan is, and what it costs
     kernels/     the loops over elements
-    in_memory    runs a plan on arrays in one process; `scatter` sums terms whose number varies
+    libraries/   the arrays of torch, JAX, CuPy and others
+    in_memory    runs a plan on arrays in one process; `scatter` sums partial values whose number varies
     checks       users' integers as C values, and the limits
     arrays       users' arrays and dtypes; `overlaps` finds those that share memory
 """

@@ -1,1 +1,1 @@
-# Compiled code alone uses this module; see shards.pxd.
+# Compiled code alone uses this module; see in_memory.pxd.

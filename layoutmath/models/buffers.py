@@ -143,14 +143,14 @@ class FlatBuffer:
         """
         mesh = self._padded.mesh
         coordinates, sizes = mesh.coordinates(rank), mesh.axes
-        turn = 0
+        place = 0
         for axis in self._axes:
-            turn = turn * sizes[axis] + coordinates[axis]
+            place = place * sizes[axis] + coordinates[axis]
         slices, offset = {}, 0
         for name, layout in self.layouts.items():
             if name in self._places:
                 base, share, start = self._places[name]
-                offset = base + min(max(start - turn * share, 0), share)
+                offset = base + min(max(start - place * share, 0), share)
             (length,) = layout.local_shape(self.shapes[name], rank)
             slices[name] = slice(offset, offset + length)
             offset += length

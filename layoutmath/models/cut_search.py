@@ -25,7 +25,7 @@ Steps: TypeAlias = tuple[Cut | Interleave, ...]
 EFFORTS = ONE_RUN, SECTIONS, REORDERED, ANY_LENGTHS = range(4)
 
 _RULES = ("error", "ceil", "balanced", "pad", "repeat")
-_FUSED = 4  # up to this many sections look like a fused weight, and more like a cyclic deal
+_FUSED = 4  # up to this many sections look like a fused weight, and more like a cyclic cut
 
 
 class Seen(NamedTuple):
@@ -204,7 +204,7 @@ def _interleavings(order: Indices, n: int) -> Iterator[Steps]:
 def guess_cuts(
     axes: tuple[str, ...], count: int, piece: Indices, owned: Sequence[tuple[int, Indices]], padded: int, effort: int
 ) -> Iterator[Cut]:
-    """Cuts that might deal `piece` among `count` coordinates as `owned` says, the plainest first.
+    """Cuts that might divide `piece` among `count` coordinates as `owned` says, the plainest first.
 
     padded: the length of the first coordinate's share, if that is padded.
     """
@@ -238,7 +238,7 @@ def _zigzags(owners: Indices, lengths: Indices, ways: int, effort: int) -> Itera
 
 
 def _options(low: Indices, high: Indices, ways: int, padded: int, effort: int) -> Iterator[dict[str, Any]]:
-    # A stretch has the same owners throughout. A section starts wherever the deal starts again.
+    # A stretch has the same owners throughout. A section starts wherever the first owner comes again.
     starts = np.flatnonzero(np.r_[True, (np.diff(low) != 0) | (np.diff(high) != 0)])
     lengths = np.diff(starts, append=len(low))
     opens = np.r_[True, low[starts[1:]] <= high[starts[:-1]]]

@@ -98,7 +98,7 @@ def _read_shards(shards: Mapping[int, Any], shape: Shape) -> Shards:
     if not isinstance(shards, Mapping):
         raise TypeError(f"shards must be a dict of arrays by rank, not {type(shards).__name__} {shards!r:.80}")
     count = prod(shape)
-    holder = np.full(count + 1, -1)  # of each marker, its place in the last shard that has it
+    last_place = np.full(count + 1, -1)  # of each marker, its place in the last shard that has it
     found = {}
     for rank in sorted(as_int(rank, "a rank in shards") for rank in shards):
         array = as_array(shards[rank], f"shards[{rank}]")
@@ -111,10 +111,10 @@ def _read_shards(shards: Mapping[int, Any], shape: Shape) -> Shards:
             )
         found[rank] = values.astype(np.int64)
         real = found[rank][found[rank] > 0]
-        holder[real] = places = np.arange(len(real))
-        if (twice := real[holder[real] != places]).size:
+        last_place[real] = places = np.arange(len(real))
+        if (twice := real[last_place[real] != places]).size:
             raise LayoutError(f"rank {rank} holds element {_place(twice[0], shape)} twice, but a shard has each once")
-    if (lost := np.flatnonzero(holder[1:] < 0) + 1).size:
+    if (lost := np.flatnonzero(last_place[1:] < 0) + 1).size:
         raise LayoutError(
             f"no rank holds element {_place(lost[0], shape)}, nor {lost.size - 1} others;"
             " the code drops them, or shards lacks a rank"
@@ -191,7 +191,7 @@ def _flat_layouts(mesh: Mesh, shape: Shape, shards: Shards, effort: int) -> Iter
                 joined = np.concatenate(list(distinct.values()))
                 joined = joined[joined > 0]
                 if (block := _unflatten(joined, shape)) is None:
-                    joined = np.flatnonzero(np.bincount(joined))  # sections and cyclic deals do not join in order
+                    joined = np.flatnonzero(np.bincount(joined))  # sections and cyclic cuts do not join in order
                     block = _unflatten(joined, shape)
                 if block is None:
                     break

@@ -61,7 +61,7 @@ class ModelPlan:
 
     @property
     def moved_bytes(self) -> int:
-        """The bytes that cross between ranks, in all. This visits every transfer of every distinct plan."""
+        """The bytes that cross between ranks, in all, before any cast. It takes as long as each plan's `moved`."""
         kinds, kind_of = self._table.kinds, self._table.kind_of
         return sum(p.moved * len(tensors) * kinds[kind_of[tensors[0]]].dtype.itemsize for p, tensors in self._shared())
 
@@ -72,6 +72,8 @@ class ModelPlan:
         `shape`, `src_offset`, `src_strides`, `dst_offset` and `dst_strides`. Boxes with fewer loops than others start
         with loops of length 1. Rows go by sender, then by tensor. The rows for a pair of ranks are the same, in the
         same order, in the sender's `sends`, but for the number of those leading loops.
+
+        Where `plan[name].reduce` is an op, several boxes bring partial values of the same elements, to be reduced.
 
         >>> import layoutmath as lm
         >>> from layoutmath.models import plan_model
@@ -147,7 +149,7 @@ def plan_model(
     axes: Mapping[str, Sequence[int]] | None = None,
     nodes: Sequence[int] | None = None,
 ) -> ModelPlan:
-    """Plan the move of many tensors. Equal ones share a plan, and the holders of copies send about as many bytes each.
+    """Plan the move of many tensors. Equal ones share a plan, and replicas send about as many bytes each.
 
     shapes: each tensor's global shape by its name.
     dtypes: a dict by name, or one dtype for all.

@@ -111,13 +111,13 @@ def _assign(moves: Sequence[tuple[Plan, Sequence[int] | None, int]]) -> Relabell
     needed = 0
     for move, axes, weight in moves:
         places, wanted = _blocks(move.dst, move.dst_shape, ranks)
-        holders, held = _blocks(move.src, move.shape, ranks)
+        owners, held = _blocks(move.src, move.shape, ranks)
         needed += weight * sum(prod(sum(stop - start for start, stop in runs) for runs in block) for block in wanted)
         if wanted and held:
             common = np.full((len(wanted), len(held)), weight, np.int64)
             for dim, src_dim in enumerate(range(len(move.shape)) if axes is None else axes):
                 common *= _overlaps([block[dim] for block in wanted], [block[src_dim] for block in held])
-            _add_by_rank(kept, common, places, holders)
+            _add_by_rank(kept, common, places, owners)
 
     # Together the bonuses for staying are worth less than one element, so they only break ties.
     gain = kept.astype(np.float64)
@@ -162,10 +162,10 @@ def _overlaps(ours: Sequence[Runs], theirs: Sequence[Runs]) -> Table:
     return table[np.ix_([rows[runs] for runs in ours], [columns[runs] for runs in theirs])]
 
 
-def _add_by_rank(kept: Table, common: Table, places: Sequence[int], holders: Sequence[int]) -> None:
+def _add_by_rank(kept: Table, common: Table, places: Sequence[int], owners: Sequence[int]) -> None:
     """Add a table of blocks to the table of ranks. A rank's blocks are neighbours."""
     rows, row_starts = np.unique(places, return_index=True)
-    columns, column_starts = np.unique(holders, return_index=True)
+    columns, column_starts = np.unique(owners, return_index=True)
     if common.shape != (len(rows), len(columns)):
         common = np.add.reduceat(np.add.reduceat(common, row_starts, axis=0), column_starts, axis=1)
     kept[np.ix_(rows, columns)] += common

@@ -144,7 +144,7 @@ def fewest(choices: Iterable[tuple[int, ...]]) -> set[int]:
 def rotations_of(table: Table) -> list[int]:
     """A `rotate` for each tensor, under which the replicas send about as many bytes each.
 
-    Tensors with the same two layouts load the replicas in the same pattern, which `rotate` turns. So the replicas are
+    Tensors with the same two layouts load the replicas in the same pattern, which `rotate` shifts. So the replicas are
     even once every rotation has as many bytes: from the largest down, each tensor takes the one that has fewest.
     Rotations are first used in steps of the golden ratio, so that a few tensors also lie far apart, and each pair of
     layouts goes on from where the last one stopped.
@@ -165,12 +165,12 @@ def rotations_of(table: Table) -> list[int]:
             continue
         step = _golden_step(count)
         first = used.get((src.mesh, count), 0)
-        loads = [(0, turn) for turn in range(first, first + min(count, len(tensors)))]
+        loads = [(0, index) for index in range(first, first + min(count, len(tensors)))]
         used[src.mesh, count] = first + (len(tensors) if len(tensors) < count else 1)
         for tensor in tensors:
-            load, turn = loads[0]
-            heapreplace(loads, (load + sizes[table.kind_of[tensor]], turn))
-            rotations[tensor] = turn * step % count
+            load, index = loads[0]
+            heapreplace(loads, (load + sizes[table.kind_of[tensor]], index))
+            rotations[tensor] = index * step % count
     return rotations
 
 

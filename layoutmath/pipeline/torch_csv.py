@@ -101,7 +101,7 @@ def write_csv(schedule: Schedule, path: str | os.PathLike[str], *, transfers: bo
         writer = csv.writer(file, lineterminator="\n")
         for stage in range(schedule.stages):
             if transfers:
-                pieces = [piece for piece, holder in enumerate(schedule.placement) if holder == stage]
+                pieces = [piece for piece, owner in enumerate(schedule.placement) if owner == stage]
                 opening = [f"{piece}UNSHARD" for piece in pieces]
                 closing = [f"{piece}{action}" for piece in pieces for action in last_actions]
                 writer.writerow([*opening, *as_cells(schedule.steps(stage)), *closing])

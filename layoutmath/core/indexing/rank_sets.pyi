@@ -1,1 +1,1 @@
-# Compiled code alone uses this module; see sets.pxd.
+# Compiled code alone uses this module; see rank_sets.pxd.

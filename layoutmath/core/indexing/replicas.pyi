@@ -1,1 +1,1 @@
-# Compiled code alone uses this module; see copies.pxd.
+# Compiled code alone uses this module; see replicas.pxd.

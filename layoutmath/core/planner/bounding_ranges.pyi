@@ -1,1 +1,1 @@
-# Compiled code alone uses this module; see bounds.pxd.
+# Compiled code alone uses this module; see bounding_ranges.pxd.

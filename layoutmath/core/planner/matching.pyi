@@ -1,1 +1,1 @@
-# Compiled code alone uses this module; see planner.pxd.
+# Compiled code alone uses this module; see matching.pxd.

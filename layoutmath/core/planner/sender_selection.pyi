@@ -1,1 +1,1 @@
-# Compiled code alone uses this module; see dealing.pxd.
+# Compiled code alone uses this module; see sender_selection.pxd.

@@ -1,6 +1,12 @@
 """MindSpore's layouts, in and out, and the helpers that a framework keeps around them.
 
 Only `from_layout` imports MindSpore. Everything else takes and gives plain values, and works without it.
+
+    intake, export  `to_layout` and `from_layout`
+    helpers         what MindSpore's loaders ask about a tensor map
+    redundancy      which ranks hold the same data, and which of them saves it
+    operators       a reshard as lists of collectives; `digits` is the arithmetic for that
+    interpreter     runs such lists in one process
 """
 
 from layoutmath.interop.mindspore.export import from_layout

@@ -43,7 +43,7 @@ class Digit(NamedTuple):
 
 
 class EvenCut(NamedTuple):
-    """`cut` deals runs of `run` indices of `dim`, in turn, into `pieces`. Before it, a rank's shape is `before`."""
+    """`cut` gives runs of `run` indices of `dim` to its `pieces` round-robin. A rank's shape was `before`."""
 
     cut: Cut
     dim: int

@@ -52,7 +52,7 @@ def _groups(item: Item, stage: int) -> tuple[Ints, ...]:
 
 
 def remove_redundancy(groups: Mapping[str, Sequence[Sequence[int]]], *, keep: int = 1) -> dict[int, set[str]]:
-    """The names that each rank saves, so that `keep` members of every group do. Names are dealt to members in turn.
+    """The names that each rank saves, so that `keep` members of every group do. Members take the names round-robin.
 
     Ranks that save nothing are absent.
 
@@ -65,14 +65,16 @@ def remove_redundancy(groups: Mapping[str, Sequence[Sequence[int]]], *, keep: in
             f"groups must be a dict from parameter_redundancy(), not {type(groups).__name__} {groups!r:.80}"
         )
     keep = as_int(keep, "keep", 1)
-    dealt: Counter[Ints] = Counter()
+    assigned: Counter[Ints] = Counter()
     saves: dict[int, set[str]] = {}
     for name, listed in groups.items():
         members = [as_ints(group, f"a group of {name!r}") for group in listed]
         if not members or not all(members):
-            raise LayoutError(f"groups[{name!r}] is {listed!r:.80}, so no rank would save it; list its holders")
+            raise LayoutError(
+                f"groups[{name!r}] is {listed!r:.80}, so no rank would save it; list the ranks that hold it"
+            )
         for group in members:
-            for turn in range(dealt[group], dealt[group] + min(keep, len(group))):
-                saves.setdefault(group[turn % len(group)], set()).add(name)
-            dealt[group] += 1
+            for index in range(assigned[group], assigned[group] + min(keep, len(group))):
+                saves.setdefault(group[index % len(group)], set()).add(name)
+            assigned[group] += 1
     return saves

@@ -5,7 +5,7 @@
     single          those for one tensor
     autograd        those that carry gradients, over MPI too; `adjoints` says which move is the backward of which
     shards          checks on users' tensors
-    partial_values  reduces terms as they arrive
+    partial_values  reduces partial values as they arrive
     executor        a rank's transfers as messages within a cap on staging memory, and the loop that runs them
 
 Data is moved by tensor operations and point-to-point messages alone, so it stays on the job's device.

@@ -176,18 +176,16 @@ def describe(
     if copies:
         found = {name: _as_copies(meanings) for name, meanings in found.items()}
     if colliding := sorted(name for name, meanings in found.items() if len(meanings) > 1):
-        first, second, *_ = (
-            f"on rank {holders[0]} it is {meaning}" for meaning, holders in found[colliding[0]].items()
-        )
+        first, second, *_ = (f"on rank {owners[0]} it is {meaning}" for meaning, owners in found[colliding[0]].items())
         raise LayoutError(
             f"the names {some(colliding)} collide. For the first, {first}, but {second}. Number layers across the"
             " model; or if each of these meshes holds a copy of the same tensor, pass copies=True"
         )
     shapes, dtypes, layouts = {}, {}, {}
     for name, meanings in found.items():
-        (((shapes[name], dtype, layout), holders),) = meanings.items()
+        (((shapes[name], dtype, layout), owners),) = meanings.items()
         dtypes[name] = getattr(torch, dtype)
-        layouts[name] = layout or Layout(Mesh({"copies": len(holders)}, ranks=holders))
+        layouts[name] = layout or Layout(Mesh({"copies": len(owners)}, ranks=owners))
     return shapes, dtypes, layouts
 
 
@@ -204,8 +202,8 @@ def _as_copies(meanings: dict[Any, list[int]]) -> dict[Any, list[int]]:
 @lru_cache(maxsize=256)
 def _join_meshes(layouts: tuple[Layout, ...]) -> Layout | None:
     first, ranks = layouts[0], [rank for layout in layouts for rank in layout.mesh.ranks]
-    forms = {(tuple(layout.mesh.axes.items()), layout.dims, tuple(layout.partial.items())) for layout in layouts}
-    if len(forms) > 1 or len(set(ranks)) < len(ranks):
+    kinds = {(tuple(layout.mesh.axes.items()), layout.dims, tuple(layout.partial.items())) for layout in layouts}
+    if len(kinds) > 1 or len(set(ranks)) < len(ranks):
         return None
     axis = "copies"
     while axis in first.mesh.axes:
