@@ -143,6 +143,28 @@ def test_an_optimizer_that_has_not_stepped_gets_its_state():
     assert spelled(checkpoint.load("a", out=state)) == spelled(trainer_state(1))
 
 
+def test_one_dict_in_two_places_gets_the_values_of_each():
+    checkpoint.save("a", {"train": {"seen": [1]}, "test": {"seen": [2]}, "same": {"seen": [1]}, "a": [1], "b": [2]})
+    counts, history = {"seen": []}, []
+    state = checkpoint.load("a", out={"train": counts, "test": counts, "same": counts, "a": history, "b": history})
+    assert state == checkpoint.load("a")
+    assert state["train"] is state["same"] is counts and state["a"] is history
+
+
+@pytest.mark.filterwarnings("error")
+def test_what_is_skipped_is_neither_changed_nor_added():
+    checkpoint.save("a", {"settings": {"x": 1, "y": 2}, "v": arange(2), "w": arange(2)})
+    assert checkpoint.load("a", out={"settings": {"x": 0}}, skip=["settings.y", "v", "w"]) == {"settings": {"x": 1}}
+    flat = {"v": arange(2, start=5), "w": arange(2, start=5)}
+    checkpoint.load("a", out=flat, skip=["v"])
+    assert (flat["v"].tolist(), flat["w"].tolist()) == ([5, 6], [0, 1])
+
+
+def test_a_numpy_scalar_takes_the_place_of_a_number():
+    checkpoint.save("a", {"best": np.float32(2)})
+    assert spelled(checkpoint.load("a", out={"best": float("inf")})) == spelled({"best": np.float32(2)})
+
+
 def test_a_cast_is_made_only_on_request():
     checkpoint.save("a", {"model": {"w": np.array([1.00390625, 1e5], np.float32)}, "ids": np.arange(2)})
     out = {"model": {"w": np.zeros(2, BFLOAT16)}, "ids": np.zeros(2, np.int64)}
@@ -160,6 +182,9 @@ def test_what_cannot_be_saved_is_named():
         checkpoint.save("a", {"a.b": 1, "a": {"b": arange(2)}})
     with pytest.raises(TypeError, match=r"shards\['a'\]\[1\] is a function"):
         checkpoint.save("a", {"a": [1, spelled]})
+    for format in ("huggingface", "megatron", "vllm"):
+        with refused("config.json", "model="):
+            checkpoint.save("a", {"w": arange(2)}, format=format, async_op=True)
     assert not os.listdir()
 
 
@@ -195,6 +220,17 @@ def test_a_background_save_has_the_values_of_its_start(monkeypatch):
     gate.set()
     assert spelled(checkpoint.load("a")) == spelled({"w": arange(4, 3).T, "v": arange(5), "seen": [1]})
     assert handle.test() and handle.wait() is None
+
+
+def test_a_background_save_goes_where_its_path_led_at_the_start(monkeypatch, tmp_path):
+    gate, real = threading.Event(), offers.rules_of
+    monkeypatch.setattr(offers, "rules_of", lambda *arguments: gate.wait(60) and real(*arguments))
+    Path("elsewhere").mkdir()
+    handle = checkpoint.save("a", {"w": arange(2)}, async_op=True)
+    os.chdir("elsewhere")
+    gate.set()
+    handle.wait()
+    assert not os.listdir() and checkpoint.load(tmp_path / "a")["w"].tolist() == [0, 1]
 
 
 @pytest.fixture(scope="module")
@@ -294,6 +330,32 @@ def saves_on_two_meshes(comm):
 def test_one_name_on_several_meshes_must_be_one_tensor(call):
     assert all("'w' is on several meshes, but is different" in message for message in call(saves_on_two_meshes))
     assert checkpoint.load("same")["w"].tolist() == [0, 1, 2, 3] and not Path("other").exists()
+
+
+def differs_in_arguments(comm):
+    strategy = checkpoint.Strategy({"w": {"dev_matrix": [2], "tensor_map": [[0, -1], [-1, 0]][comm.rank]}})
+    message = refusal(checkpoint.save, "refused", {"w": arange(2, 2, start=comm.rank)}, strategy, comm=comm)
+    checkpoint.save("a", {"model": {"w": arange(3)}}, comm=comm)
+    out = {"model": {"w": np.zeros(3, ["float32", "float16"][comm.rank])}}
+    return message, checkpoint.load("a", out=out, cast=comm.rank == 1, comm=comm)["model"]["w"].tolist()
+
+
+def test_ranks_must_agree_on_src_but_not_on_a_cast(call):
+    for message, loaded in call(differs_in_arguments, 2):
+        assert "src or the options" in message and loaded == [0, 1, 2]
+
+
+def saves_in_another_order(comm):
+    state = {name: arange(2, start=start) for start, name in enumerate("abcd")}
+    checkpoint.save("first", state, comm=comm)
+    if comm.rank == 0:  # which then has no plan to use again
+        checkpoint.save("alone", {"step": 1})
+    checkpoint.save("second", dict(reversed(state.items())), comm=comm)
+
+
+def test_all_ranks_make_one_plan_whatever_each_saved_before(call):
+    call(saves_in_another_order, 2)
+    checkpoint.verify("first", "second")
 
 
 def saves_what_ranks_do_not_have(comm):

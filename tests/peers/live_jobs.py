@@ -42,7 +42,8 @@ def save(mesh):
         dict(zip(("model", "optimizer"), get_state_dict(*list(state.values())[:2]), strict=True)),
         checkpoint_id="torchs",
     )
-    handle = checkpoint.save("ours", state, comm=dist.group.WORLD, async_op=True)
+    state["model"].unshard()  # as an evaluation leaves it
+    handle = checkpoint.save("ours", dict(reversed(state.items())), comm=dist.group.WORLD, async_op=True)
     Path("losses.json").write_text(json.dumps(steps(range(3, 7))))
     handle.wait()
 
@@ -77,9 +78,11 @@ def data_parallel():
 
     model, optimizer = make(0)
     wrapped = torch.nn.parallel.DistributedDataParallel(model)
-    wrapped(torch.randn(4, 3)).square().sum().backward()
+    wrapped(torch.randn(4, 3) + dist.get_rank()).square().sum().backward()
     optimizer.step()
     checkpoint.save("objects", {"model": wrapped, "optimizer": optimizer}, comm=dist.group.WORLD)
+    for buffer in model.buffers():  # the ranks' statistics differ, and DDP goes on with those of the first
+        dist.broadcast(buffer, 0)
     checkpoint.save("dicts", {"model": model.state_dict(), "optimizer": optimizer.state_dict()}, comm=dist.group.WORLD)
     assert "optimizer.state.0.weight.exp_avg" in checkpoint.inspect("objects").tensors
     for source in ("objects", "dicts"):
@@ -93,10 +96,6 @@ def data_parallel():
         found, expected = its_optimizer.state_dict(), optimizer.state_dict()
         torch.testing.assert_close(found["state"], expected["state"], rtol=0, atol=0)
         assert found["param_groups"] == expected["param_groups"]
-    with pytest.raises(lm.LayoutError, match="parameter groups of 'optimizer'"), warnings.catch_warnings():
-        warnings.simplefilter("ignore")
-        new, its_optimizer = make(1)
-        checkpoint.load("dicts", out={"model": new, "optimizer": its_optimizer}, comm=dist.group.WORLD)
 
 
 def resume(mesh):

@@ -60,6 +60,9 @@ for spec in [("tp", "dp"), (None, "tp"), ()]:
     for kernel in (loaded.params["dense"]["kernel"], loaded.opt_state[0].mu["dense"]["kernel"]):
         assert kernel.sharding.spec == jax.P(*spec)
         assert all((shard.data == whole(5)[shard.index]).all() for shard in kernel.addressable_shards)
+checkpoint.save("average", {"params": state(1).params, "average": state(2).params}, comm=comm)
+loaded = checkpoint.load("average", out=dict.fromkeys(["params", "average"], state(0).params), comm=comm)
+assert [tree["dense"]["kernel"].addressable_data(0)[0, 0] for tree in loaded.values()] == [1, 2]
 try:
     checkpoint.save("apart", state(5, ("tp", "dp")), comm=comm)
     sys.exit("saved parts that are not one box")

@@ -102,8 +102,7 @@ def load(
         opening.check_unchanged(checkpoint._origin)
     executor.check_sums(group)
     sharing.spread(list(arrays.values()))
-    if cast:
-        executor.warn_of_overflows(group)
+    executor.warn_of_overflows(group)  # also without `cast`, which other ranks may give
     with group.together():
         return request.result(arrays, values)
 

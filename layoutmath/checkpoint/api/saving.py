@@ -14,13 +14,16 @@ from layoutmath.checkpoint.formats.base import Output
 from layoutmath.checkpoint.live import offers, snapshots
 from layoutmath.checkpoint.live.replicas import check_replicas
 from layoutmath.checkpoint.sharding import Spec
+from layoutmath.checkpoint.sharding.language import documents
 from layoutmath.checkpoint.sinks.files import Writer
 from layoutmath.checkpoint.storage import PathLike, locate
 from layoutmath.checkpoint.storage.base import Location
+from layoutmath.checkpoint.storage.local import LOCAL
 from layoutmath.checkpoint.training import trees
 from layoutmath.distributed.background import Handle
 from layoutmath.distributed.group import Group, as_group
 from layoutmath.distributed.private import private_group
+from layoutmath.errors import LayoutError
 
 
 class _Request(NamedTuple):
@@ -74,23 +77,34 @@ def save(
         snapshots.finish_last()
         executor, destination = Executor(memory, threads), locate(output)
         model_folder = None if model is None else opening.model_folder(destination, model)
-        formats.writer_of(format)  # an unknown one is refused now, and not in the background
+        if formats.writer_of(format).needs_config and not documents.read_config(model_folder):
+            raise LayoutError(f"format={format!r} needs the model's config.json; give its folder as model=")
         request = _Request(destination, format, model_folder, overwrite, mode, executor)
         offer = offers.offer_of(shards, src, shapes or {}, group)
         if async_op:
             offer = offer._replace(arrays=snapshots.copy(offer.arrays))
+            request = request._replace(
+                destination=_anchored(destination), model=model_folder and _anchored(model_folder)
+            )
     if async_op:
         return snapshots.start(partial(_save, private_group(comm), offer, request))
     _save(group, offer, request)
     return None
 
 
+def _anchored(place: Location) -> Location:
+    """The job may change its working directory while a thread saves."""
+    return Location(LOCAL, place.path.absolute()) if place.store is LOCAL else place
+
+
 def _save(group: Group, own: offers.Offer, request: _Request) -> None:
-    options = str(request.destination), request.overwrite, request.mode, request.format
-    group.agree("the output or the options", options)
+    with group.together():
+        rules = offers.rules_of(own.spec, request.model)
+    options = str(request.destination), request.overwrite, request.mode, request.format, request.model is None
+    group.agree("the output, src or the options", (options, rules))
     offered = offers.Offers.shared(own, group)
     with group.together():
-        plan = offers.plan_for(offered.descriptions, group.rank, own.spec, request.model)
+        plan = offers.plan_for(offered.descriptions, group.rank, own.spec, request.model, rules)
         output = plan.output._replace(source=replace(plan.job, values=offered.joint_values()))
         if request.model is not None:
             output = output._replace(side_files=side_files.model_files(request.model))

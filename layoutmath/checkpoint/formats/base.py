@@ -160,6 +160,7 @@ class Format:
     appears_whole = False  # whether a checkpoint that is there is known to have been finished
     resumes = False  # whether what it writes has the optimizer's state, for a trainer to resume from
     keeps_notes = False  # whether it has a place for what the headers of a source note
+    needs_config = False  # whether it is written from the model's config.json
     takes_layouts = True  # whether it can write anything but whole tensors
 
     def detect(self, location: Location) -> bool:

@@ -74,6 +74,8 @@ def corrected_config(written: Checkpoint) -> Iterator[tuple[str, bytes]]:
 
 
 class HuggingFace(Safetensors):
+    needs_config = True
+
     def keeps_shards(self, plan: CheckpointPlan) -> bool:
         return False
 

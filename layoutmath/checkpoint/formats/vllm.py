@@ -45,6 +45,7 @@ _KNOWN = re.compile(
 
 class ShardedState(Safetensors):
     name = "vllm"
+    needs_config = True
 
     def detect(self, location: Location) -> bool:
         return location.is_dir() and any(_FILE.fullmatch(file.name) for file in location.children())

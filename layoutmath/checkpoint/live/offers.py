@@ -18,7 +18,7 @@ from layoutmath.checkpoint import chunks, dtypes, values
 from layoutmath.checkpoint import sharding as shardings
 from layoutmath.checkpoint.formats.base import Output
 from layoutmath.checkpoint.live import per_rank, stateful
-from layoutmath.checkpoint.live.shards import Array, shards_of
+from layoutmath.checkpoint.live.shards import Array, is_plain_array, shards_of
 from layoutmath.checkpoint.live.state import State, layout_table
 from layoutmath.checkpoint.metadata import Checkpoint, Contents, Shape, ShardTable, Tensor, TensorKind, check_storable
 from layoutmath.checkpoint.parsing import as_shape, blame, listing
@@ -27,11 +27,12 @@ from layoutmath.checkpoint.sharding import Spec, placing
 from layoutmath.checkpoint.sharding.assemble import assemble
 from layoutmath.checkpoint.sharding.base import LayoutTable, Sharding
 from layoutmath.checkpoint.sharding.coverage import first_gap
-from layoutmath.checkpoint.sharding.strategy import Strategy
+from layoutmath.checkpoint.sharding.language import documents
 from layoutmath.checkpoint.storage.base import Location
 from layoutmath.checkpoint.training import trees
 from layoutmath.core.layout import Layout
-from layoutmath.distributed.group import Distinct, Group
+from layoutmath.core.mesh import Mesh
+from layoutmath.distributed.group import Distinct, Group, TorchGroup
 from layoutmath.errors import LayoutError
 from layoutmath.models.batches import Batches
 
@@ -53,7 +54,10 @@ def offer_of(root: Any, src: Spec, shapes: Mapping[str, Sequence[int]], group: G
     table = {name: layout for name, layout in (given or {}).items() if layout}
     whole_shapes = {name: as_shape([*map(operator.index, shape)]) for name, shape in shapes.items()}
     arrays = {}
-    for name, shard in shards_of(state.tensors, state.label_of, group, table):
+    owned = {} if given is None else _owned_tensors(state, table, group)
+    table |= owned
+    tensors = {name: own for name, own in state.tensors.items() if name not in owned or group.rank in owned[name].mesh}
+    for name, shard in shards_of(tensors, state.label_of, group, table):
         arrays[name] = shard.read()
         if shard.layout is not None:
             if given is None:
@@ -77,6 +81,17 @@ def offer_of(root: Any, src: Spec, shapes: Mapping[str, Sequence[int]], group: G
     plain = {name: values.encode(value) for name, value in state.values.items()}
     own = {name: _encode_own(state.label_of(name), mark.value) for name, mark in state.per_rank.items()}
     return Offer(arrays, description, plain, own, src if given is None else None)
+
+
+def _owned_tensors(state: State, table: Mapping[str, Layout], group: Group) -> dict[str, Layout]:
+    """For each tensor of which one rank's copy replaces the others', a layout on that rank alone."""
+    ranks = {rank for rank in state.owners.values() if isinstance(group, TorchGroup) and rank in group.ranks}
+    layouts = {rank: Layout(Mesh({"owner": 1}, ranks=[group.ranks.index(rank)])) for rank in ranks}
+    return {
+        name: layouts[rank]
+        for name, rank in state.owners.items()
+        if rank in layouts and name not in table and is_plain_array(state.tensors.get(name))
+    }
 
 
 def _dtype_name(name: str, array: Array) -> str:
@@ -176,15 +191,17 @@ class SavePlan:
 _last: list[tuple[object, SavePlan]] = []
 
 
-def plan_for(descriptions: Distinct, rank: int, spec: Spec, model: Location | None) -> SavePlan:
+def rules_of(spec: Spec, model: Location | None) -> str:
+    """All that a plan depends on beside the offers, as text."""
+    configuration = documents.read_config(model)
+    return ascii((shardings.content_of(spec, configuration), configuration))
+
+
+def plan_for(descriptions: Distinct, rank: int, spec: Spec, model: Location | None, rules: str) -> SavePlan:
     """The last plan again, if nothing that it depends on has changed."""
-    files = [*shardings.files_of(spec), *([model / "config.json"] if model else [])]
-    key = (
-        descriptions,
-        rank,
-        spec if isinstance(spec, Strategy) else repr(spec),
-        [(file, file.entry()) for file in files],
-    )
+    # Equal dicts may differ in the order of their names, which decides who writes what.
+    orders = [list(description["arrays"]) for description in descriptions.values]
+    key = descriptions, orders, rank, rules
     if not _last or _last[0][0] != key:
         _last[:] = [(key, SavePlan(descriptions, rank, spec, model))]
     return _last[0][1]

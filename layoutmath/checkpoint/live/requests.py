@@ -8,7 +8,7 @@ from typing import Any
 
 from layoutmath.checkpoint.live import per_rank, shards, stateful
 from layoutmath.checkpoint.live.shards import Array, Target
-from layoutmath.checkpoint.live.state import State, layout_table, replaced
+from layoutmath.checkpoint.live.state import State, layout_table
 from layoutmath.checkpoint.metadata import Checkpoint, Opaque
 from layoutmath.checkpoint.opening import Skip
 from layoutmath.checkpoint.parsing import listing
@@ -44,7 +44,8 @@ class Request:
             warnings.warn(message, stacklevel=3)
         self.skip.warn_of_unused(checkpoint)
         for name, value in self.out.items():
-            self._fill(name, shards.Shard(value, f"out[{name!r}]"))
+            if self.skip(name):
+                self._fill(name, shards.Shard(value, f"out[{name!r}]"))
 
     def _require(self, names: Sequence[str]) -> None:
         stored = self.checkpoint.values
@@ -118,7 +119,7 @@ class StateRequest(Request):
         elif self.shapes:
             raise LayoutError("the tensors of out carry their own layouts; leave out dst, or give it as a dict")
         placing.check_state(self.narrowed())
-        for name, value in self.state.values.items() if self.skip.unused else ():
+        for name, value in (*self.state.values.items(), *checkpoint.values.items()) if self.skip.unused else ():
             for keys, _ in trees.walk(value, (name,)):
                 self.wants(trees.name_of(keys))  # a pattern may match inside a plain value
         self.skip.warn_of_unused(checkpoint)
@@ -131,7 +132,10 @@ class StateRequest(Request):
         nodes = {trees.name_of(keys): (keys, node) for keys, node in trees.walk(structure)}
         self.parts, self.asked, absent = {}, set(), []
         for name, own in (self.state.values | self.state.per_rank).items():
-            self.parts[name] = keys, node = ((name,), trees.LEAF) if name in stored else nodes.get(name, ((), {}))
+            keys, node = nodes.get(name, ((), {}))
+            if name in stored and node != trees.SCALAR:
+                keys, node = (name,), trees.LEAF
+            self.parts[name] = keys, node
             found = {trees.name_of(at) for at, _ in trees.walk(node, keys)} & stored.keys()
             self.asked |= found
             if not found and not _is_hollow(own):
@@ -195,12 +199,13 @@ class StateRequest(Request):
         example: Any = next(iter(state.tensors.values()), None)
         device = device_of(example._local_tensor if is_dtensor(example) else example)
         new = {name: deliver(array, device) for name, array in arrays.items() if name not in self.targets}
+        new |= {name: arrays[name] for name, (_, node) in self.parts.items() if node == trees.SCALAR and name in arrays}
         leaves = state.tensors | state.values | state.per_rank
         for name, stored in self._plain_values({**new, **values}).items():
             if name in state.per_rank:
                 _restore(state.per_rank[name], stored.value if isinstance(stored, per_rank.PerRank) else stored)
             else:
-                leaves[name] = replaced(state.values[name], stored, name, self.wants)
+                leaves[name] = state.replaced(name, stored)
         return state.rebuild(leaves | {name: target.finish() for name, target in self.targets.items()})
 
 

@@ -33,13 +33,15 @@ class State:
     """
 
     def __init__(
-        self, root: Any, argument: str, stored: Checkpoint | None = None, wanted: Callable[[str], bool] | None = None
+        self, root: Any, argument: str, stored: Checkpoint | None = None, wanted: Callable[[str], bool] = lambda _: True
     ) -> None:
         self.argument, self._stored, self._wanted = argument, stored, wanted
         self.tensors: dict[str, Any] = {}
         self.values: dict[str, Any] = {}
         self.per_rank: dict[str, PerRank] = {}
         self.keys: dict[str, Keys] = {}
+        self.owners: dict[str, int] = {}  # as `stateful.Opened` has them, by name
+        self._filled: dict[int, Any] = {}  # the dicts and lists that were changed in place, by id
         self._parameter_names = cache(lambda: stateful.parameter_names(_objects_in(root)))
         if not (isinstance(root, Mapping) or stateful.is_stateful(root) or _is_pytree(root)):
             raise TypeError(f"{argument} must be a dict of arrays and values by name, not {type(root).__name__}")
@@ -55,7 +57,7 @@ class State:
         name = trees.name_of(keys)
         if len(keys) > trees.MAX_DEPTH:
             raise TypeError(f"{self.label(keys[:4])} is nested more than {trees.MAX_DEPTH} deep, or holds itself")
-        if keys and self._wanted is not None and not self._wanted(name):
+        if keys and not self._wanted(name):
             return _Node(trees.LEAF, lambda _: value)
         if shards.is_tensor(value):
             return self._leaf(self.tensors, name, value, keys, trees.LEAF)
@@ -81,7 +83,8 @@ class State:
         return _Node(mark, (lambda loaded: loaded[name][()]) if mark == trees.SCALAR else lambda loaded: loaded[name])
 
     def _stateful(self, value: Any, keys: Keys) -> _Node:
-        opened = stateful.open_stateful(value, trees.name_of(keys), self._parameter_names, self._stored)
+        opened = stateful.open_stateful(value, keys, self._parameter_names, self._stored)
+        self.owners |= {trees.name_of((*keys, key)): rank for key, rank in opened.owners.items()}
         inner = self._visit(opened.state, keys)
 
         def rebuild(loaded: Mapping[str, Any]) -> Any:
@@ -91,7 +94,7 @@ class State:
         return _Node(inner.structure, rebuild)
 
     def _branch(self, value: Any, keys: Keys) -> _Node:
-        container, assemble = _open(value, self.label(keys))
+        container, assemble = _open(value, self.label(keys), self._fill)
         if len(container) > values.MAX_ITEMS:
             raise TypeError(f"{self.label(keys)} has over {values.MAX_ITEMS:,} items; save it as an array")
         nodes = {key: self._visit(child, own) for key, own, child in trees.children_of(container, keys)}
@@ -99,6 +102,38 @@ class State:
             raise TypeError(f"{self.label(keys)} has the key {odd[0]!r:.80}, but keys must be text or plain values")
         structure = trees.with_children(container, {key: node.structure for key, node in nodes.items()})
         return _Node(structure, lambda loaded: assemble({key: node.rebuild(loaded) for key, node in nodes.items()}))
+
+    def replaced(self, name: str, stored: Any) -> Any:
+        """The plain value `stored`, to take the place of that of this name. A dict or a list is changed in place."""
+        own = self.values[name]
+        value = _overlaid(own, stored, name, self._wanted)
+        if isinstance(own, dict) and isinstance(value, dict):
+            return self._fill(own, value)
+        if isinstance(own, list) and isinstance(value, list):
+            return self._fill(own, dict(enumerate(value)))
+        return value
+
+    def _fill(self, container: Any, children: dict[Any, Any]) -> Any:
+        """One that stands in several places, as JAX's weights do for their average at first, can take only one set."""
+        if id(container) in self._filled:
+            if _has_children(container, children):
+                return container
+            container = copy.copy(container)
+        self._filled[id(container)] = container
+        if isinstance(container, list):
+            container[:] = children.values()
+            return container
+        if list(container) != list(children):
+            container.clear()
+        return _set_items(container, children)
+
+
+def _has_children(container: Any, children: dict[Any, Any]) -> bool:
+    own = {key: child for key, _, child in trees.children_of(container, ())}
+    pairs = [(own[key], child) for key, child in children.items() if key in own and own[key] is not child]
+    if own.keys() != children.keys() or not values.is_plain(pairs):
+        return False
+    return all(values.same_value(*pair) for pair in pairs)
 
 
 def _is_named_tuple(value: Any) -> bool:
@@ -110,10 +145,10 @@ def _is_pytree(value: Any) -> bool:
     return _is_named_tuple(value) or (jax is not None and not jax.tree_util.all_leaves([value]))
 
 
-def _open(value: Any, label: str) -> tuple[Any, Callable[[dict[Any, Any]], Any]]:
+def _open(value: Any, label: str, fill: Callable[..., Any]) -> tuple[Any, Callable[[dict[Any, Any]], Any]]:
     """The children of `value` as a dict, a list or a tuple, and what makes it again from new ones, by their keys."""
     if isinstance(value, MutableMapping | list):
-        return value, partial(_set_items, value)
+        return value, partial(fill, value)
     if _is_named_tuple(value):
         return value._asdict(), lambda children: type(value)(**children)
     if isinstance(value, tuple):
@@ -142,28 +177,14 @@ def _set_items(container: Any, children: dict[Any, Any]) -> Any:
     return container
 
 
-def _objects_in(value: Any, depth: int = 0) -> Iterator[Any]:
-    yield value
-    for _, _, child in trees.children_of(value, ()) if depth < 4 else ():
-        yield from _objects_in(child, depth + 1)
-
-
-def replaced(own: Any, stored: Any, name: str, wanted: Callable[[str], bool]) -> Any:
-    """The plain value `stored`, to take the place of `own`. A dict or a list is changed in place.
-
-    What is not `wanted` of `own` stays. It also tells the types of keys that a format has turned into text.
-    """
-    value = _overlaid(own, stored, name, wanted)
-    if isinstance(own, dict) and isinstance(value, dict):
-        own.clear()
-        return _set_items(own, value)
-    if isinstance(own, list) and isinstance(value, list):
-        own[:] = value
-        return own
-    return value
+def _objects_in(value: Any, keys: Keys = ()) -> Iterator[tuple[Keys, Any]]:
+    yield keys, value
+    for _, own, child in trees.children_of(value, keys) if len(keys) < 4 else ():
+        yield from _objects_in(child, own)
 
 
 def _overlaid(own: Any, stored: Any, name: str, wanted: Callable[[str], bool]) -> Any:
+    """What is not `wanted` of `own` stays. It also tells the types of keys that a format has turned into text."""
     if not wanted(name):
         return own
     if isinstance(own, list | tuple) and isinstance(stored, list | tuple) and len(own) == len(stored):
@@ -176,7 +197,8 @@ def _overlaid(own: Any, stored: Any, name: str, wanted: Callable[[str], bool]) -
     result.clear()
     for key, value in stored.items():
         key = own_keys.get(key, key)
-        result[key] = _overlaid(own.get(key), value, f"{name}.{key}", wanted)
+        if key in own or wanted(f"{name}.{key}"):
+            result[key] = _overlaid(own.get(key), value, f"{name}.{key}", wanted)
     return _set_items(result, {key: value for key, value in own.items() if not wanted(f"{name}.{key}")})
 
 

@@ -45,6 +45,7 @@ class MegatronWriter(DcpWriter):
     """A prepared checkpoint has its layers and its experts apart, and the common state for its values."""
 
     name = "megatron"
+    needs_config = True
     takes_layouts = False
 
     def prepare(self, checkpoint: Checkpoint) -> Checkpoint:
