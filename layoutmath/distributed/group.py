@@ -16,7 +16,7 @@ from contextlib import contextmanager
 from hashlib import blake2b
 from itertools import accumulate, pairwise
 from typing import Any, NamedTuple, NoReturn
-from weakref import WeakKeyDictionary
+from weakref import WeakKeyDictionary, ref
 
 import numpy as np
 from numpy.typing import NDArray
@@ -193,10 +193,16 @@ class TorchGroup(Group):
         super().__init__(
             ranks.index(torch.distributed.get_rank()), ranks, _torch_queues.setdefault(handle, CallQueue())
         )
-        self.handle = handle
+        self._handle = ref(handle)  # torch holds it until it is destroyed, and a cached move must not hold it longer
         backends = [entry.split(":") for entry in torch.distributed.get_backend_config(handle).split(",")]
         self.device_types: list[str] = [kind for kind, backend in backends if backend != "gloo" or kind == "cpu"]
         self._own_device = self.device("cpu" if "cpu" in self.device_types else None)
+
+    @property
+    def handle(self) -> Any:
+        if (handle := self._handle()) is None:
+            raise LayoutError("this process group has been destroyed; prepare the call again, on one that exists")
+        return handle
 
     def device(self, device: Any) -> Any:
         """A device that the group serves, with its index. By default the accelerator if it serves one, else the CPU."""

@@ -12,7 +12,7 @@ from layoutmath.distributed.calls import Call
 from layoutmath.distributed.model_moves import STAGING_BYTES
 from layoutmath.errors import LayoutError
 from layoutmath.models.tables import Layouts, Shapes
-from layoutmath.mpi.collectives import movement, replicas, whole_models
+from layoutmath.mpi.collectives import movement, rank_lists, replicas, whole_models
 from layoutmath.mpi.collectives.entries import all_reduce, move, prepare, reduction, reshard
 from layoutmath.mpi.collectives.group import MpiGroup
 from layoutmath.mpi.collectives.prepared import Reshard
@@ -349,7 +349,7 @@ class Communicator:
         >>> Communicator().all_to_all([np.array([1, 2])])
         [array([1, 2])]
         """
-        return self._run(async_op, move, "all_to_all", movement.all_to_all, x, out, ())
+        return self._run(async_op, move, "all_to_all", rank_lists.all_to_all, x, out, ())
 
     def barrier(self, *, async_op: bool = False) -> Any:
         """Wait until all ranks have come this far.

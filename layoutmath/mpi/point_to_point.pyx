@@ -38,7 +38,8 @@ LARGEST_MESSAGE = 1 << 30  # bytes; Open MPI counts them in 32 bits
 USUAL_MESSAGE = 16 << 20  # bytes, and so the most that a device's array needs on the host
 
 cdef enum:
-    EAGER_STEPS = 64  # that a blocking call takes before it starts to yield its core
+    EAGER_STEPS = 16  # that a blocking call takes before it starts to yield its core
+    POLLS = 32  # of MPI in a step, since an MPI may move only a few KB in each
 
 cdef bytes REFUSED = b"!"  # starts a header that is the sender's error instead
 cdef object FINISHED = object()
@@ -196,13 +197,13 @@ cdef class PointToPoint:
                     self.post(self.comm.Isend, array, dest, tag + 1, requests)
                     continue
                 for start, count in chunk_ranges(array, self.message_bytes):
-                    while not test_all(requests):
+                    while not are_done(requests):
                         yield
                     held[:] = [read_range(array, start, count)]
                     self.post(self.comm.Isend, held[0], dest, tag + 1, requests)
             self.end_turn(turns, turn, dest, tag)
             turn = None
-            while not test_all(requests):
+            while not are_done(requests):
                 yield
         except BaseException:
             abandoned.append((requests, arrays, held))
@@ -247,11 +248,11 @@ cdef class PointToPoint:
                 for start, count in chunk_ranges(array, self.message_bytes):
                     held[:] = [np.empty(count, array.dtype)]
                     self.post(self.comm.Irecv, held[0], source, tag + 1, requests)
-                    while not test_all(requests):
+                    while not are_done(requests):
                         yield
                     write_range(array, start, held[0])
             queue.turns.remove(turn)
-            while not test_all(requests):
+            while not are_done(requests):
                 yield
         except BaseException:
             if arrays is not None:
@@ -306,6 +307,13 @@ cdef class PointToPoint:
         return not self.started
 
 
+cdef bint are_done(list requests) except -1:
+    for _ in range(POLLS):
+        if test_all(requests):
+            return True
+    return False
+
+
 def _stepping(operation, step):
     try:
         while True:
@@ -315,7 +323,7 @@ def _stepping(operation, step):
 
 
 def _hold(requests, arrays):
-    while not test_all(requests):
+    while not are_done(requests):
         yield
 
 

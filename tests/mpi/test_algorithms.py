@@ -9,7 +9,7 @@ import numpy as np
 import pytest
 
 import layoutmath as lm
-from layoutmath.mpi.collectives import algorithms, buckets
+from layoutmath.mpi.collectives import algorithms, buckets, rooted
 from layoutmath.mpi.collectives.partial_values import Reduced, reduce_together
 from layoutmath.mpi.engine.steps import Receive, Reducer, Region, Send, Step, Topology, Vector, count_bytes, split_step
 
@@ -115,6 +115,50 @@ def test_4096_ranks_fit_together_without_a_message_per_pair(name):
     programs = [steps_of(rank) for rank in range(4096)]
     run_to_the_end(programs)
     assert sum(len(streams(rank, step)[0]) for rank, steps in enumerate(programs) for step in steps) <= 2 * 4096
+
+
+def rooted_steps(collective, topology, rank, root, sizes):
+    blocks = [[Region(1, start, size, 1)] for start, size in zip([0, *accumulate(sizes)], sizes, strict=False)]
+    return collective(topology, rank, root, sizes, [Region(0, 0, sizes[rank], 1)], blocks)
+
+
+@pytest.mark.parametrize("collective", [rooted.gather, rooted.scatter])
+def test_the_trees_fit_together_on_any_nodes(collective):
+    rng = random.Random(0)
+    for _ in range(40):
+        nodes = rng.randint(1, 14)
+        topology = Topology([rng.randrange(nodes) for _ in range(rng.randint(1, 40))])
+        root, sizes = rng.randrange(topology.size), rng.choices((0, 8, 8, 5000, 70_000), k=topology.size)
+        run_to_the_end([rooted_steps(collective, topology, rank, root, sizes) for rank in range(topology.size)])
+
+
+@pytest.mark.parametrize("collective", [rooted.gather, rooted.scatter])
+@pytest.mark.parametrize(
+    ("n", "m", "piece", "streams_at_root"),
+    [
+        (64, 1, 8, 6),
+        (512, 8, 8, 9),
+        (4096, 1, 8, 12),
+        (512, 8, 1024, 66),
+        (512, 8, 8192, 511),
+        (512, 8, 1 << 20, 4088),
+    ],
+)
+def test_the_busiest_link_of_a_gather_or_scatter(collective, n, m, piece, streams_at_root):
+    """Without a tree, each rank of another node has a stream with the root. No byte crosses the root's link twice."""
+    p, root = n * m, n * m // 3
+    topology = Topology([rank // m for rank in range(p)])
+
+    def across_nodes(rank):
+        steps = rooted_steps(collective, topology, rank, root, [piece] * p)
+        ends = [stream for step in steps for side in streams(rank, step) for stream in side]
+        return [length for sender, receiver, length in ends if sender // m != receiver // m]
+
+    at_root = across_nodes(root)
+    assert (len(at_root), sum(at_root)) == (streams_at_root, (p - m) * piece)
+    for rank in {0, p - 1, (root // m + n // 2) * m} - {root}:
+        elsewhere = across_nodes(rank)
+        assert len(elsewhere) <= log2(n) and sum(elsewhere) <= max(piece, 2 * rooted.BUNDLE)
 
 
 @pytest.mark.parametrize("size", [1, 2, 7, 12, 4096])

@@ -7,6 +7,7 @@ import numpy as np
 import pytest
 from hypothesis import given
 
+import layoutmath as lm
 from layoutmath import LayoutError
 from layoutmath.reference import collectives
 from tests.mpi.samples import ANY_DTYPES, assert_same, each, few, random_bits, random_shape, room_for, stored
@@ -36,7 +37,7 @@ def check(comm, call, x, expect, seed, **options):
         with pytest.raises(LayoutError):
             call(given_x, **options)
         return
-    for _ in range(2):  # the second time, no headers travel
+    for _ in range(3):  # the third time, no headers may travel
         out = room_for(expected, seed // 4) if (seed + comm.rank) % 3 else None
         result = call(given_x, out=out, **options)
         assert_same(result, expected)
@@ -167,8 +168,8 @@ def repeating(comm):
 
     rng, lengths, size, rank = random.Random(0), [2] * comm.size, comm.size, comm.rank
     with mock.patch.object(headers, "_share", wraps=headers._share) as sharing:
-        for call in range(120):
-            if changed := call % 2 == 0:
+        for call in range(150):
+            if call % 3 == 0:
                 lengths[rng.randrange(size)] = rng.choice((2, 3, 20_000))
                 kind, root, given = rng.randrange(4), rng.randrange(2), rng.randrange(2 * size) == rank
             xs = [np.arange(length) + call + 1000 * peer for peer, length in enumerate(lengths)]
@@ -180,11 +181,31 @@ def repeating(comm):
             ][kind]
             sharing.reset_mock()
             assert_same(function(x, out=room_for(expected, 0) if given else None), expected)
-            assert changed or not sharing.called
+            assert call % 3 < 2 or not sharing.called
 
 
 def test_a_repeated_call_needs_no_headers_and_a_changed_one_is_noticed(ranks, path):
     path.run(ranks, repeating)
+
+
+def never_repeating(comm):
+    mesh, rank = lm.Mesh({"x": comm.size}), comm.rank
+    rows, columns = (lm.Layout(mesh, dims, uneven="ceil") for dims in [("x",), (None, "x")])
+    cached = []
+    for length in range(900, 920):
+        got = comm.all_to_all([np.full(length + peer, rank) for peer in range(comm.size)])
+        assert_same(got, [np.full(length + rank, peer) for peer in range(comm.size)])
+        whole = np.arange(7 * length).reshape(7, -1)
+        assert_same(comm.reshard(rows.shard(whole, rank), whole.shape, rows, columns), columns.shard(whole, rank))
+        cached.append(list(comm._engine.cache))
+    assert cached[0] == cached[-1]
+    with pytest.raises(LayoutError, match=r"shape is \(7, 0\) on rank 1 but \(0, 7\)"):
+        shape = (7, 0) if rank == 1 else (0, 7)
+        comm.reshard(rows.shard(np.empty(shape), rank), shape, rows, columns)
+
+
+def test_sizes_that_never_repeat_are_checked_and_leave_the_cache_alone(ranks, path):
+    path.run(ranks, never_repeating)
 
 
 def wrong_after_right(comm):
@@ -195,7 +216,7 @@ def wrong_after_right(comm):
         ("the call is barrier on rank 1 but broadcast", lambda: comm.barrier() if odd else comm.broadcast(x, out=out)),
         ("root is 1 on rank 1 but 0", lambda: comm.broadcast(x, root=int(odd), out=out)),
     ]:
-        for root in (1, 0, 0):
+        for root in (1, 1, 0, 0, 0):
             assert comm.broadcast(x, root=root, out=out).all()
         out.fill(0)
         with pytest.raises(LayoutError, match=expected):

@@ -123,6 +123,27 @@ def test_shards_beyond_the_caches(ranks):
     one_node(2).run(ranks, beyond_the_caches)
 
 
+def transposed_in_tiles(comm):
+    """Whole tiles and all three edges; with padding, an outer dim and strides; and rows that evict each other."""
+    mesh = lm.Mesh({"x": 2})
+    for shape, axes, dtype in [
+        ((1101, 1301), (1, 0), np.uint32),
+        ((600, 3, 700), (2, 1, 0), np.uint64),
+        ((2048, 4096), (1, 0), np.uint32),
+    ]:
+        rows, whole = lm.Layout(mesh, ("x",), uneven="pad"), np.arange(np.prod(shape), dtype=dtype).reshape(shape)
+        local, expected = rows.shard(whole, comm.rank), rows.shard(whole.transpose(axes), comm.rank)
+        for order in "CF":
+            out = np.ones(expected.shape, dtype, order)
+            comm.reshard(np.asarray(local, order=order), shape, rows, rows, axes=axes, out=out)
+            assert np.array_equal(out, expected)
+
+
+@pytest.mark.parametrize("shared_memory", [True, False])
+def test_large_transposes(ranks, shared_memory):
+    one_node(2, shared_memory).run(ranks, transposed_in_tiles)
+
+
 def many_tensors(comm, staging):
     from layoutmath.distributed.calls import Call
     from layoutmath.mpi.collectives.resharding import PlannedTensor, build

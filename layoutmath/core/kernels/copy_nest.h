@@ -73,7 +73,9 @@ static void lm_copy_nest(char *dst, const char *src, const lm_loop *loops, int c
             memmove(finest, finest + 1, (rows - finest) * sizeof *finest);
             *rows = moved;
             const int evicts = columns->src % 1024 == 0 && rows->count * columns->count * run > LM_TILE_BYTES;
-            plane = evicts && run > 1 ? lm_plane_buffered : lm_plane_strips;
+            const int whole_lines = columns->count * run >= LM_STREAM_STRETCH && rows->dst % 64 == 0 && 64 % run == 0;
+            lm_plane *buffered = stores == LM_STREAMED && whole_lines ? lm_plane_buffered_streamed : lm_plane_buffered;
+            plane = evicts && run > 1 ? buffered : lm_plane_strips;
         }
         if (columns->count < LM_FEW || (finest != columns && rows->count < LM_FEW))
             plane = lm_plane_narrow;

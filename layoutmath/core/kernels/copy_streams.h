@@ -24,30 +24,40 @@ LM_INLINE void lm_stream_16(char *dst, const char *src)
 #endif
 }
 
-/* A line that gets both kinds of store is written very slowly, so ragged ends take their whole lines with them. */
-static inline void lm_stream(char *dst, const char *src, ptrdiff_t run)
+/* A line that gets both kinds of store is written very slowly, so ragged ends take their whole lines with them.
+ * Unless `ahead` is 0, the bytes that lie so far past those of src are fetched meanwhile. */
+LM_INLINE void lm_stream_fetching(char *dst, const char *src, ptrdiff_t run, ptrdiff_t ahead)
 {
     const int edge = ((uintptr_t)dst | run) % 16 ? 64 : 16;
     ptrdiff_t at = lm_min(-(uintptr_t)dst & (edge - 1), run);
     const ptrdiff_t stop = at + ((run - at) & -edge);
     if (at)
         memcpy(dst, src, at);
-    for (; at <= stop - 64; at += 64)
+    for (; at <= stop - 64; at += 64) {
+        if (ahead)
+            lm_prefetch(src, at + ahead);
         for (int i = 0; i < 64; i += 16)
             lm_stream_16(dst + at + i, src + at + i);
+    }
     for (; at < stop; at += 16)
         lm_stream_16(dst + at, src + at);
     if (at < run)
         memcpy(dst + at, src + at, run - at);
 }
 
+static inline void lm_stream(char *dst, const char *src, ptrdiff_t run) { lm_stream_fetching(dst, src, run, 0); }
+
+/* The processor's own prefetching needs a few KB to get going again after each gap in src. */
 static void lm_plane_streamed(char *dst, const char *src, const lm_loop *rows, const lm_loop *columns, ptrdiff_t run)
 {
+    const ptrdiff_t ahead = columns->src != run && run <= 8192 ? 2 * columns->src : 0;
     for (ptrdiff_t row = 0; row < rows->count; row++)
         for (ptrdiff_t column = 0; column < columns->count; column++)
-            lm_stream(dst + row * rows->dst + column * columns->dst,
-                      src + row * rows->src + column * columns->src, run);
+            lm_stream_fetching(dst + row * rows->dst + column * columns->dst,
+                               src + row * rows->src + column * columns->src, run, ahead);
 }
+
+LM_PLANE(lm_plane_buffered_streamed, lm_through_buffer(dst, src, rows, columns, run, lm_plane_streamed))
 
 /* Runs of one or two vectors, adjacent in dst. */
 LM_INLINE void lm_stream_thin(char *dst, const char *src, lm_loop rows, lm_loop columns, int width)

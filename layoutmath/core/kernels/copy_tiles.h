@@ -85,26 +85,54 @@ static void lm_plane_strips(char *dst, const char *src, const lm_loop *rows, con
                      (lm_loop){lm_min(LM_STRIP, columns->count - at), columns->dst, columns->src}, run);
 }
 
+/* `lm_copy_tile`, for short stretches of src that lie too far apart for the processor to see them coming. */
+static void lm_read_tile(char *dst, const char *src, lm_loop stretches, lm_loop along, ptrdiff_t run)
+{
+    const ptrdiff_t bytes = along.count * run, group = run < 4 ? 16 / run : 4;
+    if (along.src != run || bytes < 256) {
+        lm_copy_tile(dst, src, stretches, along, run);
+        return;
+    }
+    for (ptrdiff_t at = 0; at < stretches.count; at += group) {
+        const lm_loop part = {lm_min(group, stretches.count - at), stretches.dst, stretches.src};
+        for (ptrdiff_t i = 0; i < part.count; i++)
+            for (ptrdiff_t line = 0; line < bytes + 63; line += 64)
+                lm_prefetch(src, (at + i + 2 * group) * stretches.src + line);
+        lm_copy_tile(dst + at * part.dst, src + at * part.src, part, along, run);
+    }
+}
+
 /* Lines that lie a large power of two apart evict each other, however few they are. So read each tile into a buffer
- * in the order of src, and write it from there in the order of dst: neither needs a line twice. */
-static void lm_plane_buffered(char *dst, const char *src, const lm_loop *rows, const lm_loop *columns, ptrdiff_t run)
+ * in the order of src, and write it from there in the order of dst: neither needs a line twice. `write_rows` does that
+ * if the runs are adjacent in dst, and then tiles end where its lines do. */
+static void lm_through_buffer(char *dst, const char *src, const lm_loop *rows, const lm_loop *columns, ptrdiff_t run,
+                              lm_plane *write_rows)
 {
     _Alignas(64) char buffer[LM_TILE_BYTES];
     const ptrdiff_t height = lm_min(rows->count, run <= 2 ? 128 : run <= 8 ? 64 : 32);
     const ptrdiff_t width = LM_TILE_BYTES / (height * run);
     for (ptrdiff_t row = 0; row < rows->count; row += height)
-        for (ptrdiff_t column = 0; column < columns->count; column += width) {
-            const ptrdiff_t high = lm_min(height, rows->count - row), wide = lm_min(width, columns->count - column);
-            const lm_loop once = {1, 0, 0}, down = {high, rows->dst, wide * run}, across = {wide, columns->dst, run};
+        for (ptrdiff_t column = 0, wide; column < columns->count; column += wide) {
             char *to = dst + row * rows->dst + column * columns->dst;
-            lm_copy_tile(buffer, src + row * rows->src + column * columns->src, (lm_loop){wide, run, columns->src},
+            const ptrdiff_t high = lm_min(height, rows->count - row);
+            const ptrdiff_t past_line = columns->dst == run ? (ptrdiff_t)((uintptr_t)to % 64) / run : 0;
+            wide = lm_min(width - past_line, columns->count - column);
+            lm_read_tile(buffer, src + row * rows->src + column * columns->src, (lm_loop){wide, run, columns->src},
                          (lm_loop){high, wide * run, rows->src}, run);
+            const lm_loop once = {1, 0, 0}, down = {high, rows->dst, wide * run}, across = {wide, columns->dst, run};
             if (columns->dst == run)
-                lm_plane_for(wide * run)(to, buffer, &once, &down, wide * run);
+                write_rows(to, buffer, &once, &down, wide * run);
             else
                 lm_plane_for(run)(to, buffer, &down, &across, run);
         }
 }
+
+static void lm_plane_cached(char *dst, const char *src, const lm_loop *rows, const lm_loop *columns, ptrdiff_t run)
+{
+    lm_plane_for(run)(dst, src, rows, columns, run);
+}
+
+LM_PLANE(lm_plane_buffered, lm_through_buffer(dst, src, rows, columns, run, lm_plane_cached))
 
 /* A plane with few rows or few columns, such as two interleaved matrices. The long loop goes inside, a cache's worth
  * at a time. */

@@ -2,11 +2,13 @@
 
 from collections.abc import Sequence
 from typing import Any
+from weakref import WeakKeyDictionary
 
 import torch
 from torch.distributed.tensor import DTensor
 
 from layoutmath.core.arrays import as_dtype
+from layoutmath.core.checks import as_ints
 from layoutmath.core.layout import Layout
 from layoutmath.core.plan import plan
 from layoutmath.distributed.calls import Call
@@ -20,6 +22,9 @@ from layoutmath.interop.torch.model import ModelReshard, read_group
 from layoutmath.interop.torch.partial_values import check_reduction
 from layoutmath.interop.torch.shards import accept, torch_dtype
 from layoutmath.models.plans import Shard
+
+CACHED_MOVES = 256  # for each process group
+_moves: "WeakKeyDictionary[Any, dict[Any, Reshard]]" = WeakKeyDictionary()
 
 
 def reshard(
@@ -56,8 +61,23 @@ def reshard(
                 "local is no tensor, so the dtype is unknown; pass dtype= on ranks outside the mesh of src"
             )
         dtype = local.dtype if dtype is None else dtype
-        move = Reshard(ranks, shape, dtype, src, dst, reduce=reduce, over=over, axes=axes, device=device)
+        shape, axes = as_ints(shape, "shape"), None if axes is None else as_ints(axes, "axes", -64)
+        options = {"reduce": reduce, "over": over, "axes": axes, "device": ranks.device(device)}
+        move = _find_move(ranks, shape, as_dtype(dtype, "dtype"), src, dst, **options)
     return move(local, out=out)
+
+
+def _find_move(ranks: TorchGroup, *arguments: Any, **options: Any) -> "Reshard":
+    """Planning takes longer than moving a megabyte, so a group keeps its latest moves."""
+    moves, key = _moves.setdefault(ranks.handle, {}), (*arguments, *options.values(), STAGING_BYTES)
+    try:
+        hash(key)
+    except TypeError:  # a list in `over`, or an argument that is about to be refused
+        return Reshard(ranks, *arguments, **options)
+    moves[key] = move = moves.pop(key, None) or Reshard(ranks, *arguments, **options)
+    if len(moves) > CACHED_MOVES:
+        del moves[next(iter(moves))]
+    return move
 
 
 class Reshard:

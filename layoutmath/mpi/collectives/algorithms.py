@@ -5,33 +5,38 @@ Within a node, ranks deal with each other directly. Between nodes, data travels 
 """
 
 from bisect import bisect_right
-from collections.abc import Iterable, Iterator, Mapping, Sequence
+from collections.abc import Iterable, Iterator, Sequence
 from itertools import pairwise
 
 import numpy as np
 
-from layoutmath.mpi.engine.steps import SCRATCH, Receive, Reducer, Region, Send, Step, Topology, Vector, count_bytes
+from layoutmath.mpi.engine.steps import (
+    SCRATCH,
+    Receive,
+    Reducer,
+    Region,
+    Send,
+    Step,
+    Topology,
+    Vector,
+    count_bytes,
+    direct,
+)
 
 SMALL = 16 << 10  # bytes: sharing out less than this costs more in latency than it saves
 CACHED_LANE = 256 << 10  # bytes that a rank reduces and passes on while they are still in its cache
 NETWORK_LANE = 1 << 20  # bytes that a rank reduces across nodes at a time, which bounds its scratch memory
 
 
-def direct(rank: int, sends: Mapping[int, Sequence[Region]], receives: Mapping[int, Sequence[Region]]) -> Step:
-    """Each piece goes straight to its rank."""
-    return Step(
-        [Send(peer, regions) for peer, regions in sends.items() if peer != rank],
-        [Receive((peer,), regions, sends[rank] if peer == rank else ()) for peer, regions in receives.items()],
-    )
-
-
 def among(ranks: Sequence[int], steps: Iterable[Step]) -> Iterator[Step]:
     """The steps of a collective whose rank `i` is really `ranks[i]`."""
     for step in steps:
-        yield step._replace(
-            sends=[send._replace(peer=ranks[send.peer]) for send in step.sends],
-            receives=[got._replace(peers=[ranks[peer] for peer in got.peers]) for got in step.receives],
-        )
+        sends = [Send(ranks[send.peer], send.regions) for send in step.sends]
+        receives = [
+            Receive([ranks[peer] for peer in got.peers], got.regions, got.own, got.reducer, got.stays)
+            for got in step.receives
+        ]
+        yield Step(sends, receives, step.fan_in, step.lockstep)
 
 
 def all_to_all(topology: Topology, rank: int, width: int) -> Iterator[Step]:
@@ -164,6 +169,8 @@ def reduction(
 def _direct_pays(size: int, length: int, itemsize: int, bounds: Sequence[int] | None, shared: bool) -> bool:
     """Whether each rank of one node had best fetch all the operands of its own result."""
     largest = length if bounds is None else max(stop - start for start, stop in pairwise(bounds))
+    if size == 2 and bounds is None:  # each sends as many bytes either way, but has to reduce twice as many
+        return length * itemsize <= CACHED_LANE
     if size * largest * itemsize <= 4 * SMALL:
         return shared or size <= 2
     return size == 1 or (bounds is not None and size * largest <= 2 * length)

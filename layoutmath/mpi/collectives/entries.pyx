@@ -7,6 +7,7 @@ from libc.stdint cimport uint64_t
 from layoutmath.core.arrays cimport as_operand, footprint
 from layoutmath.core.kernels.reduce cimport op_code
 from layoutmath.mpi.collectives.prepared cimport Reshard
+from layoutmath.mpi.collectives.resharding cimport Resharder
 from layoutmath.mpi.engine.arguments cimport as_operands, deliver_all, devices_of, frozen, read_rank, signature
 from layoutmath.mpi.engine.exchange cimport Engine, Exchange
 from layoutmath.mpi.engine.trees cimport flatten, match, unflatten
@@ -14,7 +15,7 @@ from layoutmath.mpi.engine.trees cimport flatten, match, unflatten
 from layoutmath.core.checks import as_ints
 from layoutmath.distributed.calls import Call
 from layoutmath.errors import LayoutError
-from layoutmath.mpi.collectives import reductions, resharding
+from layoutmath.mpi.collectives import reductions
 from layoutmath.mpi.collectives.buckets import read_rule
 from layoutmath.mpi.engine.arguments import read_axis
 from layoutmath.mpi.engine.plain_values import DEVICES
@@ -102,7 +103,7 @@ cdef class EarlierCall:
 def move(Engine engine, str name, agree_on, x, out, tuple options):
     """A collective whose receivers need not know the shapes. `agree_on(engine, x, out, *options)` exchanges headers.
 
-    A rank whose arguments are like those of an earlier call guesses that the others' are too, and shows that call's
+    A rank whose arguments are like those of earlier calls guesses that the others' are too, and shows that call's
     number in the consistency check. If all show the same one, no header need travel.
     """
     cdef EarlierCall earlier = None
@@ -130,7 +131,7 @@ def move(Engine engine, str name, agree_on, x, out, tuple options):
         earlier.exchange.execute(arrays)
         earlier.number = engine.transport.call
         if key is not None:
-            engine.remember(key, earlier)
+            engine.remember_if_repeated(key, earlier)
     if earlier.assemble is None:
         return None
     if out is not None:
@@ -146,7 +147,7 @@ def reshard(Engine engine, local, out, shape, dtype, src, dst, op, over, axes):
             raise LayoutError("local is None, so the dtype is unknown; pass dtype= on ranks outside the mesh of src")
         if dtype is None:
             dtype = footprint(as_operand(local, "local", False)).descr
-        found = find_reshard(engine, (shape, dtype, src, dst, op, over, axes))
+        found = find_reshard(engine, shape, (dtype, src, dst, op, over, axes))
     except Exception as error:
         engine.refuse("reshard", error)
     return found.run(local, out)
@@ -155,15 +156,20 @@ def reshard(Engine engine, local, out, shape, dtype, src, dst, op, over, axes):
 def prepare(Engine engine, shape, dtype, src, dst, op, over, axes):
     cdef Reshard found
     with engine.checking("prepare"):
-        found = find_reshard(engine, (shape, dtype, src, dst, op, over, axes))
+        found = find_reshard(engine, shape, (dtype, src, dst, op, over, axes))
     engine.check(found.exchange.call._replace(name="prepare"))
     return found
 
 
-cdef Reshard find_reshard(Engine engine, tuple options):
-    """The cache goes by the options as they were spelled, so a repeated call does not check them again."""
+cdef Reshard find_reshard(Engine engine, shape, tuple options):
+    """The options are checked once for all shapes: the cache goes by how they were spelled."""
+    cdef Resharder resharder
     try:
         key = frozen(options)
     except TypeError:
-        return resharding.plan_reshard(engine, *options)
-    return engine.cache.get(key) or engine.remember(key, resharding.plan_reshard(engine, *options))
+        resharder = Resharder(engine, *options)
+    else:
+        resharder = engine.cache.get(key) or engine.remember(key, Resharder(engine, *options))
+    shape = as_ints(shape, "shape")
+    key = resharder, shape
+    return engine.cache.get(key) or engine.remember_if_repeated(key, resharder.plan(engine, shape))

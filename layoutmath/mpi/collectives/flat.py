@@ -6,7 +6,7 @@ from itertools import accumulate, pairwise
 from layoutmath.distributed.calls import Call
 from layoutmath.mpi.collectives import algorithms, reductions
 from layoutmath.mpi.engine.exchange import Engine, Exchange
-from layoutmath.mpi.engine.steps import Region, Spec, Vector, whole
+from layoutmath.mpi.engine.steps import Region, Spec, Vector, direct, whole
 
 
 def balanced_counts(length: int, ranks: int) -> list[int]:
@@ -17,7 +17,7 @@ def take_share(engine: Engine, specs: Sequence[Spec]) -> Exchange:
     """From the arrays to this rank's share of them."""
     share, regions = _shares(engine, specs, first_buffer=0)
     rank = engine.rank
-    step = algorithms.direct(rank, {rank: regions[rank]}, {rank: [whole(len(specs), share)]})
+    step = direct(rank, {rank: regions[rank]}, {rank: [whole(len(specs), share)]})
     return Exchange(engine, _call("weight_share", specs), specs, [share], [step])
 
 

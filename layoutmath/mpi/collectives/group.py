@@ -8,7 +8,7 @@ import numpy as np
 from layoutmath.distributed.background import Handle
 from layoutmath.distributed.calls import Call, Refusal
 from layoutmath.distributed.group import Group, Messages
-from layoutmath.mpi.collectives import algorithms, movement
+from layoutmath.mpi.collectives import algorithms, movement, rank_lists
 from layoutmath.mpi.engine.exchange import Engine, Exchange
 from layoutmath.mpi.engine.steps import Region, Spec
 
@@ -29,7 +29,7 @@ class MpiGroup(Group):
 
     def exchange(self, outgoing: Messages, incoming: Messages) -> None:
         sent, received = ([list(side.get(peer, ())) for peer in self.ranks] for side in (outgoing, incoming))
-        exchange, inputs, outputs, _ = movement.all_to_all(self.engine, sent, received)
+        exchange, inputs, outputs, _ = rank_lists.all_to_all(self.engine, sent, received)
         exchange.run(inputs, outputs)
 
     def check(self, call: Call) -> None:

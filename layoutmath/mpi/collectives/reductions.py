@@ -2,7 +2,7 @@
 
 from collections.abc import Iterator, Sequence
 from itertools import accumulate
-from math import log2, prod
+from math import log2
 from typing import Any
 
 import numpy as np
@@ -57,7 +57,7 @@ def build(
         else:
             pieces.append({0 if root is None else root: whole(index, spec)})
             wanted = root in (None, engine.rank)
-            outputs.append(spec._replace(name=out) if wanted else Absent("only the root has an out"))
+            outputs.append(spec.named(out) if wanted else Absent("only the root has an out"))
     filled = buckets.fill(rule, [spec.nbytes for spec in inputs])
     first_indices = "the first index of each bucket", [bucket.start for bucket in filled]
 
@@ -93,7 +93,7 @@ def flat_spec(specs: Sequence[Spec]) -> Spec:
                 f"{spec.name} is {spec.dtype} but {specs[0].name} is {specs[0].dtype}; "
                 "to be laid end to end, all arrays need one dtype"
             )
-    return Spec("the flat array", (sum(prod(spec.shape) for spec in specs),), specs[0].dtype)
+    return Spec("the flat array", (sum(spec.size for spec in specs),), specs[0].dtype)
 
 
 def _steps(

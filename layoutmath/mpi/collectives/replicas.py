@@ -10,11 +10,11 @@ from layoutmath.distributed.model_moves import check_meshes, pick, table_fields
 from layoutmath.models.plans import Shard
 from layoutmath.models.replicas import primaries_of
 from layoutmath.models.tables import Table, read_table
-from layoutmath.mpi.collectives import algorithms, entries, whole_models
+from layoutmath.mpi.collectives import entries, whole_models
 from layoutmath.mpi.collectives.group import MpiGroup
 from layoutmath.mpi.engine.arguments import read_rank
 from layoutmath.mpi.engine.exchange import Engine, Exchange
-from layoutmath.mpi.engine.steps import Absent, Region, Spec, whole
+from layoutmath.mpi.engine.steps import Absent, Region, Spec, direct, whole
 
 
 class _Broadcast(NamedTuple):
@@ -66,7 +66,7 @@ def _build_broadcast(engine: Engine, table: Table) -> _Broadcast:
         (primary,) = set(group).intersection(primaries[name])
         if primary == rank:
             as_primary.append(shard)
-            inputs[tensor] = spec._replace(name=f"shards[{name!r}]")
+            inputs[tensor] = spec.named(f"shards[{name!r}]")
             own_targets.append(region)
             region = whole(tensor, spec)
             own_sources.append(region)
@@ -78,8 +78,8 @@ def _build_broadcast(engine: Engine, table: Table) -> _Broadcast:
                 sends.setdefault(group[(place + distance) % len(group)], []).append(region)
             elif distance <= past_primary < 2 * distance:
                 receives.setdefault(group[place - distance], []).append(region)
-    steps = [algorithms.direct(rank, sends, receives) for sends, receives in rounds]
-    steps.append(algorithms.direct(rank, {rank: own_sources}, {rank: own_targets}))
+    steps = [direct(rank, sends, receives) for sends, receives in rounds]
+    steps.append(direct(rank, {rank: own_sources}, {rank: own_targets}))
     call = Call("broadcast_copies", table_fields(table))
     return _Broadcast(Exchange(engine, call, inputs, outputs, steps, in_place=True), as_primary, held)
 

@@ -5,6 +5,8 @@ cpdef list as_operands(object structure, list leaves, str name)
 cpdef list devices_of(list leaves)
 cpdef list deliver_all(list results, object devices)
 cpdef uint64_t signature(list arrays) except? 0
+cdef uint64_t dtypes_signature(list arrays) except? 0
+cdef uint64_t with_shape(uint64_t digest, tuple shape) except 0
 cdef object frozen(object option)
 cpdef int read_rank(value, str name, int size) except -1
 cdef bint is_simple(cnp.dtype dtype) noexcept

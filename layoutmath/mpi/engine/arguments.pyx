@@ -51,17 +51,33 @@ cpdef list deliver_all(list results, object devices):
 
 cpdef uint64_t signature(list arrays) except? 0:
     """A hash of the arrays' shapes and dtypes, for this process's caches."""
-    cdef uint64_t state = 0
+    cdef uint64_t state = dtypes_signature(arrays)
     cdef cnp.ndarray array
     cdef int axis
+    for operand in arrays:
+        array = footprint(operand)
+        for axis in range(array.ndim):
+            state = mix(state, array.shape[axis])
+    return state
+
+
+cdef uint64_t dtypes_signature(list arrays) except? 0:
+    """The same of their dtypes and their numbers of dims."""
+    cdef uint64_t state = 0
+    cdef cnp.ndarray array
     for operand in arrays:
         array = footprint(operand)
         state = mix(state, array.descr.type_num << 8 | array.ndim)
         if not is_simple(array.descr):
             state = mix(state, hash(repr(array.descr)))
-        for axis in range(array.ndim):
-            state = mix(state, array.shape[axis])
     return state
+
+
+cdef uint64_t with_shape(uint64_t digest, tuple shape) except 0:
+    """A call's digest with a shape mixed in. Like any, it is never a refusal, and its lowest bit is free."""
+    for length in shape:
+        digest = mix(digest, length)
+    return mix(digest, len(shape)) & ~1ULL or 2
 
 
 cdef object frozen(object option):

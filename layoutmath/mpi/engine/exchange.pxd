@@ -4,6 +4,7 @@ from libc.stdint cimport int64_t, uint64_t
 
 from layoutmath.core.arrays cimport ByteRange
 from layoutmath.mpi.engine.program cimport Program
+from layoutmath.mpi.engine.steps cimport Spec
 from layoutmath.mpi.engine.transport cimport Transport
 
 
@@ -14,6 +15,7 @@ cdef class Engine:
     cdef readonly int64_t message_bytes
     cdef readonly Transport transport
     cdef readonly dict bucket_mb, cache
+    cdef set seen  # the hashes of keys that have been offered to the cache
     cdef object last_all_reduce, last_op  # the exchange of the latest all_reduce of one array, and its op
     cdef object connect, explain
     cdef cnp.ndarray workspace
@@ -23,6 +25,8 @@ cdef class Engine:
     cdef bint ever_async
 
     cpdef int begin(self, str name) except -1
+    cpdef object checking(self, str name)
+    cpdef object remember_if_repeated(self, object key, object value)
     cdef bint run(self, Program program, uint64_t digest, str name, list arrays) except -1
 
 
@@ -47,6 +51,7 @@ cdef class Exchange:
     cdef Buffer* buffers
     cdef ByteRange* sorted_extents
 
+    cdef int describe_buffer(self, Py_ssize_t index, Spec spec) except -1
     cdef int set_casts(self, Py_ssize_t index, stored, wire) except -1
     cdef int execute(self, list arrays) except -1
     cdef bint guess(self, list arrays, uint64_t number) except -1

@@ -22,6 +22,7 @@ from layoutmath.core.kernels.copy cimport view_of, view_of_buffer
 from layoutmath.mpi.engine.arguments cimport is_simple
 from layoutmath.mpi.engine.cursors cimport BOUNCE
 from layoutmath.mpi.engine.program cimport Program
+from layoutmath.mpi.engine.steps cimport Spec
 from layoutmath.mpi.engine.transport cimport AGREED, GUESS_FLAG, REFUSAL, WRONG_GUESS
 
 import numpy as np
@@ -32,13 +33,14 @@ from layoutmath.distributed.calls import Refusal, name_ranks
 from layoutmath.errors import LayoutError
 from layoutmath.mpi.engine.overlaps import check_aliases, separate
 from layoutmath.mpi.engine.staging import DeviceStaging
-from layoutmath.mpi.engine.steps import STEP_STAGING, Absent
+from layoutmath.mpi.engine.steps import STEP_STAGING
 from layoutmath.mpi.engine.waiting import abandoned, require_threads
 
 cnp.import_array()
 
 cdef enum:
-    CACHE_SIZE = 1024  # keys, of which an exchange has at most two
+    CACHE_SIZE = 1024  # keys
+    SEEN_SIZE = 8 * CACHE_SIZE  # hashes
 
 
 @cython.final
@@ -53,7 +55,7 @@ cdef class Engine:
         self.comm, self.topology, self.message_bytes, self.bucket_mb = comm, topology, message_bytes, bucket_mb
         self.connect, self.explain = connect, explain
         self.rank, self.size = comm.rank, comm.size
-        self.cache = {}
+        self.cache, self.seen = {}, set()
         self.workspace = np.empty(0, np.uint8)
         self.queue = CallQueue()
 
@@ -77,7 +79,7 @@ cdef class Engine:
                 self.busy = False
         return 0
 
-    def checking(self, str name):
+    cpdef object checking(self, str name):
         """A context for reading the arguments of the call `name`. An exception in it is raised on all ranks."""
         self.begin(name)
         return Checking(self, name)
@@ -99,6 +101,16 @@ cdef class Engine:
         if len(self.cache) >= CACHE_SIZE and key not in self.cache:
             del self.cache[next(iter(self.cache))]
         self.cache[key] = value
+        return value
+
+    cpdef object remember_if_repeated(self, object key, object value):
+        """`remember`, from the second time on. Sizes that never come again would only push out those that do."""
+        sign = hash(key)
+        if sign in self.seen or key in self.cache:
+            return self.remember(key, value)
+        if len(self.seen) >= SEEN_SIZE:
+            self.seen.clear()
+        self.seen.add(sign)
         return value
 
     def forget(self):
@@ -191,29 +203,40 @@ cdef class Exchange:
     """One rank's part in `call`, ready to run on any arrays that fit the Specs in `inputs` and `outputs`.
 
     `steps` number the buffers inputs first. With `in_place`, they are right even if each output is the input of
-    the same position. `epilogue(arrays, scratch)`, if it is set, runs after the steps.
+    the same position. `epilogue(arrays, scratch)`, if it is set, runs after the steps. `digest` is what the check
+    compares, for a caller that has a quicker way to one than `call.digest()`.
     """
 
     def __cinit__(
-        self, Engine engine not None, call, inputs, outputs, steps, *, bint in_place=False, staging=STEP_STAGING
+        self, Engine engine not None, call, inputs, outputs, steps, bint in_place=False, staging=STEP_STAGING,
+        digest=None,
     ):
-        self.engine, self.call, self.name, self.digest = engine, call, call.name, call.digest()
+        self.engine, self.call, self.name = engine, call, call.name
+        self.digest = call.digest() if digest is None else digest
         self.inputs, self.outputs, self.in_place = tuple(inputs), tuple(outputs), in_place
-        specs = self.inputs + self.outputs
-        self.dtypes = [None if isinstance(spec, Absent) else spec.dtype for spec in specs]
+        cdef tuple specs = self.inputs + self.outputs
+        self.dtypes = [(<Spec>spec).dtype if type(spec) is Spec else None for spec in specs]
         self.program = Program(steps, len(specs), engine.routes, engine.rank, engine.message_bytes, staging)
         self.buffers = <Buffer*>self.program.allocate(len(specs), sizeof(Buffer))
         self.sorted_extents = <ByteRange*>self.program.allocate(len(self.outputs), sizeof(ByteRange))
-        cdef int64_t* shape
-        for index, spec in enumerate(specs):
-            self.buffers[index].ndim = -1 if isinstance(spec, Absent) else len(spec.shape)
-            if not isinstance(spec, Absent):
-                self.buffers[index].shape = shape = <int64_t*>self.program.allocate(len(spec.shape), sizeof(int64_t))
-                for axis, length in enumerate(spec.shape):
-                    shape[axis] = length
-                self.buffers[index].nbytes = spec.nbytes % 2**63
-                if spec.wire_dtype is not None:
-                    self.set_casts(index, spec.dtype, spec.wire_dtype)
+        cdef Py_ssize_t index
+        for index in range(len(specs)):
+            if type(specs[index]) is Spec:
+                self.describe_buffer(index, <Spec>specs[index])
+            else:
+                self.buffers[index].ndim = -1
+
+    cdef int describe_buffer(self, Py_ssize_t index, Spec spec) except -1:
+        cdef Buffer* buffer = &self.buffers[index]
+        cdef int64_t* shape = <int64_t*>self.program.allocate(len(spec.shape), sizeof(int64_t))
+        cdef int axis
+        buffer.shape, buffer.ndim, buffer.nbytes = shape, len(spec.shape), (<cnp.dtype>spec.dtype).itemsize
+        for axis in range(buffer.ndim):
+            shape[axis] = spec.shape[axis]
+            buffer.nbytes *= <size_t>shape[axis]
+        if spec.wire_dtype is not None:
+            self.set_casts(index, spec.dtype, spec.wire_dtype)
+        return 0
 
     cdef int set_casts(self, Py_ssize_t index, stored, wire) except -1:
         """An output may be read too, to pass on what was reduced into it. That is never so for a float8."""

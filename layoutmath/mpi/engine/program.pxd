@@ -3,6 +3,7 @@ from libc.stdint cimport int64_t, uint64_t
 
 from layoutmath.core.kernels.copy cimport Stores, View
 from layoutmath.core.kernels.reduce cimport Reduction
+from layoutmath.mpi.engine cimport steps
 from layoutmath.mpi.engine.cursors cimport Conversion, PackCursor, Region
 from layoutmath.mpi.engine.transport cimport Link, Transport
 
@@ -38,12 +39,18 @@ cdef struct Progress:  # of a task of the current wave
     int64_t left
 
 
+cdef struct Block:  # what comes before each allocation, in two words so as to keep its alignment
+    Block* previous
+    void* unused
+
+
 @cython.final
 cdef class Program:
     cdef readonly int64_t scratch, staging  # bytes
     cdef View* views  # one for each buffer, which the caller fills, and one for the scratch
     cdef Conversion* conversions  # likewise
-    cdef list blocks
+    cdef Block* blocks  # the one that was allocated last
+    cdef list held  # the objects that its structs point into
     cdef Py_ssize_t buffer_count, wave_count, cursor_count
     cdef Wave* waves
     cdef const Wave* current  # NULL until the consistency check is over
@@ -55,7 +62,10 @@ cdef class Program:
 
     cdef void* allocate(self, Py_ssize_t count, Py_ssize_t size) except NULL
     cdef const Region* compile_regions(self, object regions, int64_t* largest_item, Wave* writer) except NULL
-    cdef int compile_task(self, Wave* wave, Task* task, object stream, int rank, int64_t* largest_item) except -1
+    cdef int compile_send(self, Task* task, steps.Send send, int64_t* largest_item) except -1
+    cdef int compile_receive(
+        self, Wave* wave, Task* task, steps.Receive receive, int rank, int64_t* largest_item
+    ) except -1
     cdef int64_t workspace_bytes(self) noexcept
     cdef int run(self, Transport transport, uint64_t digest, char* workspace) except -1 nogil
     cdef void start(self, Transport transport, const Wave* wave) noexcept nogil

@@ -9,7 +9,7 @@ SCRATCH: int
 @final
 class Program:
     def __new__(
-        cls, steps: Iterable[Step], buffers: int, topology: Topology, rank: int, message_limit: int, staging_limit: int
+        cls, parts: Iterable[Step], buffers: int, topology: Topology, rank: int, message_limit: int, staging_limit: int
     ) -> Program: ...
     @property
     def scratch(self) -> int: ...

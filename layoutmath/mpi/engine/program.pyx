@@ -2,12 +2,14 @@
 
 cimport cython
 cimport numpy as cnp
+from cpython.mem cimport PyMem_Calloc, PyMem_Free
 from cpython.object cimport PyObject
 from libc.stdint cimport int64_t, uint64_t
 from libc.string cimport memset
 
 from layoutmath.core.kernels.copy cimport CACHED, DST_SIDE, SRC_SIDE, View, box_middle, stores_for, view_of_buffer
 from layoutmath.core.kernels.reduce cimport accumulate, begin, finish, op_code, reduce_terms, reduction_of
+from layoutmath.mpi.engine cimport steps
 from layoutmath.mpi.engine.cursors cimport (
     BOUNCE,
     Conversion,
@@ -21,9 +23,13 @@ from layoutmath.mpi.engine.cursors cimport (
 )
 from layoutmath.mpi.engine.transport cimport AGREED, Link, Transport
 
-from layoutmath.mpi.engine.steps import IN_FLIGHT, SCRATCH, Send, count_bytes, message_size, split_step
+from functools import partial
+
+from layoutmath.mpi.engine.steps import IN_FLIGHT, SCRATCH, message_size, split_step
 
 cnp.import_array()
+
+cdef Py_ssize_t scratch_buffer = SCRATCH
 
 cdef enum:
     LOCAL_TURN = 1 << 16  # bytes that a rank copies to itself before it looks at its links again
@@ -31,47 +37,43 @@ cdef enum:
 
 @cython.final
 cdef class Program:
-    """`steps` on `buffers` arrays, for the rank `rank` of a transport with this `topology`.
+    """The steps in `parts` on `buffers` arrays, for the rank `rank` of a transport with this `topology`.
 
     Nothing is checked here: the regions must lie inside the arrays that are bound to `views`.
     """
 
-    def __cinit__(self, steps, Py_ssize_t buffers, topology, int rank, int64_t message_limit, int64_t staging_limit):
-        self.blocks = []
+    def __cinit__(self, parts, Py_ssize_t buffers, topology, int rank, int64_t message_limit, int64_t staging_limit):
+        self.held = []
         self.buffer_count = buffers
         self.views = <View*>self.allocate(buffers + 1, sizeof(View))
         self.conversions = <Conversion*>self.allocate(buffers + 1, sizeof(Conversion))
-        node_of, message = topology.node_of, 0
 
-        def cost(peer, length):
-            return 0 if node_of[peer] == node_of[rank] else min(length, IN_FLIGHT * message)
-
-        waves = []
-        for step in steps:
-            message = message_size(step, message_limit, staging_limit)
-            for part in split_step(step, rank, topology.size, cost, staging_limit):
-                streams = [stream for stream in (*part.sends, *part.receives) if count_bytes(stream.regions)]
-                if streams:
-                    waves.append((streams, message, part.lockstep))
-
+        cdef list waves = split_steps(parts, topology, rank, message_limit, staging_limit)
+        cdef tuple node_of = topology.node_of
+        cdef steps.Step step
         cdef Wave* wave
         cdef Task* task
-        cdef int64_t staged, largest_item = 0
+        cdef int64_t staged, message, largest_item = 0
         cdef Py_ssize_t i, links, most_tasks = 0, most_links = 0
         self.waves = <Wave*>self.allocate(len(waves), sizeof(Wave))
-        for streams, message, lockstep in waves:
+        for step, message in waves:
             wave = &self.waves[self.wave_count]
-            self.wave_count += 1
-            wave.tasks = task = <Task*>self.allocate(len(streams), sizeof(Task))
-            wave.task_count, wave.message, wave.lockstep = len(streams), message, lockstep
+            wave.tasks = task = <Task*>self.allocate(len(step.sends) + len(step.receives), sizeof(Task))
+            wave.message, wave.lockstep = message, step.lockstep
+            for send in step.sends:
+                task += self.compile_send(task, send, &largest_item)
+            wave.send_count = task - wave.tasks
+            for receive in step.receives:
+                task += self.compile_receive(wave, task, receive, rank, &largest_item)
+            wave.task_count = task - wave.tasks
+            self.wave_count += wave.task_count > 0
+
             staged = links = 0
-            for stream in streams:
-                self.compile_task(wave, task, stream, rank, &largest_item)
-                wave.send_count += task.action == SEND
+            while task > wave.tasks:
+                task -= 1
                 links += task.peer_count
                 for i in range(task.peer_count):
-                    staged += cost(task.peers[i], task.size)
-                task += 1
+                    staged += staging_for(node_of, rank, message, task.peers[i], task.size)
             self.staging = max(self.staging, staged)
             most_tasks, most_links = max(most_tasks, wave.task_count), max(most_links, links)
 
@@ -87,32 +89,40 @@ cdef class Program:
             self.progress[i].own.carry = carry + (2 * i + 1) * largest_item
             self.progress[i].own.side = SRC_SIDE
 
+    def __dealloc__(self):
+        cdef Block* block
+        while self.blocks:
+            block, self.blocks = self.blocks, self.blocks.previous
+            PyMem_Free(block)
+
     cdef void* allocate(self, Py_ssize_t count, Py_ssize_t size) except NULL:
         """Zeroed memory that lives as long as the program."""
-        cdef bytearray block = bytearray(max(count * size, 1))
-        self.blocks.append(block)
-        return <char*>block
+        cdef Block* block = <Block*>PyMem_Calloc(1, sizeof(Block) + count * size)
+        if not block:
+            raise MemoryError
+        block.previous, self.blocks = self.blocks, block
+        return block + 1
 
     cdef const Region* compile_regions(self, object regions, int64_t* largest_item, Wave* writer) except NULL:
         """`writer` is the wave that writes them, or NULL if they are read."""
         cdef Region* first = <Region*>self.allocate(len(regions), sizeof(Region))
         cdef Region* region = first
+        cdef steps.Region source
         cdef cnp.ndarray table
-        regions = tuple(regions)
-        self.blocks.append(regions)
         for source in regions:
-            buffer, start, size, itemsize, table = source
-            if not size or not itemsize:
+            if not source.size or not source.itemsize:
                 continue
-            region.buffer, region.start, region.size, region.itemsize = buffer, start, size, itemsize
+            self.held.append(source)
+            region.buffer, region.start = source.buffer, source.start
+            region.size, region.itemsize = source.size, source.itemsize
             region.source = <PyObject*>source
             largest_item[0] = max(largest_item[0], region.itemsize)
-            if buffer == SCRATCH:
+            if source.buffer == scratch_buffer:
                 region.buffer = self.buffer_count
                 self.scratch = max(self.scratch, (region.start + region.size) * region.itemsize)
-            if table is not None:
-                table = cnp.PyArray_GETCONTIGUOUS(table)
-                self.blocks.append(table)
+            if source.boxes is not None:
+                table = cnp.PyArray_GETCONTIGUOUS(source.boxes)
+                self.held.append(table)
                 region.boxes = <const int64_t*>cnp.PyArray_DATA(table)
                 region.box_count, region.loops = table.shape[0], table.shape[1] // 3
             if writer:
@@ -122,29 +132,43 @@ cdef class Program:
             region += 1
         return first
 
-    cdef int compile_task(self, Wave* wave, Task* task, object stream, int rank, int64_t* largest_item) except -1:
-        cdef list ranks = [stream.peer] if isinstance(stream, Send) else list(stream.peers)
-        cdef int* peers = <int*>self.allocate(len(ranks), sizeof(int))
-        is_written = not isinstance(stream, Send) and not stream.stays
-        task.regions = self.compile_regions(stream.regions, largest_item, wave if is_written else NULL)
-        task.size, task.peers, task.own_place = count_bytes(stream.regions), peers, -1
-        for peer in ranks:
+    cdef int compile_send(self, Task* task, steps.Send send, int64_t* largest_item) except -1:
+        """Returns whether the stream has any bytes, and so has taken the task."""
+        task.size = steps.count_bytes(send.regions)
+        if not task.size:
+            return False
+        cdef int* peers = <int*>self.allocate(1, sizeof(int))
+        peers[0] = send.peer
+        task.action, task.peers, task.peer_count, task.own_place = SEND, peers, 1, -1
+        task.regions = self.compile_regions(send.regions, largest_item, NULL)
+        return True
+
+    cdef int compile_receive(
+        self, Wave* wave, Task* task, steps.Receive receive, int rank, int64_t* largest_item
+    ) except -1:
+        """Likewise."""
+        task.size = steps.count_bytes(receive.regions)
+        if not task.size:
+            return False
+        cdef int* peers = <int*>self.allocate(len(receive.peers), sizeof(int))
+        cdef int peer
+        task.regions = self.compile_regions(receive.regions, largest_item, NULL if receive.stays else wave)
+        task.peers, task.own_place = peers, -1
+        for peer in receive.peers:
             if peer == rank:
-                task.own, task.own_place = self.compile_regions(stream.own, largest_item, NULL), task.peer_count
+                task.own, task.own_place = self.compile_regions(receive.own, largest_item, NULL), task.peer_count
             else:
                 peers[task.peer_count] = peer
                 task.peer_count += 1
-        if isinstance(stream, Send):
-            task.action = SEND
-        elif stream.reducer is None:
+        if receive.reducer is None:
             task.action = RECEIVE if task.peer_count else COPY if task.own else ZERO
-            task.stays = stream.stays
+            task.stays = receive.stays
         else:
-            dtype, op, task.divisor, part = stream.reducer
+            dtype, op, task.divisor, part = receive.reducer
             task.how = reduction_of(dtype, op_code(op, "op"), "the array")
             task.action = WIDEN if part == "widen" else NARROW if part == "narrow" else REDUCE
             task.size = task.size // result_size(task) * operand_size(task)
-        return 0
+        return True
 
     cdef int64_t workspace_bytes(self) noexcept:
         """Two bounce buffers, the scratch, and the staging for messages."""
@@ -285,6 +309,22 @@ cdef class Program:
                 if link.done < link.size and not link.available:
                     ranks.add(link.peer)
         return sorted(ranks)
+
+
+cdef list split_steps(object parts, object topology, int rank, int64_t message_limit, int64_t staging_limit):
+    """The waves of all steps, each with the size of its messages. Ranks that share one window stage nothing."""
+    if len(topology.nodes) == 1:
+        return [(step, 0) for step in parts]
+    cdef list waves = []
+    for step in parts:
+        message = message_size(step, message_limit, staging_limit)
+        cost = partial(staging_for, topology.node_of, rank, message)
+        waves += [(wave, message) for wave in split_step(step, rank, topology.size, cost, staging_limit)]
+    return waves
+
+
+cdef int64_t staging_for(tuple node_of, int rank, int64_t message, int peer, int64_t length) except -1:
+    return 0 if node_of[peer] == node_of[rank] else min(length, <int64_t>IN_FLIGHT * message)
 
 
 cdef inline bint same_memory(const View* a, const View* b) noexcept nogil:
