@@ -13,8 +13,8 @@ import pytest
 from bench.processes import LAYOUTMATH, best_of, measure, report_peak
 from bench.test_checkpoint_export import HIDDEN, INNER, VOCABULARY
 from layoutmath import checkpoint
-from layoutmath.checkpoint.checksums import Literal
-from layoutmath.checkpoint.dtypes import BY_NAME
+from layoutmath.checkpoint.contents.checksums import Literal
+from layoutmath.checkpoint.contents.dtypes import BY_NAME
 from layoutmath.checkpoint.formats.containers.torch_skeleton import TensorSlot, lay_out
 from tests.peers import deepspeed_jobs as jobs
 

@@ -6,15 +6,13 @@ Every call in `api` is the same four steps:
     opening,         transforms,       planner, routes      executor, and one of the
     formats          sharding                               sinks: files, arrays, a comparison
 
-1. A format reads headers from a `storage` into the table of contents, which `metadata` defines. It says where each
-   shard is in which of the `chunks`, and has their `checksums`.
+1. A format reads headers from a `storage` into a table of `contents`, which says where each shard's bytes are.
 2. Transforms make tensors from others, and a `sharding` says how ranks are to keep them. No byte is read yet.
 3. The planner gives each kind of tensor one of the core's plans, and cuts the work into portions that fit in memory.
 4. The executor fills each portion through the core's copy kernel, and hands it to a sink.
 
-`training` knows which tensors are weights and which are an optimizer's, and `casting` changes their dtypes.
-`live` has what `save` and `load` need in a running job. `side_files` accounts for the files that are not tensors, and
-`values` for the entries that are not. `dtypes` and `parsing` serve all.
+`training` knows which tensors are weights and which are an optimizer's. `live` has what `save` and `load` need in a
+running job. `parsing` has the checks that every reader makes on its input.
 """
 
 from layoutmath.checkpoint.api.diffing import Mismatch, diff
@@ -25,8 +23,8 @@ from layoutmath.checkpoint.api.rule_layouts import RuleLayouts
 from layoutmath.checkpoint.api.saving import save
 from layoutmath.checkpoint.api.sources import source_ranks
 from layoutmath.checkpoint.api.verifying import verify
+from layoutmath.checkpoint.contents.metadata import Checkpoint, Tensor
 from layoutmath.checkpoint.live.per_rank import PerRank
-from layoutmath.checkpoint.metadata import Checkpoint, Tensor
 from layoutmath.checkpoint.sharding.strategy import Strategy
 
 __all__ = [

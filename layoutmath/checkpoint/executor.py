@@ -14,10 +14,10 @@ from typing import TypeVar
 import numpy as np
 from zlib_ng.zlib_ng import crc32
 
-from layoutmath.checkpoint import checksums
-from layoutmath.checkpoint.checksums import Checksums, Piece, Progress
-from layoutmath.checkpoint.chunks import ALIGNMENT, Chunk, Ranges, Reader
-from layoutmath.checkpoint.metadata import Checkpoint
+from layoutmath.checkpoint.contents import checksums
+from layoutmath.checkpoint.contents.checksums import Checksums, Piece, Progress
+from layoutmath.checkpoint.contents.chunks import ALIGNMENT, Chunk, Ranges, Reader
+from layoutmath.checkpoint.contents.metadata import Checkpoint
 from layoutmath.checkpoint.parsing import integer_option, listing, parse_size
 from layoutmath.checkpoint.planner import BUFFER, CheckpointPlan, Portion
 from layoutmath.checkpoint.storage.base import Bytes

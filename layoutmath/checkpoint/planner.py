@@ -10,8 +10,8 @@ from typing import NamedTuple
 import numpy as np
 from numpy.typing import NDArray
 
-from layoutmath.checkpoint.chunks import ALIGNMENT, Mapped, ReadItems
-from layoutmath.checkpoint.metadata import (
+from layoutmath.checkpoint.contents.chunks import ALIGNMENT, Mapped, ReadItems
+from layoutmath.checkpoint.contents.metadata import (
     WHOLE,
     Address,
     Checkpoint,

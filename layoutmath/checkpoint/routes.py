@@ -6,8 +6,8 @@ from typing import NamedTuple
 
 import numpy as np
 
-from layoutmath.checkpoint.dtypes import Dtype
-from layoutmath.checkpoint.metadata import Placement, Shape, check_storable
+from layoutmath.checkpoint.contents.dtypes import Dtype
+from layoutmath.checkpoint.contents.metadata import Placement, Shape, check_storable
 from layoutmath.core.cuts import Cut
 from layoutmath.core.kernels import boxes
 from layoutmath.core.plan import Plan, plan

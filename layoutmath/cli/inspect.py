@@ -7,7 +7,7 @@ from typing import Any
 import numpy as np
 
 from layoutmath import checkpoint
-from layoutmath.checkpoint.metadata import WHOLE, Opaque, Placement
+from layoutmath.checkpoint.contents.metadata import WHOLE, Opaque, Placement
 from layoutmath.cli.checkpoints import add_source, counted, in_units
 from layoutmath.cli.text import printable, table
 from layoutmath.core.layout import Layout

@@ -3,7 +3,7 @@ import zlib
 from hypothesis import given
 from hypothesis import strategies as st
 
-from layoutmath.checkpoint.checksums import add_piece, combine
+from layoutmath.checkpoint.contents.checksums import add_piece, combine
 
 DATA = bytes(range(100, 112))
 

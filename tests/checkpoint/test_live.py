@@ -15,7 +15,8 @@ from hypothesis import strategies as st
 
 import layoutmath as lm
 from layoutmath import checkpoint
-from layoutmath.checkpoint import PerRank, values
+from layoutmath.checkpoint import PerRank
+from layoutmath.checkpoint.contents import values
 from layoutmath.checkpoint.live import offers
 from layoutmath.checkpoint.storage.local import LocalStore
 from tests.checkpoint.files import BFLOAT16, arange, refused, tp
@@ -296,7 +297,7 @@ def test_state_of_each_rank_comes_back_only_at_its_world_size(call):
 
 
 def loads_replicas(comm):
-    from layoutmath.checkpoint.chunks import File
+    from layoutmath.checkpoint.contents.chunks import File
 
     read, real = [], File.read_ranges
     File.read_ranges = lambda file, ranges, *rest: read.append(int(ranges.sizes.sum())) or real(file, ranges, *rest)

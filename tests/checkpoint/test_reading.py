@@ -12,10 +12,10 @@ import pytest
 
 import layoutmath as lm
 from layoutmath import checkpoint
+from layoutmath.checkpoint.contents.metadata import WHOLE
 from layoutmath.checkpoint.formats import ckpt
 from layoutmath.checkpoint.formats.common import manifest
 from layoutmath.checkpoint.formats.containers import protobuf
-from layoutmath.checkpoint.metadata import WHOLE
 from tests.checkpoint.files import (
     BFLOAT16,
     SAMPLES,

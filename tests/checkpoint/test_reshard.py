@@ -13,10 +13,11 @@ from hypothesis import strategies as st
 
 import layoutmath as lm
 from layoutmath import checkpoint
-from layoutmath.checkpoint import chunks, executor, parsing, routes
+from layoutmath.checkpoint import executor, parsing, routes
+from layoutmath.checkpoint.contents import chunks
+from layoutmath.checkpoint.contents.metadata import Placement
 from layoutmath.checkpoint.formats import ckpt
 from layoutmath.checkpoint.formats.containers import safetensors
-from layoutmath.checkpoint.metadata import Placement
 from layoutmath.checkpoint.sharding.base import LayoutTable, Sharding
 from layoutmath.checkpoint.storage.local import LocalStore
 from layoutmath.models.replicas import fewest, primaries_among

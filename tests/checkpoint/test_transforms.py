@@ -12,8 +12,8 @@ from hypothesis import strategies as st
 import layoutmath as lm
 from layoutmath import checkpoint
 from layoutmath.checkpoint import planner, transforms
+from layoutmath.checkpoint.contents.metadata import WHOLE, Placement
 from layoutmath.checkpoint.executor import Executor
-from layoutmath.checkpoint.metadata import WHOLE, Placement
 from layoutmath.checkpoint.planner import CheckpointPlan, Placed
 from layoutmath.checkpoint.sinks.arrays import Arrays
 from tests.checkpoint.files import arange, assert_same, flip, read, read_ranks, refused, tp, write, write_split

@@ -6,7 +6,7 @@ import zlib
 import pytest
 import torch
 
-from layoutmath.checkpoint.dtypes import BY_NAME
+from layoutmath.checkpoint.contents.dtypes import BY_NAME
 from layoutmath.checkpoint.formats.containers import pickler, torch_archive, torch_skeleton
 from layoutmath.checkpoint.formats.containers.torch_tensors import TORCH_DTYPES, in_values
 from tests.checkpoint.containers.archives import Bytes

@@ -9,15 +9,15 @@ from typing import NamedTuple
 import numpy as np
 
 from layoutmath.checkpoint import opening
+from layoutmath.checkpoint.contents.metadata import WHOLE, Checkpoint, Opaque, Tensor
+from layoutmath.checkpoint.contents.values import same_value
 from layoutmath.checkpoint.executor import MEMORY, Executor
-from layoutmath.checkpoint.metadata import WHOLE, Checkpoint, Opaque, Tensor
 from layoutmath.checkpoint.parsing import listing
 from layoutmath.checkpoint.planner import CheckpointPlan, Placed
 from layoutmath.checkpoint.sharding import Spec, placing
 from layoutmath.checkpoint.sinks.errors import ErrorMeter, Errors
 from layoutmath.checkpoint.storage import PathLike
 from layoutmath.checkpoint.training import checkpoints as training
-from layoutmath.checkpoint.values import same_value
 from layoutmath.distributed.group import SoloGroup
 from layoutmath.errors import LayoutError
 

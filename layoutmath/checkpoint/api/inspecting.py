@@ -2,7 +2,7 @@
 
 from collections.abc import Collection
 
-from layoutmath.checkpoint.metadata import Checkpoint
+from layoutmath.checkpoint.contents.metadata import Checkpoint
 from layoutmath.checkpoint.opening import Skip, open_checkpoint
 from layoutmath.checkpoint.sharding import Spec
 from layoutmath.checkpoint.storage import PathLike

@@ -5,19 +5,21 @@ from typing import Any
 
 import numpy as np
 
-from layoutmath.checkpoint import casting, dtypes, opening, transforms
+from layoutmath.checkpoint import opening, transforms
 from layoutmath.checkpoint import sharding as shardings
+from layoutmath.checkpoint.contents import dtypes
+from layoutmath.checkpoint.contents.metadata import Checkpoint
 from layoutmath.checkpoint.executor import MEMORY, Executor
 from layoutmath.checkpoint.live import requests
 from layoutmath.checkpoint.live.shards import Array
 from layoutmath.checkpoint.live.sharing import Sharing
-from layoutmath.checkpoint.metadata import Checkpoint
 from layoutmath.checkpoint.parsing import integer, integer_option, listing
 from layoutmath.checkpoint.planner import CheckpointPlan, Placed
 from layoutmath.checkpoint.sharding import Spec, placing
 from layoutmath.checkpoint.sinks.arrays import Arrays
 from layoutmath.checkpoint.sinks.comparison import check_assumptions, compare
 from layoutmath.checkpoint.storage import PathLike
+from layoutmath.checkpoint.transforms import casting
 from layoutmath.core.kernels.cast import TARGETS
 from layoutmath.core.overlaps import Alias, find_overlaps
 from layoutmath.distributed.background import wait_for_the_end

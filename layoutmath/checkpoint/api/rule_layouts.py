@@ -7,10 +7,10 @@ from functools import cache
 from pathlib import Path
 from typing import Any, final
 
-from layoutmath.checkpoint import dtypes as element_types
 from layoutmath.checkpoint import sharding as shardings
-from layoutmath.checkpoint.chunks import Absent
-from layoutmath.checkpoint.metadata import WHOLE, Checkpoint, Placement, Shape, stored_tensor
+from layoutmath.checkpoint.contents import dtypes as element_types
+from layoutmath.checkpoint.contents.chunks import Absent
+from layoutmath.checkpoint.contents.metadata import WHOLE, Checkpoint, Placement, Shape, stored_tensor
 from layoutmath.checkpoint.parsing import blame, integer_option, listing
 from layoutmath.checkpoint.planner import Placed
 from layoutmath.checkpoint.sharding import placing

@@ -7,12 +7,13 @@ from functools import partial
 from pathlib import Path
 from typing import Any, NamedTuple
 
-from layoutmath.checkpoint import formats, opening, side_files
+from layoutmath.checkpoint import formats, opening
 from layoutmath.checkpoint.api.resharding import reshard
 from layoutmath.checkpoint.executor import MEMORY, Executor
 from layoutmath.checkpoint.formats.base import Output
 from layoutmath.checkpoint.live import offers, snapshots
 from layoutmath.checkpoint.live.replicas import check_replicas
+from layoutmath.checkpoint.opening import side_files
 from layoutmath.checkpoint.sharding import Spec
 from layoutmath.checkpoint.sharding.language import documents
 from layoutmath.checkpoint.sinks.files import Writer

@@ -3,9 +3,9 @@
 from collections.abc import Collection
 from math import prod
 
-from layoutmath.checkpoint import dtypes
 from layoutmath.checkpoint import sharding as shardings
-from layoutmath.checkpoint.metadata import WHOLE, Placement, Shape
+from layoutmath.checkpoint.contents import dtypes
+from layoutmath.checkpoint.contents.metadata import WHOLE, Placement, Shape
 from layoutmath.checkpoint.opening import Skip, open_checkpoint
 from layoutmath.checkpoint.parsing import blame, integer, integer_option
 from layoutmath.checkpoint.planner import CheckpointPlan

@@ -4,13 +4,13 @@ import warnings
 from collections.abc import Collection
 
 from layoutmath.checkpoint import opening
+from layoutmath.checkpoint.contents.metadata import Checkpoint, Opaque
+from layoutmath.checkpoint.contents.values import same_value
 from layoutmath.checkpoint.executor import MEMORY, Executor
-from layoutmath.checkpoint.metadata import Checkpoint, Opaque
 from layoutmath.checkpoint.parsing import listing
 from layoutmath.checkpoint.sharding import Spec
 from layoutmath.checkpoint.sinks.comparison import compare
 from layoutmath.checkpoint.storage import PathLike
-from layoutmath.checkpoint.values import same_value
 from layoutmath.distributed.group import SoloGroup
 from layoutmath.errors import LayoutError
 

@@ -1,4 +1,4 @@
-"""The formats. Each is one module and one line of `FORMATS`, and no other code knows any by name.
+"""The formats. Each is one module or folder and one line of `FORMATS`, and no other code knows any by name.
 
 - `base`: what a format provides, and what it is given.
 - `common`: what several share: files for each rank, indexes, training steps, and our manifest.
@@ -39,7 +39,7 @@ _VLLM_FILES = ("model-rank-*-part-*.safetensors", "model-pp-*-part-*.safetensors
 
 # The first that detects a checkpoint reads it.
 FORMATS = (
-    Registration("dcp-safetensors", "dcp_safetensors", ("shard-*-model-*-of-*.safetensors",)),
+    Registration("dcp-safetensors", "dcp.safetensors", ("shard-*-model-*-of-*.safetensors",)),
     Registration("megatron", "megatron", _MEGATRON_FILES, writes=True, replaceable=False),
     Registration("distcp", "dcp", (".metadata", "__*.metadata"), ("*.distcp",)),
     Registration("layoutmath", "native", ("layoutmath.json", "layoutmath.rank.json")),
@@ -54,7 +54,7 @@ FORMATS = (
     Registration("ckpt", "ckpt", ("*.ckpt",), writes=True, suffix=".ckpt"),
     # These are only written. What they write is read by one of the above.
     Registration("huggingface", "huggingface", (), writes=True),
-    Registration("dcp", "dcp_writer", (), writes=True),
+    Registration("dcp", "dcp.writer", (), writes=True),
 )
 
 WRITTEN = tuple(entry.name for entry in FORMATS if entry.writes)

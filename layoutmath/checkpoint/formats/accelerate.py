@@ -10,11 +10,11 @@ The model alone is the checkpoint, unless the optimizer's state is needed.
 import warnings
 from dataclasses import replace
 
+from layoutmath.checkpoint.contents.metadata import Checkpoint, Origin
 from layoutmath.checkpoint.formats import dcp, safetensors, torch_save
 from layoutmath.checkpoint.formats.base import Format, Source
 from layoutmath.checkpoint.formats.common.torch_files import TorchFile
 from layoutmath.checkpoint.formats.common.weight_files import finish_reading
-from layoutmath.checkpoint.metadata import Checkpoint, Origin
 from layoutmath.checkpoint.storage.base import Location
 from layoutmath.checkpoint.training.checkpoints import state_of
 from layoutmath.checkpoint.training.state import OPTIMIZER_KEY

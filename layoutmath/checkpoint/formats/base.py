@@ -9,8 +9,8 @@ from typing import Any, NamedTuple
 import numpy as np
 
 from layoutmath.checkpoint import sharding as shardings
-from layoutmath.checkpoint.chunks import File
-from layoutmath.checkpoint.metadata import Checkpoint, Origin
+from layoutmath.checkpoint.contents.chunks import File
+from layoutmath.checkpoint.contents.metadata import Checkpoint, Origin
 from layoutmath.checkpoint.planner import CheckpointPlan
 from layoutmath.checkpoint.sharding.assemble import Wanted
 from layoutmath.checkpoint.sharding.base import Sharding

@@ -7,13 +7,13 @@ from typing import Any, NamedTuple
 
 import numpy as np
 
-from layoutmath.checkpoint import dtypes
-from layoutmath.checkpoint.checksums import Checksums, Span
-from layoutmath.checkpoint.chunks import File, Mapped
+from layoutmath.checkpoint.contents import dtypes
+from layoutmath.checkpoint.contents.checksums import Checksums, Span
+from layoutmath.checkpoint.contents.chunks import File, Mapped
+from layoutmath.checkpoint.contents.metadata import Address, ArraySpec, Checkpoint, Contents, Opaque, Shape
 from layoutmath.checkpoint.formats.base import FileLayout, Output
 from layoutmath.checkpoint.formats.common.weight_files import WeightFiles, names_of
 from layoutmath.checkpoint.formats.containers import protobuf
-from layoutmath.checkpoint.metadata import Address, ArraySpec, Checkpoint, Contents, Opaque, Shape
 from layoutmath.checkpoint.parsing import MAX_HEADER, as_shape, blame, listing
 from layoutmath.errors import LayoutError
 from layoutmath.models.batches import Ints

@@ -8,11 +8,11 @@ from collections.abc import Iterator, Mapping, Sequence
 from dataclasses import replace
 from typing import Any
 
+from layoutmath.checkpoint.contents.metadata import CONFIG, Checkpoint, Tensor
 from layoutmath.checkpoint.formats.base import FileLayout, Output
 from layoutmath.checkpoint.formats.common.samples import are_equal
 from layoutmath.checkpoint.formats.common.weight_files import STEM
 from layoutmath.checkpoint.formats.safetensors import Safetensors
-from layoutmath.checkpoint.metadata import CONFIG, Checkpoint, Tensor
 from layoutmath.checkpoint.parsing import blame, listing
 from layoutmath.checkpoint.planner import CheckpointPlan
 from layoutmath.checkpoint.sharding import rule_files

@@ -6,13 +6,13 @@ from functools import partial
 from typing import Any
 
 from layoutmath.checkpoint import transforms
+from layoutmath.checkpoint.contents.metadata import WHOLE, Checkpoint, Naming, Placement, Tensor
 from layoutmath.checkpoint.formats.base import Format, Source
 from layoutmath.checkpoint.formats.common import torch_ranks
 from layoutmath.checkpoint.formats.common.torch_files import TorchFile
 from layoutmath.checkpoint.formats.common.torch_ranks import Part, Shard
 from layoutmath.checkpoint.formats.common.weight_files import finish_reading
 from layoutmath.checkpoint.formats.containers.torch_archive import ArchivedTensor
-from layoutmath.checkpoint.metadata import WHOLE, Checkpoint, Naming, Placement, Tensor
 from layoutmath.checkpoint.parsing import MAX_HEADER, blame, integer, parse_json
 from layoutmath.checkpoint.storage.base import Location
 from layoutmath.checkpoint.training.checkpoints import with_parameters

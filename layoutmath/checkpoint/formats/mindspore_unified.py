@@ -2,10 +2,10 @@
 
 import warnings
 
+from layoutmath.checkpoint.contents.metadata import Checkpoint, Contents
 from layoutmath.checkpoint.formats import safetensors
 from layoutmath.checkpoint.formats.base import Format, Source
 from layoutmath.checkpoint.formats.common.weight_files import finish_reading
-from layoutmath.checkpoint.metadata import Checkpoint, Contents
 from layoutmath.checkpoint.parsing import listing
 from layoutmath.checkpoint.storage.base import Location
 

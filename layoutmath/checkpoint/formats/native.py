@@ -6,13 +6,9 @@ from functools import lru_cache
 
 import numpy as np
 
-from layoutmath.checkpoint.checksums import Checksums
-from layoutmath.checkpoint.chunks import Absent, File
-from layoutmath.checkpoint.formats.base import Format, Source
-from layoutmath.checkpoint.formats.common import folders, index, manifest
-from layoutmath.checkpoint.formats.common.manifest import ListedFile, Manifest
-from layoutmath.checkpoint.formats.common.weight_files import format_of, join_files, warn_of_missing_names
-from layoutmath.checkpoint.metadata import (
+from layoutmath.checkpoint.contents.checksums import Checksums
+from layoutmath.checkpoint.contents.chunks import Absent, File
+from layoutmath.checkpoint.contents.metadata import (
     Checkpoint,
     Contents,
     Placement,
@@ -22,12 +18,16 @@ from layoutmath.checkpoint.metadata import (
     Tensor,
     TensorKind,
 )
+from layoutmath.checkpoint.contents.values import same_value
+from layoutmath.checkpoint.formats.base import Format, Source
+from layoutmath.checkpoint.formats.common import folders, index, manifest
+from layoutmath.checkpoint.formats.common.manifest import ListedFile, Manifest
+from layoutmath.checkpoint.formats.common.weight_files import format_of, join_files, warn_of_missing_names
 from layoutmath.checkpoint.parsing import blame, listing
 from layoutmath.checkpoint.sharding.assemble import assemble
 from layoutmath.checkpoint.sharding.base import Placements, Sharding
 from layoutmath.checkpoint.storage.base import Location
 from layoutmath.checkpoint.training import trees
-from layoutmath.checkpoint.values import same_value
 from layoutmath.core.layout import Layout
 from layoutmath.core.plan import plan
 from layoutmath.errors import LayoutError

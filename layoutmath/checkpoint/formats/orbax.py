@@ -11,15 +11,15 @@ from typing import Any
 
 import numpy as np
 
-from layoutmath.checkpoint import dtypes
-from layoutmath.checkpoint.chunks import Chunk, Ranges, Reader, bytes_of
+from layoutmath.checkpoint.contents import dtypes
+from layoutmath.checkpoint.contents.chunks import Chunk, Ranges, Reader, bytes_of
+from layoutmath.checkpoint.contents.metadata import Checkpoint, Keys, Opaque, Shape, Tensor
+from layoutmath.checkpoint.contents.values import is_plain
 from layoutmath.checkpoint.formats.base import Format, Source
 from layoutmath.checkpoint.formats.common import index
 from layoutmath.checkpoint.formats.common.boxed import StoredBox, boxed_tensor
-from layoutmath.checkpoint.metadata import Checkpoint, Keys, Opaque, Shape, Tensor
 from layoutmath.checkpoint.parsing import MAX_HEADER, as_name, as_shape, blame, expect, parse_json
 from layoutmath.checkpoint.storage.base import Bytes, Location
-from layoutmath.checkpoint.values import is_plain
 from layoutmath.core.kernels.copy import copy_table
 from layoutmath.errors import LayoutError
 from layoutmath.models.batches import Ints

@@ -5,14 +5,14 @@ from collections.abc import Mapping
 
 import numpy as np
 
-from layoutmath.checkpoint import dtypes
-from layoutmath.checkpoint.checksums import Checksums, Literal, Span
-from layoutmath.checkpoint.chunks import File
+from layoutmath.checkpoint.contents import dtypes
+from layoutmath.checkpoint.contents.checksums import Checksums, Literal, Span
+from layoutmath.checkpoint.contents.chunks import File
+from layoutmath.checkpoint.contents.metadata import Contents
 from layoutmath.checkpoint.formats.base import FileLayout, Output
 from layoutmath.checkpoint.formats.common import folders
 from layoutmath.checkpoint.formats.common.weight_files import WeightFiles, names_of
 from layoutmath.checkpoint.formats.containers import safetensors as container
-from layoutmath.checkpoint.metadata import Contents
 from layoutmath.errors import LayoutError
 from layoutmath.models.batches import Batches, Ints
 

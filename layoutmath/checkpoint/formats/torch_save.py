@@ -2,13 +2,13 @@
 
 import re
 
-from layoutmath.checkpoint.chunks import File
+from layoutmath.checkpoint.contents.chunks import File
+from layoutmath.checkpoint.contents.metadata import Checkpoint, Contents
 from layoutmath.checkpoint.formats.base import Source
 from layoutmath.checkpoint.formats.common import folders, torch_ranks
 from layoutmath.checkpoint.formats.common.torch_files import TorchFile, is_archive
 from layoutmath.checkpoint.formats.common.weight_files import WeightFiles, check_lone_rank, finish_reading
 from layoutmath.checkpoint.formats.containers.torch_archive import ArchivedDTensor
-from layoutmath.checkpoint.metadata import Checkpoint, Contents
 from layoutmath.checkpoint.parsing import listing
 from layoutmath.checkpoint.storage.base import Location
 from layoutmath.errors import LayoutError

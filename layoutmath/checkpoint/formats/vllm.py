@@ -12,14 +12,13 @@ from typing import Any
 import numpy as np
 
 from layoutmath.checkpoint import sharding as shardings
-from layoutmath.checkpoint.casting import is_quantised
+from layoutmath.checkpoint.contents.metadata import WHOLE, Checkpoint, Contents, stored_tensor
 from layoutmath.checkpoint.formats import huggingface
 from layoutmath.checkpoint.formats.base import FileLayout, Output, Source
 from layoutmath.checkpoint.formats.common.samples import sample
 from layoutmath.checkpoint.formats.common.torch_files import array_tensor
 from layoutmath.checkpoint.formats.common.weight_files import finish_reading
 from layoutmath.checkpoint.formats.safetensors import Safetensors
-from layoutmath.checkpoint.metadata import WHOLE, Checkpoint, Contents, stored_tensor
 from layoutmath.checkpoint.parsing import blame, listing
 from layoutmath.checkpoint.planner import CheckpointPlan
 from layoutmath.checkpoint.sharding.language import documents
@@ -27,6 +26,7 @@ from layoutmath.checkpoint.sharding.rules.sharding import Rules
 from layoutmath.checkpoint.storage.base import Location
 from layoutmath.checkpoint.training.checkpoints import with_parameters
 from layoutmath.checkpoint.training.state import EMBEDDING, HEAD
+from layoutmath.checkpoint.transforms.casting import is_quantised
 from layoutmath.errors import LayoutError
 from layoutmath.models.batches import Ints, positions_by_value
 

@@ -14,13 +14,21 @@ from typing import Any, NamedTuple
 
 import numpy as np
 
-from layoutmath.checkpoint import chunks, dtypes, values
 from layoutmath.checkpoint import sharding as shardings
+from layoutmath.checkpoint.contents import chunks, dtypes, values
+from layoutmath.checkpoint.contents.metadata import (
+    Checkpoint,
+    Contents,
+    Shape,
+    ShardTable,
+    Tensor,
+    TensorKind,
+    check_storable,
+)
 from layoutmath.checkpoint.formats.base import Output
 from layoutmath.checkpoint.live import per_rank, stateful
 from layoutmath.checkpoint.live.shards import Array, is_plain_array, shards_of
 from layoutmath.checkpoint.live.state import State, layout_table
-from layoutmath.checkpoint.metadata import Checkpoint, Contents, Shape, ShardTable, Tensor, TensorKind, check_storable
 from layoutmath.checkpoint.parsing import as_shape, blame, listing
 from layoutmath.checkpoint.planner import CheckpointPlan, Placed
 from layoutmath.checkpoint.sharding import Spec, placing

@@ -4,7 +4,7 @@ import json
 from collections.abc import Sequence
 from typing import Any
 
-from layoutmath.checkpoint import values
+from layoutmath.checkpoint.contents import values
 from layoutmath.checkpoint.parsing import parse_json_value
 from layoutmath.errors import LayoutError
 

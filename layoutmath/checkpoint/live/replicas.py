@@ -2,9 +2,9 @@
 
 import numpy as np
 
+from layoutmath.checkpoint.contents.metadata import Checkpoint, Tensor, TensorKind
 from layoutmath.checkpoint.executor import Executor
 from layoutmath.checkpoint.live.offers import DIFFERS
-from layoutmath.checkpoint.metadata import Checkpoint, Tensor, TensorKind
 from layoutmath.checkpoint.planner import CheckpointPlan, Placed
 from layoutmath.checkpoint.sinks.item_checksums import ItemChecksums
 from layoutmath.distributed.group import Group

@@ -6,10 +6,10 @@ from dataclasses import replace
 from itertools import accumulate
 from typing import Any
 
+from layoutmath.checkpoint.contents.metadata import Checkpoint, Opaque
 from layoutmath.checkpoint.live import per_rank, shards, stateful
 from layoutmath.checkpoint.live.shards import Array, Target
 from layoutmath.checkpoint.live.state import State, layout_table
-from layoutmath.checkpoint.metadata import Checkpoint, Opaque
 from layoutmath.checkpoint.opening import Skip
 from layoutmath.checkpoint.parsing import listing
 from layoutmath.checkpoint.planner import Placed

@@ -9,7 +9,7 @@ from typing import Any, NamedTuple
 import numpy as np
 from numpy.typing import NDArray
 
-from layoutmath.checkpoint.metadata import Shape
+from layoutmath.checkpoint.contents.metadata import Shape
 from layoutmath.checkpoint.parsing import blame
 from layoutmath.core.arrays import as_array, as_operand
 from layoutmath.core.layout import Layout

@@ -5,7 +5,7 @@ from hashlib import blake2b
 
 import numpy as np
 
-from layoutmath.checkpoint.chunks import bytes_of
+from layoutmath.checkpoint.contents.chunks import bytes_of
 from layoutmath.checkpoint.live.shards import Array
 from layoutmath.checkpoint.planner import CheckpointPlan
 from layoutmath.checkpoint.routes import Replicas

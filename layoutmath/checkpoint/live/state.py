@@ -11,10 +11,10 @@ from typing import Any, NamedTuple
 
 import numpy as np
 
-from layoutmath.checkpoint import values
+from layoutmath.checkpoint.contents import values
+from layoutmath.checkpoint.contents.metadata import Checkpoint, Keys
 from layoutmath.checkpoint.live import shards, stateful
 from layoutmath.checkpoint.live.per_rank import PerRank
-from layoutmath.checkpoint.metadata import Checkpoint, Keys
 from layoutmath.checkpoint.parsing import as_name
 from layoutmath.checkpoint.training import trees
 from layoutmath.core.layout import Layout

@@ -10,7 +10,7 @@ from collections.abc import Callable, Iterable, Iterator, Mapping
 from itertools import accumulate
 from typing import Any, NamedTuple
 
-from layoutmath.checkpoint.metadata import Checkpoint, Keys, Tensor
+from layoutmath.checkpoint.contents.metadata import Checkpoint, Keys, Tensor
 from layoutmath.checkpoint.sharding.wrappers import without_inner_wrappers
 from layoutmath.checkpoint.training import trees
 from layoutmath.core.libraries import TORCH

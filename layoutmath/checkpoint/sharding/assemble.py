@@ -12,7 +12,7 @@ from typing import Any, NamedTuple
 
 import numpy as np
 
-from layoutmath.checkpoint.metadata import (
+from layoutmath.checkpoint.contents.metadata import (
     ArraySpec,
     Checkpoint,
     Contents,
@@ -22,11 +22,11 @@ from layoutmath.checkpoint.metadata import (
     Tensor,
     TensorKind,
 )
+from layoutmath.checkpoint.contents.values import same_value
 from layoutmath.checkpoint.parsing import as_shape, listing
 from layoutmath.checkpoint.sharding.base import Placements, Sharding, check_shape
 from layoutmath.checkpoint.sharding.coverage import check_coverage
 from layoutmath.checkpoint.sharding.shapes import whole_shape
-from layoutmath.checkpoint.values import same_value
 from layoutmath.core.mesh import Mesh
 from layoutmath.errors import LayoutError
 from layoutmath.models.batches import Batches, starts_of

@@ -3,7 +3,7 @@
 from collections.abc import Callable, Collection, Container, Iterator, Mapping, Sequence
 from functools import lru_cache
 
-from layoutmath.checkpoint.metadata import WHOLE, Checkpoint, Placement, Shape, Tensor
+from layoutmath.checkpoint.contents.metadata import WHOLE, Checkpoint, Placement, Shape, Tensor
 from layoutmath.checkpoint.parsing import MAX_RANKS, integer
 from layoutmath.core.layout import Layout
 from layoutmath.core.mesh import Mesh

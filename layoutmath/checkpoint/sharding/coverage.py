@@ -1,6 +1,6 @@
 """Whether the shards in the files cover their tensors, and what to say if they do not."""
 
-from layoutmath.checkpoint.metadata import Checkpoint, Shape, ShardSet, Tensor
+from layoutmath.checkpoint.contents.metadata import Checkpoint, Shape, ShardSet, Tensor
 from layoutmath.checkpoint.parsing import listing
 from layoutmath.checkpoint.routes import replica_groups
 from layoutmath.core.layout import Layout

@@ -3,7 +3,7 @@
 from collections.abc import Sequence
 from math import prod
 
-from layoutmath.checkpoint.metadata import Checkpoint, Opaque, Placement, Shape, Tensor
+from layoutmath.checkpoint.contents.metadata import Checkpoint, Opaque, Placement, Shape, Tensor
 from layoutmath.checkpoint.parsing import listing
 from layoutmath.checkpoint.planner import Placed
 from layoutmath.checkpoint.sharding.base import Placements, Sharding, check_shape

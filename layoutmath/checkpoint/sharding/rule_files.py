@@ -4,7 +4,7 @@ from collections.abc import Iterator, Mapping, Sequence
 from pathlib import Path
 from typing import Any
 
-from layoutmath.checkpoint.metadata import WHOLE
+from layoutmath.checkpoint.contents.metadata import WHOLE
 from layoutmath.checkpoint.parsing import MAX_RANKS, blame, expect, integer, listing
 from layoutmath.checkpoint.sharding.language import documents
 from layoutmath.checkpoint.sharding.language.documents import Document

@@ -3,7 +3,7 @@
 from collections.abc import Sequence
 from math import prod
 
-from layoutmath.checkpoint.metadata import Placement, Shape
+from layoutmath.checkpoint.contents.metadata import Placement, Shape
 from layoutmath.core.cuts import Cut, Interleave
 from layoutmath.core.layout import Layout
 from layoutmath.core.mesh import Mesh

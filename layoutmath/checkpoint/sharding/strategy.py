@@ -10,9 +10,9 @@ from typing import Any
 
 import numpy as np
 
-from layoutmath.checkpoint.chunks import Ranges, Reader
+from layoutmath.checkpoint.contents.chunks import Ranges, Reader
+from layoutmath.checkpoint.contents.metadata import Checkpoint, Placement, Tensor
 from layoutmath.checkpoint.formats.containers import strategy as files
-from layoutmath.checkpoint.metadata import Checkpoint, Placement, Tensor
 from layoutmath.checkpoint.parsing import MAX_HEADER, MAX_RANKS, blame, integer, listing, parse_json
 from layoutmath.checkpoint.routes import replica_groups
 from layoutmath.checkpoint.sharding.base import Placements, Sharding, on_every_rank

@@ -5,7 +5,7 @@ from typing import Any
 
 from numpy.typing import NDArray
 
-from layoutmath.checkpoint.chunks import Reader, boxes_of_range, bytes_of
+from layoutmath.checkpoint.contents.chunks import Reader, boxes_of_range, bytes_of
 from layoutmath.checkpoint.executor import Sink
 from layoutmath.checkpoint.planner import Portion
 from layoutmath.checkpoint.storage.base import Bytes

@@ -7,9 +7,9 @@ from typing import NamedTuple
 import numpy as np
 
 from layoutmath.checkpoint import transforms
-from layoutmath.checkpoint.chunks import Ranges, Reader, ReadItems
+from layoutmath.checkpoint.contents.chunks import Ranges, Reader, ReadItems
+from layoutmath.checkpoint.contents.metadata import WHOLE, Checkpoint, ShardSet, Tensor, TensorKind
 from layoutmath.checkpoint.executor import Executor, Sink
-from layoutmath.checkpoint.metadata import WHOLE, Checkpoint, ShardSet, Tensor, TensorKind
 from layoutmath.checkpoint.planner import CheckpointPlan, Placed, Portion, Rows
 from layoutmath.checkpoint.routes import Route, replica_groups
 from layoutmath.checkpoint.sharding.assemble import PER_RANK_STATE

@@ -8,7 +8,7 @@ from typing import Any
 import numpy as np
 from numpy.typing import NDArray
 
-from layoutmath.checkpoint.chunks import Ranges, Reader
+from layoutmath.checkpoint.contents.chunks import Ranges, Reader
 from layoutmath.checkpoint.executor import Sink
 from layoutmath.checkpoint.planner import CheckpointPlan, Portion
 from layoutmath.checkpoint.storage.base import Bytes

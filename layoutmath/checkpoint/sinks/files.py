@@ -9,13 +9,13 @@ from typing import Any
 import numpy as np
 from zlib_ng.zlib_ng import crc32
 
-from layoutmath.checkpoint.chunks import File, Reader
+from layoutmath.checkpoint.contents.chunks import File, Reader
+from layoutmath.checkpoint.contents.metadata import CONFIG
 from layoutmath.checkpoint.executor import Executor, ProgressCallback
 from layoutmath.checkpoint.formats.base import FileLayout, Format, Output
-from layoutmath.checkpoint.metadata import CONFIG
+from layoutmath.checkpoint.opening.side_files import check_replaceable
 from layoutmath.checkpoint.parsing import integer_option
 from layoutmath.checkpoint.planner import BUFFER, Portion
-from layoutmath.checkpoint.side_files import check_replaceable
 from layoutmath.checkpoint.sinks.gaps import Gaps, Write
 from layoutmath.checkpoint.sinks.item_checksums import ItemChecksums
 from layoutmath.checkpoint.sinks.journal import Earlier, Journal, stages

@@ -6,9 +6,9 @@ from collections import defaultdict
 
 import numpy as np
 
-from layoutmath.checkpoint import checksums
-from layoutmath.checkpoint.checksums import Piece
-from layoutmath.checkpoint.chunks import Reader
+from layoutmath.checkpoint.contents import checksums
+from layoutmath.checkpoint.contents.checksums import Piece
+from layoutmath.checkpoint.contents.chunks import Reader
 from layoutmath.checkpoint.executor import Sink
 from layoutmath.checkpoint.planner import Portion
 from layoutmath.checkpoint.storage.base import Bytes

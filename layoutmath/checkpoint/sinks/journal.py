@@ -15,7 +15,7 @@ from typing import Any
 import numpy as np
 from zlib_ng.zlib_ng import crc32
 
-from layoutmath.checkpoint.checksums import Piece
+from layoutmath.checkpoint.contents.checksums import Piece
 from layoutmath.checkpoint.planner import CheckpointPlan
 from layoutmath.checkpoint.storage.base import Upload
 from layoutmath.errors import LayoutError

@@ -4,9 +4,9 @@ import warnings
 from contextlib import suppress
 from dataclasses import replace
 
-from layoutmath.checkpoint import dtypes
-from layoutmath.checkpoint.chunks import Absent
-from layoutmath.checkpoint.metadata import WHOLE, Checkpoint, Opaque, Tensor, stored_tensor
+from layoutmath.checkpoint.contents import dtypes
+from layoutmath.checkpoint.contents.chunks import Absent
+from layoutmath.checkpoint.contents.metadata import WHOLE, Checkpoint, Opaque, Tensor, stored_tensor
 from layoutmath.checkpoint.parsing import blame
 from layoutmath.checkpoint.sharding.language import documents
 from layoutmath.checkpoint.training import spellings

@@ -11,7 +11,7 @@ from collections.abc import Collection, Iterable, Mapping, Sequence
 from itertools import takewhile
 from typing import Any, Protocol, TypeVar
 
-from layoutmath.checkpoint.metadata import Keys
+from layoutmath.checkpoint.contents.metadata import Keys
 from layoutmath.checkpoint.parsing import listing
 from layoutmath.checkpoint.sharding.wrappers import without_inner_wrappers
 from layoutmath.checkpoint.training.state import MASTER, STEP, TrainingState

@@ -3,7 +3,7 @@
 from dataclasses import dataclass, field
 from typing import Any, Generic, TypeVar
 
-from layoutmath.checkpoint.metadata import Keys
+from layoutmath.checkpoint.contents.metadata import Keys
 from layoutmath.checkpoint.parsing import listing
 from layoutmath.errors import LayoutError
 

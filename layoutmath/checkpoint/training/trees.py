@@ -8,8 +8,8 @@ from collections.abc import Iterable, Iterator, Mapping
 from dataclasses import replace
 from typing import Any
 
-from layoutmath.checkpoint import values
-from layoutmath.checkpoint.metadata import Checkpoint, Keys
+from layoutmath.checkpoint.contents import values
+from layoutmath.checkpoint.contents.metadata import Checkpoint, Keys
 from layoutmath.errors import LayoutError
 
 LEAF, SCALAR = 0, 1  # a NumPy scalar that is stored as a tensor has a mark of its own

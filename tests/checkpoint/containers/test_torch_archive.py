@@ -8,7 +8,7 @@ import pytest
 from hypothesis import given
 
 from layoutmath import LayoutError
-from layoutmath.checkpoint.dtypes import BY_NAME
+from layoutmath.checkpoint.contents.dtypes import BY_NAME
 from layoutmath.checkpoint.formats.containers import pickler, pickles, torch_archive, torch_skeleton
 from layoutmath.checkpoint.formats.containers.torch_archive import ArchivedTensor, UnreadableTensor
 from layoutmath.checkpoint.formats.containers.torch_skeleton import TensorSlot

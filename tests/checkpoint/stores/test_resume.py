@@ -9,7 +9,7 @@ import numpy as np
 import pytest
 
 from layoutmath import checkpoint
-from layoutmath.checkpoint import checksums
+from layoutmath.checkpoint.contents import checksums
 from layoutmath.checkpoint.sinks import journal
 from layoutmath.checkpoint.storage import staging
 from tests.checkpoint.files import SAMPLES, arange, flip, put, refused, write

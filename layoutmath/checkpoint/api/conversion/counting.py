@@ -4,7 +4,7 @@ from collections import defaultdict
 
 import numpy as np
 
-from layoutmath.checkpoint.chunks import File
+from layoutmath.checkpoint.contents.chunks import File
 from layoutmath.checkpoint.executor import Executor, Sink
 from layoutmath.checkpoint.planner import BUFFER, CheckpointPlan
 from layoutmath.distributed.group import Group

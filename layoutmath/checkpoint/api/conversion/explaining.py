@@ -6,8 +6,8 @@ from typing import NamedTuple
 
 import numpy as np
 
+from layoutmath.checkpoint.contents.metadata import Placement, Shape
 from layoutmath.checkpoint.formats.base import Output
-from layoutmath.checkpoint.metadata import Placement, Shape
 from layoutmath.models.batches import Batches
 
 _NUMBER = re.compile(r"(?<![^.])[0-9]+(?![^.])")

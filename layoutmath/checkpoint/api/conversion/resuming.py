@@ -6,7 +6,7 @@ from functools import partial
 import layoutmath
 from layoutmath.checkpoint import sharding as shardings
 from layoutmath.checkpoint.api.conversion.steps import Conversion
-from layoutmath.checkpoint.metadata import CONFIG
+from layoutmath.checkpoint.contents.metadata import CONFIG
 from layoutmath.checkpoint.sharding import Spec
 from layoutmath.checkpoint.sinks.files import Writer
 from layoutmath.checkpoint.sinks.journal import Journal

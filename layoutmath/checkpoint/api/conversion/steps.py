@@ -6,11 +6,11 @@ from dataclasses import dataclass
 
 import numpy as np
 
-from layoutmath.checkpoint import casting, formats, opening, side_files
+from layoutmath.checkpoint import formats, opening
 from layoutmath.checkpoint import sharding as shardings
+from layoutmath.checkpoint.contents.metadata import CONFIG, Checkpoint
 from layoutmath.checkpoint.formats.base import Format, Output
-from layoutmath.checkpoint.metadata import CONFIG, Checkpoint
-from layoutmath.checkpoint.opening import Skip
+from layoutmath.checkpoint.opening import Skip, side_files
 from layoutmath.checkpoint.parsing import integer, listing
 from layoutmath.checkpoint.planner import CheckpointPlan, Placed
 from layoutmath.checkpoint.sharding import Spec, placing
@@ -18,6 +18,7 @@ from layoutmath.checkpoint.sharding.base import Sharding
 from layoutmath.checkpoint.storage import PathLike
 from layoutmath.checkpoint.training import checkpoints as training
 from layoutmath.checkpoint.training.spellings import optimizer_root
+from layoutmath.checkpoint.transforms import casting
 from layoutmath.errors import LayoutError
 
 _CALLER = 3  # of `reshard`, for a warning from one of its steps

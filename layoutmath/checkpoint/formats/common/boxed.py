@@ -5,8 +5,8 @@ from functools import lru_cache
 from math import prod
 from typing import NamedTuple
 
-from layoutmath.checkpoint.dtypes import Dtype
-from layoutmath.checkpoint.metadata import WHOLE, Address, Placement, Shape, Tensor, stored_tensor
+from layoutmath.checkpoint.contents.dtypes import Dtype
+from layoutmath.checkpoint.contents.metadata import WHOLE, Address, Placement, Shape, Tensor, stored_tensor
 from layoutmath.checkpoint.transforms import address_of
 from layoutmath.core.layout import Layout
 from layoutmath.errors import LayoutError

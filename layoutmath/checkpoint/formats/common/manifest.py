@@ -10,8 +10,8 @@ from typing import Any, NamedTuple
 import numpy as np
 from zlib_ng.zlib_ng import crc32
 
-from layoutmath.checkpoint import dtypes, values
-from layoutmath.checkpoint.metadata import Placement, Shape
+from layoutmath.checkpoint.contents import dtypes, values
+from layoutmath.checkpoint.contents.metadata import Placement, Shape
 from layoutmath.checkpoint.parsing import (
     MAX_RANKS,
     as_name,

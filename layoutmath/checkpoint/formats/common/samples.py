@@ -6,8 +6,8 @@ from typing import Any
 import numpy as np
 from numpy.typing import NDArray
 
-from layoutmath.checkpoint.chunks import Ranges, Reader
-from layoutmath.checkpoint.metadata import Address, Tensor
+from layoutmath.checkpoint.contents.chunks import Ranges, Reader
+from layoutmath.checkpoint.contents.metadata import Address, Tensor
 from layoutmath.checkpoint.storage.base import Bytes
 from layoutmath.checkpoint.transforms import address_of
 

@@ -7,9 +7,20 @@ from typing import Any
 import numpy as np
 from zlib_ng.zlib_ng import crc32
 
-from layoutmath.checkpoint import dtypes
-from layoutmath.checkpoint.checksums import Checksums
-from layoutmath.checkpoint.chunks import Array, Chunk, File, Mapped, Ranges, Reader, ReadItems
+from layoutmath.checkpoint.contents import dtypes
+from layoutmath.checkpoint.contents.checksums import Checksums
+from layoutmath.checkpoint.contents.chunks import Array, Chunk, File, Mapped, Ranges, Reader, ReadItems
+from layoutmath.checkpoint.contents.metadata import (
+    WHOLE,
+    Address,
+    ArraySpec,
+    Contents,
+    Keys,
+    Opaque,
+    Tensor,
+    stored_tensor,
+)
+from layoutmath.checkpoint.contents.values import is_plain
 from layoutmath.checkpoint.formats.containers import pickles, torch_archive
 from layoutmath.checkpoint.formats.containers.torch_archive import (
     ArchivedDTensor,
@@ -17,10 +28,8 @@ from layoutmath.checkpoint.formats.containers.torch_archive import (
     Storage,
     UnreadableTensor,
 )
-from layoutmath.checkpoint.metadata import WHOLE, Address, ArraySpec, Contents, Keys, Opaque, Tensor, stored_tensor
 from layoutmath.checkpoint.parsing import as_name, blame
 from layoutmath.checkpoint.storage.base import Bytes, Location
-from layoutmath.checkpoint.values import is_plain
 from layoutmath.errors import LayoutError
 
 MAX_NAME = 4096  # characters

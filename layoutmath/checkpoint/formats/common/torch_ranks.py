@@ -7,13 +7,13 @@ from typing import Any, NamedTuple
 
 import numpy as np
 
+from layoutmath.checkpoint.contents.metadata import WHOLE, Checkpoint, Opaque, Placement, Shape, Tensor, stored_tensor
+from layoutmath.checkpoint.contents.values import same_value
 from layoutmath.checkpoint.formats.base import Source
 from layoutmath.checkpoint.formats.common.torch_files import TorchFile, array_tensor, as_state
 from layoutmath.checkpoint.formats.containers.pickles import Call, attributes
 from layoutmath.checkpoint.formats.containers.torch_archive import ArchivedDTensor, ArchivedTensor
-from layoutmath.checkpoint.metadata import WHOLE, Checkpoint, Opaque, Placement, Shape, Tensor, stored_tensor
 from layoutmath.checkpoint.parsing import MAX_RANKS, blame, integer, integers
-from layoutmath.checkpoint.values import same_value
 from layoutmath.core.mesh import Mesh
 from layoutmath.distributed.dtensors import Sharding, check_told_apart, layout_of
 from layoutmath.errors import LayoutError

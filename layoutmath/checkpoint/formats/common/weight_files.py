@@ -12,11 +12,11 @@ from typing import Any
 
 import numpy as np
 
-from layoutmath.checkpoint.chunks import File
+from layoutmath.checkpoint.contents.chunks import File
+from layoutmath.checkpoint.contents.metadata import Checkpoint, Contents, Opaque, Origin
 from layoutmath.checkpoint.formats import DEFAULT, FORMATS
 from layoutmath.checkpoint.formats.base import FileLayout, Format, Output, Source
 from layoutmath.checkpoint.formats.common import folders, index, manifest
-from layoutmath.checkpoint.metadata import Checkpoint, Contents, Opaque, Origin
 from layoutmath.checkpoint.parsing import listing
 from layoutmath.checkpoint.planner import CheckpointPlan
 from layoutmath.checkpoint.sharding.assemble import assemble

@@ -10,9 +10,9 @@ from typing import Any, NamedTuple
 
 import numpy as np
 
-from layoutmath.checkpoint import dtypes
-from layoutmath.checkpoint.chunks import File
-from layoutmath.checkpoint.metadata import ArraySpec, Contents, ShardTable
+from layoutmath.checkpoint.contents import dtypes
+from layoutmath.checkpoint.contents.chunks import File
+from layoutmath.checkpoint.contents.metadata import ArraySpec, Contents, ShardTable
 from layoutmath.checkpoint.parsing import (
     MAX_HEADER,
     as_name,

@@ -8,7 +8,7 @@ storage as its number of elements and its bytes.
 from collections.abc import Callable
 from typing import Any, NamedTuple
 
-from layoutmath.checkpoint.dtypes import BY_NAME, Dtype
+from layoutmath.checkpoint.contents.dtypes import BY_NAME, Dtype
 from layoutmath.checkpoint.formats.containers import pickles, torch_tensors
 from layoutmath.checkpoint.formats.containers.torch_tensors import (
     STORAGE_CLASSES,

@@ -11,7 +11,7 @@ from dataclasses import dataclass
 from math import prod
 from typing import Any, NamedTuple
 
-from layoutmath.checkpoint.dtypes import Dtype
+from layoutmath.checkpoint.contents.dtypes import Dtype
 from layoutmath.checkpoint.formats.containers import pickler, zips
 from layoutmath.checkpoint.formats.containers.pickles import PERSISTENT_ID, Call, Global
 from layoutmath.checkpoint.formats.containers.torch_tensors import FLOAT4, STORAGE_CLASSES, TORCH_DTYPES, Shape

@@ -6,7 +6,7 @@ from functools import wraps
 from math import prod
 from typing import Any, ParamSpec
 
-from layoutmath.checkpoint.dtypes import BY_NAME, Dtype
+from layoutmath.checkpoint.contents.dtypes import BY_NAME, Dtype
 from layoutmath.checkpoint.formats.containers.pickles import Builders, Call, Global, attributes
 from layoutmath.checkpoint.parsing import as_shape, integer, integers
 from layoutmath.errors import LayoutError

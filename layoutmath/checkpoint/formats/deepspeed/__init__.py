@@ -10,12 +10,12 @@
 
 from dataclasses import replace
 
+from layoutmath.checkpoint.contents.metadata import Checkpoint
 from layoutmath.checkpoint.formats import safetensors
 from layoutmath.checkpoint.formats.base import Source
 from layoutmath.checkpoint.formats.deepspeed import files, universal, zero
 from layoutmath.checkpoint.formats.deepspeed.model_states import ModelStates
 from layoutmath.checkpoint.formats.deepspeed.writer import UniversalWriter
-from layoutmath.checkpoint.metadata import Checkpoint
 from layoutmath.checkpoint.storage.base import Location
 from layoutmath.checkpoint.training.checkpoints import with_state
 

@@ -13,17 +13,17 @@ from typing import Any
 
 import numpy as np
 
-from layoutmath.checkpoint import dtypes
-from layoutmath.checkpoint.casting import cast_tensors
-from layoutmath.checkpoint.chunks import Absent
+from layoutmath.checkpoint.contents import dtypes
+from layoutmath.checkpoint.contents.chunks import Absent
+from layoutmath.checkpoint.contents.metadata import WHOLE, Tensor, stored_tensor
+from layoutmath.checkpoint.contents.values import same_value
 from layoutmath.checkpoint.formats.common.samples import sample
 from layoutmath.checkpoint.formats.common.torch_files import array_tensor
 from layoutmath.checkpoint.formats.deepspeed.files import MASTER_STEM, MODEL_STATES, OPTIMIZER_STATE
 from layoutmath.checkpoint.formats.deepspeed.model_states import CONFIG, zero_setting
-from layoutmath.checkpoint.metadata import WHOLE, Tensor, stored_tensor
 from layoutmath.checkpoint.parsing import listing
 from layoutmath.checkpoint.training.state import MASTER, STEP, TrainingState
-from layoutmath.checkpoint.values import same_value
+from layoutmath.checkpoint.transforms.casting import cast_tensors
 from layoutmath.core.kernels.cast import TARGETS
 from layoutmath.errors import LayoutError
 

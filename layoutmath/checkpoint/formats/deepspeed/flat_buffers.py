@@ -12,8 +12,8 @@ from typing import NamedTuple
 
 import numpy as np
 
-from layoutmath.checkpoint.dtypes import Dtype
-from layoutmath.checkpoint.metadata import WHOLE, Placement, Shape, ShardTable, Tensor, shared_kind
+from layoutmath.checkpoint.contents.dtypes import Dtype
+from layoutmath.checkpoint.contents.metadata import WHOLE, Placement, Shape, ShardTable, Tensor, shared_kind
 from layoutmath.core.cuts import Cut
 from layoutmath.core.layout import Layout
 from layoutmath.core.mesh import Mesh

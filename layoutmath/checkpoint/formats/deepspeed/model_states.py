@@ -10,8 +10,9 @@ from typing import Any
 
 import numpy as np
 
-from layoutmath.checkpoint.casting import cast_tensors
-from layoutmath.checkpoint.dtypes import Dtype
+from layoutmath.checkpoint.contents.dtypes import Dtype
+from layoutmath.checkpoint.contents.metadata import Keys, Opaque, Shape, ShardTable, Tensor
+from layoutmath.checkpoint.contents.values import is_plain
 from layoutmath.checkpoint.formats.base import Source
 from layoutmath.checkpoint.formats.common.samples import sample
 from layoutmath.checkpoint.formats.common.torch_files import TorchFile, array_tensor, as_state, as_value, tensors_in
@@ -19,11 +20,10 @@ from layoutmath.checkpoint.formats.containers import pickles
 from layoutmath.checkpoint.formats.containers.torch_archive import ArchivedTensor, UnreadableTensor
 from layoutmath.checkpoint.formats.deepspeed import files
 from layoutmath.checkpoint.formats.deepspeed.flat_buffers import FlatBuffer
-from layoutmath.checkpoint.metadata import Keys, Opaque, Shape, ShardTable, Tensor
 from layoutmath.checkpoint.parsing import MAX_RANKS, as_name, as_shape, blame, expect, integer, integers
 from layoutmath.checkpoint.sharding.wrappers import without_inner_wrappers
 from layoutmath.checkpoint.training.state import MASTER, MODEL_KEY, TrainingState
-from layoutmath.checkpoint.values import is_plain
+from layoutmath.checkpoint.transforms.casting import cast_tensors
 from layoutmath.core.kernels.cast import TARGETS
 from layoutmath.errors import LayoutError
 from layoutmath.models.batches import Batches

@@ -5,10 +5,10 @@ from collections.abc import Iterable, Sequence
 from math import prod
 from typing import NamedTuple
 
+from layoutmath.checkpoint.contents.metadata import Tensor
 from layoutmath.checkpoint.formats.common.samples import sample
 from layoutmath.checkpoint.formats.common.torch_files import TorchFile
 from layoutmath.checkpoint.formats.deepspeed.model_states import OF_TWO_SAVES, ModelStates
-from layoutmath.checkpoint.metadata import Tensor
 from layoutmath.checkpoint.training.state import STEP, TrainingState
 from layoutmath.errors import LayoutError
 

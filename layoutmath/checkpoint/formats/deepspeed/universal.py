@@ -4,12 +4,12 @@ from collections.abc import Mapping
 from math import prod
 from typing import Any
 
+from layoutmath.checkpoint.contents.metadata import Shape, Tensor
 from layoutmath.checkpoint.formats.base import Source
 from layoutmath.checkpoint.formats.common.torch_files import TorchFile
 from layoutmath.checkpoint.formats.deepspeed import files
 from layoutmath.checkpoint.formats.deepspeed.model_states import CONFIG, ModelStates, zero_setting
 from layoutmath.checkpoint.formats.deepspeed.steps import Count, check_against_model, count_of, same_count
-from layoutmath.checkpoint.metadata import Shape, Tensor
 from layoutmath.checkpoint.parsing import blame, expect
 from layoutmath.checkpoint.storage.base import Location
 from layoutmath.checkpoint.training.state import MASTER, STEP, TrainingState

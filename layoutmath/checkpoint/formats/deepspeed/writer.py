@@ -12,6 +12,7 @@ from typing import Any
 
 import numpy as np
 
+from layoutmath.checkpoint.contents.metadata import Checkpoint, Keys, Opaque, Tensor
 from layoutmath.checkpoint.formats.base import FileLayout, Format, Output
 from layoutmath.checkpoint.formats.containers import pickler, torch_skeleton
 from layoutmath.checkpoint.formats.containers.torch_skeleton import Skeleton, TensorSlot
@@ -26,7 +27,6 @@ from layoutmath.checkpoint.formats.deepspeed.files import (
 )
 from layoutmath.checkpoint.formats.deepspeed.model_states import BOOKKEEPING, LOSS_SCALER
 from layoutmath.checkpoint.formats.deepspeed.universal import SPARE_GROUP
-from layoutmath.checkpoint.metadata import Checkpoint, Keys, Opaque, Tensor
 from layoutmath.checkpoint.parsing import blame, integer, listing
 from layoutmath.checkpoint.sharding.placing import check_state
 from layoutmath.checkpoint.training import trees

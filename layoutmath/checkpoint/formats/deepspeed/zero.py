@@ -4,6 +4,8 @@ import warnings
 from collections.abc import Sequence
 from typing import Any, NamedTuple
 
+from layoutmath.checkpoint.contents.metadata import Opaque, Tensor
+from layoutmath.checkpoint.contents.values import same_value
 from layoutmath.checkpoint.formats.base import Source
 from layoutmath.checkpoint.formats.common.torch_files import TorchFile, as_value
 from layoutmath.checkpoint.formats.containers.torch_archive import ArchivedTensor, UnreadableTensor
@@ -11,10 +13,8 @@ from layoutmath.checkpoint.formats.deepspeed import files
 from layoutmath.checkpoint.formats.deepspeed.flat_buffers import FlatBuffer
 from layoutmath.checkpoint.formats.deepspeed.model_states import OF_TWO_SAVES, ModelStates, checked_parts
 from layoutmath.checkpoint.formats.deepspeed.steps import Count, check_against_model, count_of, same_count
-from layoutmath.checkpoint.metadata import Opaque, Tensor
 from layoutmath.checkpoint.parsing import as_name, blame, expect, integers
 from layoutmath.checkpoint.training.state import MASTER, STEP, TrainingState
-from layoutmath.checkpoint.values import same_value
 from layoutmath.errors import LayoutError
 
 _NUMBERED = "in mixed precision without ZeRO, DeepSpeed numbers the masters, and does not save their names"

@@ -5,13 +5,13 @@
 - `names` knows Megatron's spellings of one model, and `mapping` goes between that and the model of transformers.
 """
 
+from layoutmath.checkpoint.contents.metadata import Checkpoint
 from layoutmath.checkpoint.formats import dcp
 from layoutmath.checkpoint.formats.base import Source
 from layoutmath.checkpoint.formats.common.torch_files import TorchFile
 from layoutmath.checkpoint.formats.megatron import mapping, rank_folders, torch_dist
 from layoutmath.checkpoint.formats.megatron.common_state import ARGUMENTS, TRAIN_STATE, counters_of
 from layoutmath.checkpoint.formats.megatron.writer import RELEASE, TRACKER, MegatronWriter, folder_of
-from layoutmath.checkpoint.metadata import Checkpoint
 from layoutmath.checkpoint.storage.base import Location
 from layoutmath.errors import LayoutError
 from layoutmath.text import decode_text

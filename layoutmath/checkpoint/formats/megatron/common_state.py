@@ -4,11 +4,11 @@ import warnings
 from collections.abc import Iterator, Mapping
 from typing import Any
 
+from layoutmath.checkpoint.contents.metadata import Opaque, Tensor
 from layoutmath.checkpoint.formats.common.samples import sample
 from layoutmath.checkpoint.formats.common.torch_files import TorchFile, as_value
 from layoutmath.checkpoint.formats.containers import pickles
 from layoutmath.checkpoint.formats.megatron import names
-from layoutmath.checkpoint.metadata import Opaque, Tensor
 from layoutmath.checkpoint.parsing import expect, listing
 from layoutmath.checkpoint.training.state import STEP, TrainingState
 from layoutmath.errors import LayoutError

@@ -13,11 +13,11 @@ from typing import NamedTuple
 
 import numpy as np
 
-from layoutmath.checkpoint.dtypes import Dtype
+from layoutmath.checkpoint.contents.dtypes import Dtype
+from layoutmath.checkpoint.contents.metadata import Address, Checkpoint, Tensor, stored_tensor
 from layoutmath.checkpoint.formats.base import Source
 from layoutmath.checkpoint.formats.common.samples import bytes_at
 from layoutmath.checkpoint.formats.megatron import names
-from layoutmath.checkpoint.metadata import Address, Checkpoint, Tensor, stored_tensor
 from layoutmath.checkpoint.storage.base import Bytes
 from layoutmath.checkpoint.training.spellings import is_flat_buffer
 from layoutmath.checkpoint.transforms import address_of, with_tensors

@@ -5,15 +5,15 @@ from collections.abc import Mapping
 from dataclasses import replace
 from typing import Any
 
-from layoutmath.checkpoint.casting import is_quantised
+from layoutmath.checkpoint.contents.metadata import Checkpoint, Naming, Tensor
 from layoutmath.checkpoint.formats import huggingface
 from layoutmath.checkpoint.formats.megatron import common_state, flat_state, names
-from layoutmath.checkpoint.metadata import Checkpoint, Naming, Tensor
 from layoutmath.checkpoint.parsing import listing
 from layoutmath.checkpoint.sharding import placing, rule_files
 from layoutmath.checkpoint.sharding.language import documents
 from layoutmath.checkpoint.sharding.rules.sharding import Rules
 from layoutmath.checkpoint.training.checkpoints import state_of, with_parameters, with_state
+from layoutmath.checkpoint.transforms.casting import is_quantised
 from layoutmath.errors import LayoutError
 
 # Under these options, tensors of the same names and shapes are another model.

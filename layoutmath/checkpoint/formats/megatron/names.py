@@ -14,10 +14,10 @@ from collections.abc import Collection, Iterator, Mapping
 from itertools import product
 from math import prod
 
+from layoutmath.checkpoint.contents.metadata import Shape, Tensor
 from layoutmath.checkpoint.formats.common.boxed import StoredBox, boxed_tensor, boxes_of
 from layoutmath.checkpoint.formats.common.samples import are_equal
-from layoutmath.checkpoint.formats.dcp_writer import Member
-from layoutmath.checkpoint.metadata import Shape, Tensor
+from layoutmath.checkpoint.formats.dcp.writer import Member
 from layoutmath.checkpoint.transforms import rename
 from layoutmath.errors import LayoutError
 

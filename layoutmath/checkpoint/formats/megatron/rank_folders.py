@@ -8,15 +8,15 @@ from collections.abc import Iterator, Mapping, Sequence
 from itertools import product
 from typing import Any, NamedTuple
 
+from layoutmath.checkpoint.contents.metadata import Checkpoint, Opaque, Placement, Tensor
+from layoutmath.checkpoint.contents.values import same_value
 from layoutmath.checkpoint.formats.base import Source
 from layoutmath.checkpoint.formats.common.torch_files import TorchFile, as_value, tensors_in
 from layoutmath.checkpoint.formats.common.torch_ranks import Shard, sharded_tensor
 from layoutmath.checkpoint.formats.containers.torch_archive import ArchivedTensor
 from layoutmath.checkpoint.formats.megatron import common_state, flat_state, names, torch_dist
-from layoutmath.checkpoint.metadata import Checkpoint, Opaque, Placement, Tensor
 from layoutmath.checkpoint.parsing import MAX_RANKS, as_name, blame, expect, integer
 from layoutmath.checkpoint.storage.base import Location
-from layoutmath.checkpoint.values import same_value
 from layoutmath.core.cuts import Cut
 from layoutmath.core.layout import Layout
 from layoutmath.core.mesh import Mesh

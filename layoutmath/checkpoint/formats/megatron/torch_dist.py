@@ -6,13 +6,13 @@ from itertools import product
 from math import prod
 from typing import Any
 
+from layoutmath.checkpoint.contents.metadata import Checkpoint, Opaque, Shape, Tensor
 from layoutmath.checkpoint.formats import dcp
 from layoutmath.checkpoint.formats.base import Source
 from layoutmath.checkpoint.formats.common.boxed import StoredBox, boxed_tensor
 from layoutmath.checkpoint.formats.common.torch_files import TorchFile, as_value
 from layoutmath.checkpoint.formats.containers.torch_archive import ArchivedTensor
 from layoutmath.checkpoint.formats.megatron import common_state, flat_state, names
-from layoutmath.checkpoint.metadata import Checkpoint, Opaque, Shape, Tensor
 from layoutmath.checkpoint.parsing import MAX_HEADER, as_name, blame, expect, parse_json
 from layoutmath.checkpoint.storage.base import Location
 from layoutmath.checkpoint.training.spellings import is_flat_buffer

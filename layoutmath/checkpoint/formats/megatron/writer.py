@@ -9,17 +9,18 @@ from collections.abc import Iterator, Mapping, Sequence
 from dataclasses import replace
 from typing import Any
 
-from layoutmath.checkpoint import casting, dtypes
+from layoutmath.checkpoint.contents import dtypes
+from layoutmath.checkpoint.contents.metadata import Checkpoint, Opaque, Tensor
 from layoutmath.checkpoint.formats import huggingface
 from layoutmath.checkpoint.formats.base import FileLayout, Output
 from layoutmath.checkpoint.formats.containers import pickler, torch_skeleton
-from layoutmath.checkpoint.formats.dcp_writer import DcpWriter, Member
+from layoutmath.checkpoint.formats.dcp.writer import DcpWriter, Member
 from layoutmath.checkpoint.formats.megatron import common_state, mapping, names, torch_dist
 from layoutmath.checkpoint.formats.megatron.common_state import ARGUMENTS
-from layoutmath.checkpoint.metadata import Checkpoint, Opaque, Tensor
 from layoutmath.checkpoint.parsing import blame, listing
 from layoutmath.checkpoint.training.checkpoints import state_of, with_parameters
 from layoutmath.checkpoint.training.state import MASTER, STEP, TrainingState
+from layoutmath.checkpoint.transforms import casting
 from layoutmath.errors import LayoutError
 from layoutmath.models.batches import Ints
 

@@ -6,7 +6,7 @@ from functools import cache
 from pathlib import Path
 from typing import Any, NamedTuple
 
-from layoutmath.checkpoint.metadata import CONFIG, Origin
+from layoutmath.checkpoint.contents.metadata import CONFIG, Origin
 from layoutmath.checkpoint.parsing import MAX_HEADER, blame, expect, integer, parse_json
 from layoutmath.checkpoint.sharding.language.expressions import Formulas
 from layoutmath.checkpoint.sharding.language.tables import several, table_of

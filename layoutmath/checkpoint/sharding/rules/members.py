@@ -9,7 +9,7 @@ from fractions import Fraction
 from math import ceil, prod
 from typing import Any, NamedTuple
 
-from layoutmath.checkpoint.metadata import Shape
+from layoutmath.checkpoint.contents.metadata import Shape
 from layoutmath.checkpoint.parsing import expect, integer, integers
 from layoutmath.core.cuts import Cut, Interleave
 from layoutmath.core.layout import Layout

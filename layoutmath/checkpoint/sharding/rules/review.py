@@ -4,7 +4,7 @@ from collections import defaultdict
 from collections.abc import Callable, Iterable, Mapping, Sequence
 from math import prod
 
-from layoutmath.checkpoint.metadata import Shape, Tensor
+from layoutmath.checkpoint.contents.metadata import Shape, Tensor
 from layoutmath.checkpoint.parsing import listing
 from layoutmath.checkpoint.sharding.base import Placements, Sharding
 from layoutmath.checkpoint.sharding.language.patterns import Match

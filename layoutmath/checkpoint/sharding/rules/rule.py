@@ -6,7 +6,7 @@ from dataclasses import dataclass
 from functools import cached_property
 from typing import Any, NamedTuple
 
-from layoutmath.checkpoint.metadata import Shape
+from layoutmath.checkpoint.contents.metadata import Shape
 from layoutmath.checkpoint.parsing import expect, integer
 from layoutmath.checkpoint.sharding.language.expressions import Scope
 from layoutmath.checkpoint.sharding.language.patterns import Pattern

@@ -5,7 +5,7 @@ from collections.abc import Container
 
 import numpy as np
 
-from layoutmath.checkpoint.metadata import Placement, Shape
+from layoutmath.checkpoint.contents.metadata import Placement, Shape
 from layoutmath.errors import LayoutError
 
 _QUANTISED_PART = re.compile(

@@ -8,7 +8,7 @@ from functools import cached_property
 from itertools import chain
 from typing import Any, NamedTuple
 
-from layoutmath.checkpoint.metadata import Checkpoint, Placement, Tensor
+from layoutmath.checkpoint.contents.metadata import Checkpoint, Placement, Tensor
 from layoutmath.checkpoint.parsing import listing
 from layoutmath.checkpoint.sharding.base import Placements, Sharding
 from layoutmath.checkpoint.sharding.language.expressions import Scope

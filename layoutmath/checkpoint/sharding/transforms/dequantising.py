@@ -8,9 +8,9 @@ from typing import Any
 import numpy as np
 from numpy.typing import NDArray
 
-from layoutmath.checkpoint.chunks import Chunk, Ranges, Reader
-from layoutmath.checkpoint.dtypes import Dtype
-from layoutmath.checkpoint.metadata import WHOLE, Address, Checkpoint, Shape, Tensor, stored_tensor
+from layoutmath.checkpoint.contents.chunks import Chunk, Ranges, Reader
+from layoutmath.checkpoint.contents.dtypes import Dtype
+from layoutmath.checkpoint.contents.metadata import WHOLE, Address, Checkpoint, Shape, Tensor, stored_tensor
 from layoutmath.checkpoint.parsing import blame, listing
 from layoutmath.checkpoint.sharding.language import documents
 from layoutmath.checkpoint.sharding.rules import members

@@ -5,10 +5,9 @@ from functools import lru_cache
 from math import prod
 from typing import Any, NamedTuple
 
-from layoutmath.checkpoint import casting
-from layoutmath.checkpoint.metadata import WHOLE, Placement, Shape, Tensor, stored_tensor
+from layoutmath.checkpoint.contents.metadata import WHOLE, Placement, Shape, Tensor, stored_tensor
 from layoutmath.checkpoint.parsing import integer
-from layoutmath.checkpoint.transforms import address_of, extract, join, reshape
+from layoutmath.checkpoint.transforms import address_of, casting, extract, join, reshape
 from layoutmath.core.cuts import Cut
 from layoutmath.core.layout import Layout
 from layoutmath.core.mesh import Mesh

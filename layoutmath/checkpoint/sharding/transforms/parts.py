@@ -13,7 +13,7 @@ from typing import Any, NamedTuple
 
 import numpy as np
 
-from layoutmath.checkpoint.metadata import Shape
+from layoutmath.checkpoint.contents.metadata import Shape
 from layoutmath.checkpoint.sharding.base import Placements
 from layoutmath.checkpoint.sharding.transforms.operations import Run
 from layoutmath.core.layout import Layout

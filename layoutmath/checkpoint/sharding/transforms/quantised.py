@@ -2,7 +2,7 @@
 
 from collections.abc import Mapping, Sequence
 
-from layoutmath.checkpoint.metadata import Shape, Tensor
+from layoutmath.checkpoint.contents.metadata import Shape, Tensor
 from layoutmath.checkpoint.sharding.rules.scales import block_of, scales_of
 from layoutmath.checkpoint.sharding.transforms.operations import Run
 from layoutmath.errors import LayoutError

@@ -7,8 +7,9 @@ from typing import Any, NamedTuple
 
 import numpy as np
 
-from layoutmath.checkpoint.chunks import Chunk, Ranges, Reader
-from layoutmath.checkpoint.metadata import WHOLE, Checkpoint, Keys, Shape, Tensor, stored_tensor
+from layoutmath.checkpoint.contents.chunks import Chunk, Ranges, Reader
+from layoutmath.checkpoint.contents.metadata import WHOLE, Checkpoint, Keys, Shape, Tensor, stored_tensor
+from layoutmath.checkpoint.contents.values import same_value
 from layoutmath.checkpoint.parsing import listing
 from layoutmath.checkpoint.sharding.language.moments import Moments, State
 from layoutmath.checkpoint.sharding.language.patterns import Fields, Pattern, PatternList
@@ -18,7 +19,6 @@ from layoutmath.checkpoint.sharding.transforms.steps import Step
 from layoutmath.checkpoint.sharding.wrappers import unwrapped
 from layoutmath.checkpoint.storage.base import Bytes
 from layoutmath.checkpoint.transforms import address_of, rename, with_tensors
-from layoutmath.checkpoint.values import same_value
 from layoutmath.errors import LayoutError
 
 

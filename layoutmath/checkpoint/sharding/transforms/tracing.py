@@ -7,7 +7,7 @@ from typing import NamedTuple
 
 import numpy as np
 
-from layoutmath.checkpoint.metadata import Placement, Shape, Tensor, check_storable
+from layoutmath.checkpoint.contents.metadata import Placement, Shape, Tensor, check_storable
 from layoutmath.checkpoint.parsing import blame
 from layoutmath.checkpoint.sharding.base import Placements
 from layoutmath.checkpoint.sharding.transforms import parts

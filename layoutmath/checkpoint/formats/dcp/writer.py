@@ -9,6 +9,8 @@ from typing import Any, NamedTuple
 
 import numpy as np
 
+from layoutmath.checkpoint.contents.metadata import Checkpoint, Opaque, Shape, Tensor
+from layoutmath.checkpoint.contents.values import encode
 from layoutmath.checkpoint.formats.base import FileLayout, Format, Output
 from layoutmath.checkpoint.formats.common.boxed import box_of
 from layoutmath.checkpoint.formats.common.torch_files import array_tensor
@@ -16,14 +18,12 @@ from layoutmath.checkpoint.formats.containers import pickler, torch_skeleton
 from layoutmath.checkpoint.formats.containers.pickles import Call
 from layoutmath.checkpoint.formats.containers.torch_skeleton import Skeleton, TensorSlot, in_torch_elements, torch_dtype
 from layoutmath.checkpoint.formats.dcp import METADATA, STRUCTURE
-from layoutmath.checkpoint.metadata import Checkpoint, Opaque, Shape, Tensor
 from layoutmath.checkpoint.parsing import blame, listing
 from layoutmath.checkpoint.planner import CheckpointPlan
 from layoutmath.checkpoint.sharding.placing import check_state
 from layoutmath.checkpoint.training import trees
 from layoutmath.checkpoint.training.checkpoints import portable_state_of, with_state
 from layoutmath.checkpoint.training.state import MASTER, STEP, TrainingState
-from layoutmath.checkpoint.values import encode
 from layoutmath.errors import LayoutError
 from layoutmath.models.batches import Ints, starts_of
 

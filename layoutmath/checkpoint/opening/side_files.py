@@ -6,9 +6,9 @@ Every file of a source is read, carried, or named in a warning. Only what tools 
 import warnings
 from collections.abc import Collection, Iterator, Mapping, Sequence
 
+from layoutmath.checkpoint.contents.metadata import CONFIG, Origin
 from layoutmath.checkpoint.formats import FORMATS
 from layoutmath.checkpoint.formats.common import folders
-from layoutmath.checkpoint.metadata import CONFIG, Origin
 from layoutmath.checkpoint.opening import holds_checkpoint
 from layoutmath.checkpoint.parsing import MAX_HEADER, blame, listing, parse_json_value
 from layoutmath.checkpoint.storage.base import Location

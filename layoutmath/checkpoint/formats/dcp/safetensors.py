@@ -4,12 +4,12 @@ import re
 import warnings
 from collections.abc import Collection
 
-from layoutmath.checkpoint.dtypes import Dtype
+from layoutmath.checkpoint.contents.dtypes import Dtype
+from layoutmath.checkpoint.contents.metadata import Checkpoint, Tensor
 from layoutmath.checkpoint.formats.base import Format, Source
 from layoutmath.checkpoint.formats.common.boxed import StoredBox, boxed_tensor
 from layoutmath.checkpoint.formats.containers import safetensors
 from layoutmath.checkpoint.formats.containers.torch_tensors import in_values
-from layoutmath.checkpoint.metadata import Checkpoint, Tensor
 from layoutmath.checkpoint.parsing import as_shape, blame, expect, listing, parse_json
 from layoutmath.checkpoint.storage.base import Location
 from layoutmath.errors import LayoutError

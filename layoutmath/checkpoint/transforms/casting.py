@@ -8,10 +8,10 @@ from typing import Any
 import numpy as np
 from numpy.typing import NDArray
 
-from layoutmath.checkpoint import dtypes
-from layoutmath.checkpoint.chunks import Chunk, Ranges, Reader
-from layoutmath.checkpoint.dtypes import Dtype
-from layoutmath.checkpoint.metadata import Checkpoint, ShardTable, Tensor, TensorKind
+from layoutmath.checkpoint.contents import dtypes
+from layoutmath.checkpoint.contents.chunks import Chunk, Ranges, Reader
+from layoutmath.checkpoint.contents.dtypes import Dtype
+from layoutmath.checkpoint.contents.metadata import Checkpoint, ShardTable, Tensor, TensorKind
 from layoutmath.checkpoint.planner import Rows
 from layoutmath.checkpoint.storage.base import Bytes
 from layoutmath.checkpoint.training.state import STEP

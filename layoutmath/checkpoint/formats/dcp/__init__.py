@@ -1,4 +1,7 @@
-"""torch's Distributed Checkpoint: a pickled `.metadata`, and files of items that are each a `torch.save` archive."""
+"""torch's Distributed Checkpoint: a pickled `.metadata`, and files of items that are each a `torch.save` archive.
+
+This module reads it, and `writer` writes it. `safetensors` reads the variant that torch writes as safetensors files.
+"""
 
 import re
 from collections.abc import Iterator, Sequence
@@ -6,19 +9,19 @@ from functools import cached_property
 from math import prod
 from typing import Any, NamedTuple
 
-from layoutmath.checkpoint.chunks import Chunk, File, Ranges, Reader
-from layoutmath.checkpoint.dtypes import Dtype
+from layoutmath.checkpoint.contents.chunks import Chunk, File, Ranges, Reader
+from layoutmath.checkpoint.contents.dtypes import Dtype
+from layoutmath.checkpoint.contents.metadata import Address, Checkpoint, Keys, Opaque, Shape, Tensor
+from layoutmath.checkpoint.contents.values import same_value
 from layoutmath.checkpoint.formats.base import Format, Source
 from layoutmath.checkpoint.formats.common import index
 from layoutmath.checkpoint.formats.common.boxed import StoredBox, boxed_tensor
 from layoutmath.checkpoint.formats.common.torch_files import TorchFile, as_value
 from layoutmath.checkpoint.formats.containers import pickles, torch_archive
 from layoutmath.checkpoint.formats.containers.torch_tensors import dtype_of, in_values
-from layoutmath.checkpoint.metadata import Address, Checkpoint, Keys, Opaque, Shape, Tensor
 from layoutmath.checkpoint.parsing import as_name, as_shape, blame, expect, integer, listing, parse_json_value
 from layoutmath.checkpoint.storage.base import Bytes, Location
 from layoutmath.checkpoint.training import trees
-from layoutmath.checkpoint.values import same_value
 from layoutmath.core.kernels.boxes import SRC
 from layoutmath.errors import LayoutError
 from layoutmath.models.batches import Ints

@@ -12,7 +12,7 @@ from typing import Any
 
 import numpy as np
 
-from layoutmath.checkpoint import dtypes
+from layoutmath.checkpoint.contents import dtypes
 from layoutmath.core.arrays import as_array, deliver, device_of
 from layoutmath.core.libraries import find_device
 from layoutmath.errors import LayoutError

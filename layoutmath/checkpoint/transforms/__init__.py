@@ -2,6 +2,8 @@
 
 Renaming, reshaping, joining and extracting compose freely. Where a result is just a range of what is stored, as when
 experts are stacked or unstacked, it costs nothing more to read than its source.
+
+`casting` changes dtypes in the same way.
 """
 
 from collections.abc import Mapping
@@ -9,8 +11,8 @@ from dataclasses import replace
 from math import prod
 from pathlib import Path
 
-from layoutmath.checkpoint.chunks import Absent
-from layoutmath.checkpoint.metadata import WHOLE, Address, Checkpoint, Placement, Shape, Tensor, stored_tensor
+from layoutmath.checkpoint.contents.chunks import Absent
+from layoutmath.checkpoint.contents.metadata import WHOLE, Address, Checkpoint, Placement, Shape, Tensor, stored_tensor
 from layoutmath.checkpoint.planner import CheckpointPlan, Placed
 from layoutmath.checkpoint.sharding.coverage import MissingShard
 from layoutmath.errors import LayoutError

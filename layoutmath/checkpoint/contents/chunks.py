@@ -13,7 +13,7 @@ from typing import Any, NamedTuple
 import numpy as np
 from numpy.typing import NDArray
 
-from layoutmath.checkpoint.checksums import Checksums, Progress
+from layoutmath.checkpoint.contents.checksums import Checksums, Progress
 from layoutmath.checkpoint.storage.base import Bytes, EntryType, Location
 from layoutmath.core.kernels import boxes
 from layoutmath.core.kernels.boxes import DST, SRC

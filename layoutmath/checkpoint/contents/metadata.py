@@ -12,8 +12,8 @@ from typing import Any, NamedTuple
 
 import numpy as np
 
-from layoutmath.checkpoint.chunks import Chunk, File
-from layoutmath.checkpoint.dtypes import Dtype
+from layoutmath.checkpoint.contents.chunks import Chunk, File
+from layoutmath.checkpoint.contents.dtypes import Dtype
 from layoutmath.checkpoint.storage.base import Location
 from layoutmath.core.layout import Layout
 from layoutmath.core.mesh import Mesh

@@ -1,4 +1,7 @@
-"""Open a checkpoint: choose its step, tell its format from its files, and have that read the table of contents."""
+"""Open a checkpoint: choose its step, tell its format from its files, and have that read the table of contents.
+
+`side_files` accounts for the files beside it that hold no tensors.
+"""
 
 import fnmatch
 import os
@@ -13,11 +16,11 @@ import numpy as np
 from zlib_ng.zlib_ng import crc32
 
 from layoutmath.checkpoint import sharding
-from layoutmath.checkpoint.chunks import File, Ranges, Reader
+from layoutmath.checkpoint.contents.chunks import File, Ranges, Reader
+from layoutmath.checkpoint.contents.metadata import Checkpoint, Origin
 from layoutmath.checkpoint.formats import FORMATS
 from layoutmath.checkpoint.formats.base import Format, Source
 from layoutmath.checkpoint.formats.common import folders
-from layoutmath.checkpoint.metadata import Checkpoint, Origin
 from layoutmath.checkpoint.parsing import listing
 from layoutmath.checkpoint.sharding.assemble import Wanted
 from layoutmath.checkpoint.storage import PathLike, locate
