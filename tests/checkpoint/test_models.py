@@ -7,7 +7,7 @@ import numpy as np
 import pytest
 
 from layoutmath import checkpoint
-from layoutmath.checkpoint.api import counting
+from layoutmath.checkpoint.api.conversion import counting
 from layoutmath.cli import main
 from tests.checkpoint.files import SAMPLES, arange, assert_same, put, read_ranks, refused, write
 

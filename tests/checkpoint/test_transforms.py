@@ -64,7 +64,7 @@ def test_small_neighbours_share_a_read_and_a_write(format, monkeypatch):
         monkeypatch.setattr(os, name, lambda *given, name=name, real=real: calls.append(name) or real(*given))
     checkpoint.reshard("whole", "split", dst=layouts, format=format)
     assert calls.count("preadv") == 3  # two for the header
-    assert calls.count("pwritev") == 5  # each file's head and its tensors, and the manifest
+    assert calls.count("pwritev") == 3  # each rank's file, and the manifest
     assert_same(read("split/rank_1"), {name: layouts[name].shard(array, 1) for name, array in arrays.items()})
     assert_same(checkpoint.load("split"), arrays)
 
