@@ -26,3 +26,10 @@ def test_coverage_below_the_floor_fails(monkeypatch):
     line_coverage.main(75)
     with pytest.raises(SystemExit, match="less than 76%"):
         line_coverage.main(76)
+
+
+def test_nothing_advises_installing_the_package_by_name():
+    """It is not on PyPI, so that name could bring a stranger's."""
+    texts = [ROOT / "README.md", *(ROOT / "docs").rglob("*.md"), *(ROOT / "layoutmath").rglob("*.py")]
+    by_name = re.compile(r"pip install \W?layoutmath(?!\S* @ )")
+    assert [path.name for path in texts if by_name.search(path.read_text())] == []

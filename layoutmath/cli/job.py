@@ -66,7 +66,7 @@ def join(target_rank: int | None, *, refused: bool = False) -> "Communicator | N
         if refused or target_rank is not None:
             return None
         raise LayoutError(
-            f"sharing the work among ranks needs MPI (pip install 'layoutmath[mpi]'), or else give --no-mpi: {error}"
+            f"sharing the work among ranks needs MPI (pip install mpi4py), or else give --no-mpi: {error}"
         ) from None
     intents: list[Any] = as_group(comm).share({"refused": refused, "rank": target_rank})
     if not refused and (failed := [rank for rank, intent in enumerate(intents) if intent["refused"]]):

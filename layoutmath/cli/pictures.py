@@ -24,7 +24,7 @@ try:
     from matplotlib.figure import Figure
     from matplotlib.patches import Patch
 except ImportError:
-    raise LayoutError('pictures need matplotlib: pip install "layoutmath[pictures]"') from None
+    raise LayoutError("pictures need matplotlib; pip install matplotlib") from None
 
 MAX_BLOCKS = 200_000
 # Without a date, the same picture is the same file.

@@ -97,7 +97,7 @@ def _assign(moves: Sequence[tuple[Plan, Sequence[int] | None, int]]) -> Relabell
     try:
         from scipy.optimize import linear_sum_assignment  # type: ignore[import-untyped, unused-ignore]
     except ImportError as error:
-        raise ImportError("relabelling needs SciPy; pip install 'layoutmath[relabel]'") from error
+        raise ImportError("relabelling needs SciPy; pip install scipy") from error
     if any(move.src.partial or move.dst.partial or move.dst._halos for move, _, _ in moves):
         raise LayoutError("relabelling counts neither partial values nor ghost cells; pass layouts without them")
     meshes = {move.dst.mesh for move, _, _ in moves}

@@ -16,8 +16,7 @@ try:
 except (ImportError, RuntimeError) as error:  # mpi4py raises RuntimeError when it finds no library
     raise ImportError(
         f"layoutmath.mpi needs mpi4py and an MPI library ({str(error).partition(chr(10))[0]}). "
-        'Run `pip install "layoutmath[mpich]"` for both, or `pip install "layoutmath[mpi]"` to use an MPI that is '
-        "already installed."
+        "Run `pip install mpi4py mpich` for both, or `pip install mpi4py` to use an MPI that is already installed."
     ) from error
 
 from layoutmath.distributed.background import Handle

@@ -154,7 +154,7 @@ def test_a_reader_that_has_left_is_no_error(run, monkeypatch):
 def test_ranks_without_mpi_are_told_what_to_install(run, monkeypatch):
     monkeypatch.setenv("PMI_SIZE", "2")
     monkeypatch.setitem(sys.modules, "layoutmath.mpi", None)
-    assert "needs MPI (pip install 'layoutmath[mpi]')" in run("reshard", "model", "out")[2]
+    assert "needs MPI (pip install mpi4py)" in run("reshard", "model", "out")[2]
     assert not os.path.exists("out")
 
 

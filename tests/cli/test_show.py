@@ -165,4 +165,4 @@ def test_a_picture_without_matplotlib_says_what_to_install(tmp_path, capsys, mon
     monkeypatch.setitem(sys.modules, "matplotlib", None)
     monkeypatch.delitem(sys.modules, "layoutmath.cli.pictures", raising=False)
     assert main(["show", "8", "p=2:p", "--picture", str(tmp_path / "rows.png")]) == 1
-    assert "layoutmath[pictures]" in capsys.readouterr().err
+    assert "pip install matplotlib" in capsys.readouterr().err

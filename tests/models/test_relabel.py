@@ -77,5 +77,5 @@ def test_limits_and_a_missing_scipy(monkeypatch):
     with pytest.raises(TypeError, match="layout must be a Layout, not Mesh"):
         Relabelling({}, 0, 0).apply(one.mesh)
     monkeypatch.setitem(sys.modules, "scipy.optimize", None)
-    with pytest.raises(ImportError, match=r"layoutmath\[relabel\]"):
+    with pytest.raises(ImportError, match="pip install scipy"):
         relabel((4,), one, one)

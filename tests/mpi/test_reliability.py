@@ -312,7 +312,7 @@ def test_importing_without_mpi_says_how_to_get_one(hide):
     done = subprocess.run([sys.executable, "-c", code], capture_output=True, text=True, timeout=60)
     assert done.stdout == "the rest works\n"
     assert done.stderr.splitlines()[-1].startswith("ImportError: layoutmath.mpi needs mpi4py and an MPI library")
-    assert 'pip install "layoutmath[mpich]"' in done.stderr
+    assert "pip install mpi4py mpich" in done.stderr
 
 
 def mixed_calls(comm, count, seed, delays=True):

@@ -88,7 +88,7 @@ def test_the_wheel_without_mpi(env, wheel, model):
     def check():
         refusal = env.run("python", "-c", "import layoutmath.mpi", check=False).stdout.splitlines()[-1]
         assert refusal.startswith("ImportError: layoutmath.mpi needs mpi4py and an MPI library")
-        assert "[mpich]" in refusal
+        assert "pip install mpi4py mpich" in refusal
         convert(env, model)
 
     env.install(wheel)
