@@ -1,5 +1,6 @@
 """Reshards with a gradient, over MPI and over gloo. The `on_rank_*` functions run on each of four ranks."""
 
+import copy
 import random
 import warnings
 
@@ -234,7 +235,7 @@ def test_a_torch_group_of_some_ranks(run):
 
 
 def on_rank_recomputed(carrier, reentrant):
-    gather = prepare((5,), ROWS, COPIES, grad=TERMS, comm=comm_of(carrier))
+    gather = copy.deepcopy(prepare((5,), ROWS, COPIES, grad=TERMS, comm=comm_of(carrier)))  # as with its module
     x = ROWS.shard(seeded(5), dist.get_rank()).requires_grad_()
     checkpoint(lambda x: gather(x.square()).square(), x, use_reentrant=reentrant).sum().backward()
     torch.testing.assert_close(x.grad, 16 * x**3)

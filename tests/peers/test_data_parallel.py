@@ -1,6 +1,8 @@
 """`Parameters` of a module, beside torch's DDP. The `on_rank_*` functions run on each of four ranks."""
 
 import copy
+import gc
+import weakref
 from contextlib import nullcontext
 from unittest import mock
 
@@ -129,6 +131,7 @@ def on_rank_changes_and_faults():
         step()
         parameters.average_gradients()
         assert_ranks_agree()
+        assert all(torch.equal(model.optional.weight, other) for other in comm.all_gather(model.optional.weight))
     step()
     if comm.rank == 3:
         model.head.bias.grad += 1
@@ -144,6 +147,64 @@ def on_rank_changes_and_faults():
 
 def test_a_module_may_change_and_faults_raise_on_all_ranks(run):
     run(on_rank_changes_and_faults)
+
+
+def on_rank_checkpointed_throughout():
+    from layoutmath.mpi import Communicator, Parameters
+
+    comm, model = make(one_node(4), timeout=60), nn.Sequential(*(nn.Linear(2, 2) for _ in range(5)))
+    Parameters(comm, model)
+    x = torch.full((2,), float(comm.rank), requires_grad=True)
+    gradients = torch.autograd.grad(model(x).sum(), list(model.parameters()))
+    for layer in model:
+        x = checkpoint(layer, x, use_reentrant=True)
+    with mock.patch.object(Communicator, "all_reduce", autospec=True, side_effect=Communicator.all_reduce) as calls:
+        x.sum().backward()
+    torch.testing.assert_close([weight.grad for weight in model.parameters()], comm.all_reduce(gradients, op="mean"))
+    return calls.call_count
+
+
+def test_nested_backwards_average_once(run):
+    assert run(on_rank_checkpointed_throughout) == [2] * 4  # the one bucket, and which weights were used
+
+
+def on_rank_failed_backward():
+    comm, model, parameters, _ = start()
+    model(tokens()).backward()
+    if comm.rank == 1:
+        with model.embedding.weight.register_hook(lambda _: 1 / 0), pytest.raises(ZeroDivisionError):
+            model(tokens()).backward()
+    else:
+        model(tokens()).backward()
+    parameters.average_gradients(missing="zero")
+    model.zero_grad()
+    model(tokens()).backward()
+    return parameters.average_gradients(norms=True).global_norm
+
+
+def test_training_goes_on_after_a_backward_that_raised(run):
+    assert len(set(run(on_rank_failed_backward))) == 1
+
+
+def on_rank_cast_and_dropped():
+    from layoutmath.mpi import Parameters
+
+    comm, model = make(one_node(4), timeout=60), nn.Linear(2, 2)
+    parameters = Parameters(comm, model)
+    nn.init.constant_(model.double().weight, comm.rank)
+    parameters.broadcast(root=2)
+    model.register_buffer("quantised", torch.full((2,), comm.rank).to(torch.float8_e4m3fn))
+    parameters.broadcast(root=3)
+    assert model.weight.eq(2).all() and model.quantised.float().eq(3).all()
+
+    weight = weakref.ref(model.weight)
+    del model, parameters
+    gc.collect()
+    assert weight() is None
+
+
+def test_a_module_may_be_cast_or_quantised_and_is_freed_when_dropped(run):
+    run(on_rank_cast_and_dropped)
 
 
 def on_rank_registered_tensors():

@@ -187,6 +187,10 @@ class Reshard:
     def __call__(self, x: Any) -> Any:
         return self._apply(x, None, True)
 
+    def __deepcopy__(self, memo: Any) -> "Reshard":
+        """The copies of a module share its moves, since a group cannot be copied."""
+        return self
+
     def _apply(self, x: Any, number: int | None, is_forward: bool) -> Any:
         direction = self._adjoints.forward if is_forward else self._adjoints.backward
         if type(x) is not torch.Tensor or not direction.has_input:

@@ -70,7 +70,7 @@ class ReplicatedModel:
             arrays = list(registry.values().values())
         exchange.run(arrays if exchange.inputs else [], arrays if exchange.outputs else [])
         if self.module is not None:
-            self.module.note_agreed(registry.values("statistic"))
+            self.module.note_broadcast(registry.values("statistic"))
 
     def average_statistics(self, engine: Engine, check_finite: bool) -> None:
         with engine.checking("average_statistics"):
@@ -120,6 +120,8 @@ class ReplicatedModel:
             gradients, before = self._settle_module(engine, self.module, call, request), None
         else:
             gradients, before = self._all_reduce(engine, call, request)
+        if self.module is not None and self.module.has_new_parameters():
+            self.broadcast(engine, 0)
         if not request.norms:
             return gradients, 0.0, 0.0
         # A rank that lacked a tied weight's gradient has made two, and learns of the tie from the others.

@@ -8,7 +8,7 @@ that backward itself makes. When backward returns, the gradients are the average
 import sys
 from functools import partial
 from typing import Any
-from weakref import WeakKeyDictionary
+from weakref import WeakKeyDictionary, WeakMethod
 
 import numpy as np
 
@@ -34,7 +34,9 @@ class GradientBuckets:
         self._arrived: set[str] = set()
         self._started: list[Handle] = []
         self._stand_ins: dict[str, Any] = {}  # zeros, for the missing gradients of the buckets that have started
-        self._hooks = [w.register_post_accumulate_grad_hook(partial(self._on_gradient, n)) for n, w in weights.items()]
+        # The collector cannot see through torch's hooks, so a strong one would keep the weights for good.
+        hook = partial(_call_if_alive, WeakMethod(self._on_gradient))
+        self._hooks = [w.register_post_accumulate_grad_hook(partial(hook, name)) for name, w in weights.items()]
 
     def detach(self) -> None:
         for hook in self._hooks:
@@ -54,14 +56,32 @@ class GradientBuckets:
             return
         if name in self._arrived:
             raise LayoutError(
-                f"the gradient of {name!r} has arrived twice before a backward ended, as after one that failed, or"
-                " under reentrant checkpointing of a shared weight; run such a backward under no_sync()"
+                f"the gradient of {name!r} has arrived twice before a backward ended. After a backward that failed,"
+                " call average_gradients(missing='zero') before the next; with reentrant checkpointing of a shared"
+                " weight, run backward under no_sync()"
             )
         if not self._arrived:
-            sys.modules["torch"].autograd.Variable._execution_engine.queue_callback(self._finish_round)
+            self.averaged = None
+            self._await_end_of_backward()
         self._arrived.add(name)
         while len(self._started) < len(self._buckets) and self._arrived.issuperset(self._buckets[len(self._started)]):
             self._start_next()
+
+    def _await_end_of_backward(self) -> None:
+        sys.modules["torch"].autograd.Variable._execution_engine.queue_callback(self._on_end_of_backward)
+
+    def _on_end_of_backward(self) -> None:
+        """Reentrant checkpointing runs a backward inside a node of another. The round ends with the outermost."""
+        outer = sys.modules["torch"]._C._current_autograd_node()
+        if outer is None:
+            self._finish_round()
+            return
+
+        def resume(*_: Any) -> None:
+            hook.remove()
+            self._await_end_of_backward()
+
+        hook = outer.register_hook(resume)
 
     def _start_next(self) -> None:
         gradients = {}
@@ -90,6 +110,11 @@ class GradientBuckets:
         return [(w.grad, 0 if w.grad is None else w.grad._version) for w in self.weights.values()]
 
 
+def _call_if_alive(method: "WeakMethod[Any]", *arguments: Any) -> None:
+    if (bound := method()) is not None:
+        bound(*arguments)
+
+
 class ModuleBinding:
     """Follows a module's tensors, which may be replaced, frozen or thawed between steps. All ranks make it together."""
 
@@ -101,6 +126,7 @@ class ModuleBinding:
         assert own is not None
         self._module: Any = module
         self._agreed: dict[str, Any] = {}  # a copy of each statistic as all ranks last had it
+        self._broadcast: list[Any] = []  # the parameters, as the last broadcast found them
         self.buckets = GradientBuckets(own, {})
 
     def tensors(self) -> dict[str, tuple[Any, str]]:
@@ -110,7 +136,8 @@ class ModuleBinding:
         buffers = dict(self._module.named_buffers())
         saved = self._module.state_dict(keep_vars=True) if buffers else {}
         for name in filter(saved.__contains__, buffers):
-            found[name] = buffers[name], "statistic" if buffers[name].is_floating_point() else "constant"
+            is_averaged = buffers[name].is_floating_point() and buffers[name].element_size() > 1  # not a float8
+            found[name] = buffers[name], "statistic" if is_averaged else "constant"
         return found
 
     def follow(self, weights: dict[str, Any]) -> None:
@@ -133,7 +160,16 @@ class ModuleBinding:
         unchanged = {name: name in self._agreed and equal(x, self._agreed[name]) for name, x in statistics.items()}
         changed = {name: statistics[name] for name, same in comm.all_reduce(unchanged, op="min").items() if not same}
         comm.all_reduce(changed, op="mean", out=changed)
-        self.note_agreed(changed)
+        self._note_agreed(changed)
 
-    def note_agreed(self, statistics: dict[str, Any]) -> None:
+    def note_broadcast(self, statistics: dict[str, Any]) -> None:
+        self._broadcast = list(self._module.parameters())
+        self._note_agreed(statistics)
+
+    def has_new_parameters(self) -> bool:
+        """Whether any rank has one that was made since the last broadcast, and so may have values of its own."""
+        is_new = list(map(id, self._module.parameters())) != list(map(id, self._broadcast))
+        return bool(self.buckets.comm.all_reduce(is_new, op="max"))
+
+    def _note_agreed(self, statistics: dict[str, Any]) -> None:
         self._agreed |= {name: statistic.detach().clone() for name, statistic in statistics.items()}

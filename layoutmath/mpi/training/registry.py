@@ -39,6 +39,7 @@ class Registry:
         self.fixed_average: tuple[Exchange, list[Any], dict[str, Any]] | None = None
         self._ranks = ranks
         self._exchanges: dict[Any, Exchange] = {}
+        self._mirrored: list[tuple[Any, ...]] | None = None
 
     def add(self, name: str, array: Any, kind: str, gradient: Any = None, copies: int | None = None) -> None:
         if not isinstance(name, str):
@@ -76,12 +77,13 @@ class Registry:
         self._exchanges, self.fixed_average = {}, None
 
     def mirror(self, tensors: Mapping[str, tuple[Any, str]]) -> None:
-        """Hold these arrays, with their kinds, and no others."""
-        held = [(name, id(entry.value), entry.kind) for name, entry in self.entries.items()]
-        if held != [(name, id(array), kind) for name, (array, kind) in tensors.items()]:
-            self.entries, self._exchanges = {}, {}
-            for name, (array, kind) in tensors.items():
-                self.add(name, array, kind)
+        """Hold these tensors, with their kinds, and no others. `module.to()` changes a tensor and keeps its id."""
+        wanted = [(name, id(x), kind, x.dtype, x.shape) for name, (x, kind) in tensors.items()]
+        if wanted != self._mirrored:
+            self.entries, self._exchanges, self._mirrored = {}, {}, None
+            for name, (tensor, kind) in tensors.items():
+                self.add(name, tensor, kind)
+            self._mirrored = wanted
 
     def values(self, kind: str | None = None) -> dict[str, Any]:
         return {name: entry.value for name, entry in self._sorted(kind).items()}
