@@ -25,10 +25,10 @@ class GlooGroup(TorchGroup):
         self._own_device = torch.device("cpu")
         prefix = f"layoutmath/{parent.share(secrets.token_hex(8))[0]}"
         store = torch.distributed.PrefixStore(prefix, parent.handle.get_group_store())
-        self.handle = torch.distributed.ProcessGroupGloo(store, self.rank, self.size, _PATIENCE)
+        self._gloo = torch.distributed.ProcessGroupGloo(store, self.rank, self.size, _PATIENCE)
 
     def start(self, messages: Sequence[tuple[Any, int, bool]]) -> list[Any]:
-        gloo = self.handle
+        gloo = self._gloo
         return [(gloo.recv if receiving else gloo.send)([data], peer, TORCH_TAG) for data, peer, receiving in messages]
 
 
