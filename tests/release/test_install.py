@@ -58,10 +58,11 @@ def run_on_newest_and_oldest(env, model):
 def test_the_wheel_holds_the_package_and_nothing_else(wheel, clone):
     with zipfile.ZipFile(wheel) as archive:
         names = {name for name in archive.namelist() if not name.endswith("/")}
-        (info,) = {name.split("/")[0] for name in names} - {"layoutmath"}
+        (info,) = {name.split("/")[0] for name in names} - {"layoutmath", "layoutmath_command.py"}
         assert archive.read(f"{info}/licenses/LICENSE") == (ROOT / "LICENSE").read_bytes()
         assert email.message_from_bytes(archive.read(f"{info}/METADATA"))["License-Expression"] == "Apache-2.0"
     sources = {str(path.relative_to(clone)) for path in clone.glob("layoutmath/**/*") if path.is_file()}
+    sources.add("layoutmath_command.py")
     assert {name for name in names if not name.startswith(info) and not name.endswith(".so")} == sources
     compiled = {name.partition(".")[0] for name in names if name.endswith(".so")}
     assert compiled > {name.removesuffix(".pyx") for name in sources if name.endswith(".pyx")}

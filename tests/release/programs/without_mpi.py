@@ -9,6 +9,7 @@ import layoutmath as lm
 from layoutmath import pipeline
 
 LEFT_OUT = "mpi", "interop.torch", "interop.jax", "cli.pictures", "__main__"
+LEFT_OUT += "checkpoint.storage.objects", "pipeline.running.torch_links"
 for module in pkgutil.walk_packages(lm.__path__, "layoutmath.", onerror=lambda name: None):
     if not module.name.removeprefix("layoutmath.").startswith(LEFT_OUT):
         importlib.import_module(module.name)
