@@ -275,3 +275,11 @@ def test_the_tracker_names_the_step_and_a_step_can_be_named():
 def test_another_tools_metadata_json_is_not_taken_for_megatrons():
     put(Path(small_models.save("model", LLAMA, WEIGHTS), "metadata.json"), json.dumps([1]))
     assert checkpoint.inspect("model").format == "safetensors"
+
+
+def test_the_advice_for_splitting_a_run_leads_to_its_export():
+    imported()
+    with refused("no rule matches it, or most of the others", "--format huggingface"):
+        checkpoint.reshard("imported", "split", dst="tp=2", only="weights")
+    with refused("leave out --rank"):
+        checkpoint.reshard("imported", "split", format="megatron", rank=0)

@@ -41,8 +41,9 @@ _LEADING_KINDS = {
 }
 _KIND_FIRST = re.compile(rf"(|(?:.*?\.)??(?:opt_state|optimizer)\.(?:.*?\.)??)({'|'.join(_LEADING_KINDS)})\.(.+)")
 _NUMBERED = (
-    "the optimizer numbers its parameters, and the checkpoint does not tell their names; save the state that"
-    " torch.distributed.checkpoint.state_dict.get_state_dict gives, or build the optimizer from named_parameters()"
+    "the optimizer numbers its parameters, and the checkpoint does not tell their names; take --only weights, or"
+    " save the state that torch.distributed.checkpoint.state_dict.get_state_dict gives, or build the optimizer from"
+    " named_parameters()"
 )
 _FLAT = (
     "the optimizer's state is in Megatron's flat buffers, which only its own files give an order; convert those,"

@@ -58,8 +58,9 @@ class Conversion:
 
     def transform(self, checkpoint: Checkpoint, format: Format) -> tuple[Checkpoint, Sharding]:
         """The tensors of the output, and how its ranks are to keep them."""
-        if self.dst is not None and not format.takes_layouts:
-            raise LayoutError(f"{format.name} has whole tensors, which its reader splits as it needs; leave out --to")
+        if not format.takes_layouts and (self.dst is not None or self.rank is not None):
+            flag = "--rank" if self.dst is None else "--to"
+            raise LayoutError(f"{format.name} has whole tensors, which its reader splits as it needs; leave out {flag}")
         if self.dequantize:
             from layoutmath.checkpoint.sharding.transforms import dequantising  # start-up time that others can spare
 

@@ -135,7 +135,8 @@ def _moments(state: TrainingState[Tensor]) -> dict[str, dict[str, Tensor]]:
         return {}
     if kinds | {MASTER} != _STATES.keys():
         raise LayoutError(
-            f"Megatron's Adam has no use for the states {listing(sorted(kinds))}; leave them out with --only weights"
+            f"Megatron's Adam needs the states 'exp_avg' and 'exp_avg_sq', but these are {listing(sorted(kinds))};"
+            " leave them out with --only weights"
         )
     trained = [name for name in state.weights if name not in state.ties and names.is_trained(name)]
     trained = [name for name in trained if not name.endswith("inv_freq")]

@@ -5,7 +5,7 @@ from collections import defaultdict
 from collections.abc import Collection, Iterable, Iterator, Mapping, Sequence
 from dataclasses import dataclass
 from functools import cached_property
-from itertools import chain
+from itertools import chain, islice
 from typing import Any, NamedTuple
 
 from layoutmath.checkpoint.contents.metadata import Checkpoint, Placement, Tensor
@@ -24,6 +24,8 @@ from layoutmath.checkpoint.sharding.wrappers import without_inner_wrappers
 from layoutmath.core.layout import Layout
 from layoutmath.core.mesh import Mesh
 from layoutmath.errors import LayoutError
+
+_SAMPLED_NAMES = 256  # to tell one stray tensor from a model that the rules are not for
 
 # A rule's match, the name that it matched, and if that is the name of a parameter, how it was read from its state's.
 Found = tuple[Match, str, State | None]
@@ -132,6 +134,12 @@ class Rules(Sharding):
         return Scope([{"layer": layer} if self.version > 1 else {}, *rule.scope.tables], self._names)
 
     def _unmatched(self, name: str) -> str:
+        matched = [self._find(other) is not None for other in islice(self._names, _SAMPLED_NAMES)]
+        if 2 * sum(matched) < len(matched) and all(rule.entry is None for rule in self.rules):
+            return (
+                "no rule matches it, or most of the others; if they are a trainer's names, export the run with"
+                " --format huggingface and split that, and else give the model's own config.json or a rule file"
+            )
         if self.quantization is not None or is_quantised_part(name):
             return (
                 "no rule matches it, and the model is quantised; if it is part of a weight, it must be cut where that"
