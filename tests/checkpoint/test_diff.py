@@ -9,6 +9,7 @@ from hypothesis import strategies as st
 import layoutmath as lm
 from layoutmath import LayoutError, checkpoint
 from layoutmath.cli import main
+from tests.checkpoint import small_models
 
 DTYPES = st.sampled_from(["float64", "float32", "bfloat16", "float8_e5m2", "int32", "complex64"])
 
@@ -57,3 +58,25 @@ def test_the_command_lists_everything_and_its_status_tells_a_difference_from_a_f
 def test_a_tolerance_must_be_one():
     with pytest.raises(LayoutError, match="atol is nan"):
         checkpoint.diff("a", "b", atol=np.nan)
+
+
+@pytest.mark.parametrize("format", ["dcp", "megatron"])
+def test_a_run_is_compared_with_its_export_under_other_names_and_without_its_tied_head(format):
+    config = small_models.configuration(tie_word_embeddings=True)
+    weights = small_models.weights_of(config)
+    checkpoint.reshard(small_models.save("model", config, weights), "run", format=format)
+    assert checkpoint.diff("run", "model", only="weights") == []
+    weights["model.norm.weight"][3] += 1
+    [found] = checkpoint.diff(small_models.save("changed", config, weights), "run", only="weights")
+    assert (found.name, found.position) == ("model.norm.weight", (3,))
+
+
+@pytest.mark.parametrize(("is_tied", "how"), [(True, "88 of 88 elements"), (False, "only in the first")])
+def test_a_head_of_its_own_is_a_difference(is_tied, how):
+    config = small_models.configuration()
+    weights = small_models.weights_of(config)
+    small_models.save("run", config, weights)
+    del weights["lm_head.weight"]
+    small_models.save("export", config | {"tie_word_embeddings": is_tied}, weights)
+    [found] = checkpoint.diff("run", "export", only="weights")
+    assert (found.name, found.how[: len(how)]) == ("lm_head.weight", how)

@@ -12,7 +12,7 @@ from safetensors.numpy import save_file
 import layoutmath as lm
 from layoutmath import LayoutError, checkpoint
 from layoutmath.cli import main
-from tests.checkpoint import deepspeed_files
+from tests.checkpoint import deepspeed_files, small_models
 from tests.checkpoint.files import put
 
 BFLOAT16 = np.dtype(ml_dtypes.bfloat16)
@@ -166,3 +166,21 @@ def test_a_tied_weight_keeps_its_master_through_a_merge():
     checkpoint.reshard("run", "untied", dst=rules)
     checkpoint.reshard("untied", "theirs", only="master")
     assert checkpoint.load("theirs")["head.weight"].shape == (3, 7)
+
+
+def test_a_head_that_the_type_ties_by_default_gets_its_name_for_a_trainer():
+    config = small_models.configuration("gemma", tie_word_embeddings=True)
+    weights = small_models.weights_of(config)
+    del config["tie_word_embeddings"]
+    checkpoint.reshard(small_models.save("gemma", config, weights), "run", format="dcp")
+    assert np.array_equal(checkpoint.load("run")["model.lm_head.weight"], weights["model.embed_tokens.weight"])
+
+
+def test_an_export_names_a_head_that_was_trained_apart_from_its_tie():
+    config = small_models.configuration()
+    weights = small_models.weights_of(config)
+    config["tie_word_embeddings"] = True
+    with pytest.warns(UserWarning, match="but they differ"):
+        checkpoint.reshard(small_models.save("apart", config, weights), "a", format="huggingface")
+    weights["lm_head.weight"] = weights["model.embed_tokens.weight"]
+    checkpoint.reshard(small_models.save("tied", config, weights), "b", format="huggingface")

@@ -4,7 +4,7 @@ import warnings
 from collections.abc import Collection, Iterator
 from math import prod
 from numbers import Real
-from typing import NamedTuple
+from typing import Any, NamedTuple
 
 import numpy as np
 
@@ -12,12 +12,14 @@ from layoutmath.checkpoint import opening
 from layoutmath.checkpoint.contents.metadata import WHOLE, Checkpoint, Opaque, Tensor
 from layoutmath.checkpoint.contents.values import same_value
 from layoutmath.checkpoint.executor import MEMORY, Executor
-from layoutmath.checkpoint.parsing import listing
+from layoutmath.checkpoint.parsing import blame, listing
 from layoutmath.checkpoint.planner import CheckpointPlan, Placed
 from layoutmath.checkpoint.sharding import Spec, placing
+from layoutmath.checkpoint.sharding.language import documents
 from layoutmath.checkpoint.sinks.errors import ErrorMeter, Errors
 from layoutmath.checkpoint.storage import PathLike
 from layoutmath.checkpoint.training import checkpoints as training
+from layoutmath.checkpoint.training.state import EMBEDDING, HEAD
 from layoutmath.distributed.group import SoloGroup
 from layoutmath.errors import LayoutError
 
@@ -81,7 +83,8 @@ def diff(
     second = opening.open_checkpoint(other, dst, model, wanted, option="--to", needs_optimizer=needs_optimizer)
     wanted.warn_of_unused(first, second)
     executor.read_from(first, second)
-    first, second = training.only(first, only), training.only(second, only)
+    if only is not None:
+        first, second = _named_alike(training.only(first, only), training.only(second, only))
     for side in (first, second):
         placing.check_state(side)
 
@@ -100,6 +103,28 @@ def diff(
     executor.check_sums(SoloGroup())
     found += [_measured(tensor, errors) for tensor, errors in zip(wider, meter.errors, strict=True) if errors.count]
     return sorted(found)
+
+
+def _named_alike(first: Checkpoint, second: Checkpoint) -> tuple[Checkpoint, Checkpoint]:
+    """An export has transformers' names where its run has the trainer's, and a tied head only as the embedding."""
+    are_disjoint = first.tensors.keys().isdisjoint(second.tensors)
+    if are_disjoint and (config := documents.config_of(first._origin) or documents.config_of(second._origin)):
+        first, second = (_as_exported(side, config) for side in (first, second))
+    return _with_head_of(first, second), _with_head_of(second, first)
+
+
+def _as_exported(side: Checkpoint, config: dict[str, Any]) -> Checkpoint:
+    with blame(side.path):
+        return training.as_transformers_has_them(side, config)
+
+
+def _with_head_of(side: Checkpoint, other: Checkpoint) -> Checkpoint:
+    """If only `other` has a head, and the configuration of `side` ties it, the embedding stands for it."""
+    embedding = side.tensors.get(other._origin.ties.get(HEAD, EMBEDDING))
+    lacks_head = HEAD in other.tensors and HEAD not in side.tensors
+    if not lacks_head or embedding is None or not documents.ties_head(documents.config_of(side._origin)):
+        return side
+    return training.with_parameters(side, side.tensors | {HEAD: embedding}, {})
 
 
 def _comparable(a: Tensor, b: Tensor) -> bool:

@@ -10,7 +10,7 @@ from typing import Any
 
 from layoutmath.checkpoint.contents.metadata import CONFIG, Checkpoint, Tensor
 from layoutmath.checkpoint.formats.base import FileLayout, Output
-from layoutmath.checkpoint.formats.common.samples import are_equal
+from layoutmath.checkpoint.formats.common.samples import are_equal, sample
 from layoutmath.checkpoint.formats.common.weight_files import STEM
 from layoutmath.checkpoint.formats.safetensors import Safetensors
 from layoutmath.checkpoint.parsing import blame, listing
@@ -18,8 +18,7 @@ from layoutmath.checkpoint.planner import CheckpointPlan
 from layoutmath.checkpoint.sharding import rule_files
 from layoutmath.checkpoint.sharding.base import check_shape
 from layoutmath.checkpoint.sharding.language import documents
-from layoutmath.checkpoint.training.checkpoints import only, with_parameters
-from layoutmath.checkpoint.training.spellings import without_owner
+from layoutmath.checkpoint.training.checkpoints import as_transformers_has_them, only
 from layoutmath.checkpoint.training.state import EMBEDDING, HEAD, WEIGHTS
 from layoutmath.core.kernels.cast import TARGETS
 from layoutmath.errors import LayoutError
@@ -27,6 +26,7 @@ from layoutmath.models.batches import Ints
 
 _DTYPE_KEYS = ("dtype", "torch_dtype")
 _LAYER = re.compile(r"(.*?(?:^|\.)(?:layers|layer|h|blocks|block))\.([0-9]{1,6})\.")
+_SAMPLED = 1024  # elements
 _UNCHECKED = "give its own configuration with --model, or write the weights unchecked with --only weights"
 
 
@@ -34,13 +34,7 @@ def weights_for_transformers(checkpoint: Checkpoint, config: dict[str, Any]) -> 
     """The weights under the names that transformers has for them, checked against the model's configuration."""
     weights = only(checkpoint, WEIGHTS)
     with blame(checkpoint.path):
-        weights = weights._origin.naming.to_transformers(weights, config)
-        names = without_owner(weights.tensors)
-        tensors = {names[name]: tensor for name, tensor in weights.tensors.items()}
-        ties = {names[alias]: names[owner] for alias, owner in weights._origin.ties.items()}
-        if config.get("tie_word_embeddings") and HEAD in ties:  # transformers ties it again
-            del tensors[HEAD]
-        weights = with_parameters(weights, tensors, ties)
+        weights = as_transformers_has_them(weights, config)
         _check(weights, config)
     return weights
 
@@ -54,7 +48,7 @@ def required_config(checkpoint: Checkpoint) -> dict[str, Any]:
 def tied_once(tensors: Mapping[str, Tensor], config: Mapping[str, Any]) -> dict[str, Tensor]:
     """A decoder's tensors, with a matrix that is tied under the embedding's name alone."""
     kept = dict(tensors)
-    head = kept.pop(HEAD, None) if config.get("tie_word_embeddings") else None
+    head = kept.pop(HEAD, None) if documents.ties_head(config) else None
     if head is not None and not are_equal(head, kept.setdefault(EMBEDDING, head)):
         raise LayoutError(f"{CONFIG} ties {HEAD!r} to the embedding, but they differ")
     return kept
@@ -80,7 +74,10 @@ class HuggingFace(Safetensors):
         return False
 
     def prepare(self, checkpoint: Checkpoint) -> Checkpoint:
-        weights = weights_for_transformers(checkpoint, required_config(checkpoint))
+        config = required_config(checkpoint)
+        weights = weights_for_transformers(checkpoint, config)
+        if documents.ties_head(config):
+            _warn_of_untied_head(weights.tensors)
         notes = {**weights._origin.notes, "format": "pt"}
         return replace(weights, _origin=replace(weights._origin, stem=STEM, notes=notes))
 
@@ -92,6 +89,17 @@ class HuggingFace(Safetensors):
     def finish(self, output: Output, files: Sequence[FileLayout], crcs: Ints) -> Iterator[tuple[str, bytes]]:
         yield from super().finish(output, files, crcs)
         yield from corrected_config(output.source)
+
+
+def _warn_of_untied_head(tensors: Mapping[str, Tensor]) -> None:
+    """A trainer that loses the tie trains two matrices, which then differ from their first values on."""
+    both = [tensors[name] for name in (HEAD, EMBEDDING) if name in tensors and tensors[name].dtype in TARGETS]
+    if len({sample(tensor, _SAMPLED).tobytes() for tensor in both}) > 1:
+        warnings.warn(
+            f"{CONFIG} ties {HEAD!r} to the embedding, but they differ, and a loader may drop the head; set"
+            " tie_word_embeddings to false there",
+            stacklevel=2,
+        )
 
 
 def _with_dtype(config: dict[str, Any], dtype: str) -> dict[str, Any]:

@@ -59,7 +59,7 @@ class ShardedState(Safetensors):
         if sum(_drop_unused_scales(part) for part in parts):
             warnings.warn("the scales of vLLM's attention are 1, which is no scaling, and are left out", stacklevel=2)
         for own in ranks.values():
-            _respell(own, is_tied=bool(config.get("tie_word_embeddings")))
+            _respell(own, is_tied=documents.ties_head(config))
         if any(name.endswith(".w13_weight") for part in parts for name in part.names):
             warnings.warn(
                 "the experts are taken to be as vLLM's Triton kernels have them; it saves them reordered for"
@@ -88,7 +88,7 @@ class ShardedState(Safetensors):
         with blame(checkpoint.path):
             _check_model(weights, config)
             tensors = huggingface.tied_once(weights.tensors, config)
-        if config.get("tie_word_embeddings"):
+        if documents.ties_head(config):
             tensors[HEAD] = tensors[EMBEDDING]
         one = array_tensor("scale", np.ones((), np.float32))
         layers = [name.partition(".self_attn.")[0] for name in tensors if name.endswith(".self_attn.o_proj.weight")]

@@ -3,6 +3,7 @@
 import warnings
 from contextlib import suppress
 from dataclasses import replace
+from typing import Any
 
 from layoutmath.checkpoint.contents import dtypes
 from layoutmath.checkpoint.contents.chunks import Absent
@@ -40,7 +41,7 @@ def portable_state_of(checkpoint: Checkpoint) -> TrainingState[Tensor]:
     state = state_of(checkpoint._origin.naming.for_other_trainers(checkpoint))
     # transformers saves a tied matrix once, but a trainer asks for every name in its model's state dict.
     lacks_head = EMBEDDING in state.weights and HEAD not in state.weights
-    if lacks_head and documents.config_of(checkpoint._origin).get("tie_word_embeddings"):
+    if lacks_head and documents.ties_head(documents.config_of(checkpoint._origin)):
         state.weights[HEAD], state.ties[HEAD] = state.weights[EMBEDDING], EMBEDDING
     return state
 
@@ -84,6 +85,17 @@ def only(checkpoint: Checkpoint, kind: str | None) -> Checkpoint:
         return with_parameters(checkpoint, state.select(kind), state.ties)
     except LayoutError as error:
         raise LayoutError(f"{checkpoint.path}: {error}") from None
+
+
+def as_transformers_has_them(parameters: Checkpoint, config: dict[str, Any]) -> Checkpoint:
+    """What `only` gave, under the names and in the shapes of the model of transformers with this configuration."""
+    mapped = parameters._origin.naming.to_transformers(parameters, config)
+    names = spellings.without_owner(mapped.tensors)
+    tensors = {names[name]: tensor for name, tensor in mapped.tensors.items()}
+    ties = {names[alias]: names[owner] for alias, owner in mapped._origin.ties.items()}
+    if documents.ties_head(config) and HEAD in ties:  # transformers ties it again
+        del tensors[HEAD]
+    return with_parameters(mapped, tensors, ties)
 
 
 def warn_of_prefix(checkpoint: Checkpoint) -> None:

@@ -67,7 +67,7 @@ class MegatronNaming(Naming):
     def to_transformers(self, weights: Checkpoint, config: dict[str, Any]) -> Checkpoint:
         _check_arguments(self.arguments, config)
         _warn_of_settings(self.arguments, config)
-        if config.get("tie_word_embeddings") and names.HEAD in weights.tensors:
+        if documents.ties_head(config) and names.HEAD in weights.tensors:
             raise LayoutError(f"config.json ties the head to the embedding, but the checkpoint has {names.HEAD!r}")
         rules, apart = _rules(config), with_parameters(weights, names.apart(weights.tensors), {})
         _check(apart, rules)

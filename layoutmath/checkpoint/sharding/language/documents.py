@@ -101,6 +101,12 @@ def config_tables(config: Mapping[str, Any]) -> list[Mapping[str, object]]:
     return [text, config, *(Formulas(known.defaults) for known in types)]
 
 
+def ties_head(config: Mapping[str, Any]) -> bool:
+    """Whether the head is the embedding. A configuration may leave that to its type's default, as Gemma's do."""
+    stated = (table["tie_word_embeddings"] for table in config_tables(config) if "tie_word_embeddings" in table)
+    return bool(next(stated, False))
+
+
 def shipped_for(config: Mapping[str, Any]) -> list[Path]:
     """The rules of a model's type; of a multimodal model, also those of its language model."""
     paths = []
