@@ -134,16 +134,16 @@ class Rules(Sharding):
         return Scope([{"layer": layer} if self.version > 1 else {}, *rule.scope.tables], self._names)
 
     def _unmatched(self, name: str) -> str:
+        if self.quantization is not None or is_quantised_part(name):
+            return (
+                "no rule matches it, and the model is quantised; if it is part of a weight, it must be cut where that"
+                " weight is: give a config.json with its quantization_config, or add a rule that does so"
+            )
         matched = [self._find(other) is not None for other in islice(self._names, _SAMPLED_NAMES)]
         if 2 * sum(matched) < len(matched) and all(rule.entry is None for rule in self.rules):
             return (
                 "no rule matches it, or most of the others; if they are a trainer's names, export the run with"
                 " --format huggingface and split that, and else give the model's own config.json or a rule file"
-            )
-        if self.quantization is not None or is_quantised_part(name):
-            return (
-                "no rule matches it, and the model is quantised; if it is part of a weight, it must be cut where that"
-                " weight is: give a config.json with its quantization_config, or add a rule that does so"
             )
         return (
             "no rule matches it; add one that says how to cut it, or a [default] if every rank needs all of it,"
