@@ -1,6 +1,7 @@
 """Options that the checkpoint subcommands share."""
 
 import argparse
+from typing import Any
 
 from layoutmath.checkpoint.executor import MEMORY
 
@@ -29,6 +30,11 @@ def add_only(parser: argparse.ArgumentParser) -> None:
 def add_resources(parser: argparse.ArgumentParser) -> None:
     parser.add_argument("--memory", metavar="SIZE", default=MEMORY, help=f"the cap on buffers (default: {MEMORY})")
     parser.add_argument("--threads", metavar="N", type=int, help="the most threads to use")
+
+
+def options_of(arguments: argparse.Namespace, *own: str) -> dict[str, Any]:
+    """The flags as keywords of the library's call, without those that are the command's `own`."""
+    return {name: value for name, value in vars(arguments).items() if name not in ("run", *own)}
 
 
 def in_units(size: float) -> str:

@@ -9,7 +9,7 @@ import json
 import math
 
 from layoutmath import checkpoint
-from layoutmath.cli.checkpoints import add_only, add_resources, add_source, counted
+from layoutmath.cli.checkpoints import add_only, add_resources, add_source, counted, options_of
 from layoutmath.cli.text import table
 
 DIFFERS, FAILURE = 1, 2
@@ -32,9 +32,7 @@ def add_arguments(parser: argparse.ArgumentParser) -> None:
 
 
 def run(arguments: argparse.Namespace) -> int:
-    options = vars(arguments).copy()
-    del options["run"], options["json"]
-    found = checkpoint.diff(**options)
+    found = checkpoint.diff(**options_of(arguments, "json"))
     if arguments.json:
         rows = [row._asdict() | ({"max_error": "inf"} if row.max_error == math.inf else {}) for row in found]
         print(json.dumps({"mismatches": rows}, indent=2))

@@ -86,8 +86,9 @@ def held_boxes(layout: Layout, shape: Sequence[int]) -> tuple[RanksByBox, RanksB
         require_few(prod(map(len, runs)), "cells", MAX_CELLS)
         for piece in layout.pieces(shape, rank):
             owned[tuple((part.start, part.stop) for part in piece.slices)].append(rank)
-        for box in product(*runs) if layout._halos else ():
-            stored[box].append(rank)
+        if layout._halos:
+            for box in product(*runs):
+                stored[box].append(rank)
         require_few(max(len(owned), len(stored)), "cells", MAX_CELLS)
     return owned, stored
 

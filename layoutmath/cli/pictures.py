@@ -121,9 +121,10 @@ def mark(axis: Axis, scale: Scale, space: float) -> None:
         axis.set_tick_params(length=0)
         return
     ticks: list[int] = []
-    for edge in scale.edges if scale.name else ():
-        if not ticks or (edge - ticks[-1]) * space >= scale.edges[-1]:
-            ticks.append(edge)
+    if scale.name:
+        for edge in scale.edges:
+            if not ticks or (edge - ticks[-1]) * space >= scale.edges[-1]:
+                ticks.append(edge)
     axis.set_ticks(ticks, [str(tick) for tick in ticks])
 
 

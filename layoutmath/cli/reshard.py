@@ -14,7 +14,7 @@ from layoutmath.checkpoint.api.resharding import MAX_FILE_SIZE
 from layoutmath.checkpoint.executor import ProgressCallback
 from layoutmath.checkpoint.formats import WRITTEN
 from layoutmath.cli import explanations, job
-from layoutmath.cli.checkpoints import LAYOUTS, add_only, add_resources, add_source, counted, in_units
+from layoutmath.cli.checkpoints import LAYOUTS, add_only, add_resources, add_source, counted, in_units, options_of
 from layoutmath.cli.text import printable
 from layoutmath.core.kernels.cast import TARGETS
 from layoutmath.errors import LayoutError
@@ -82,22 +82,20 @@ def refuse(words: list[str]) -> None:
 
 
 def run(arguments: argparse.Namespace) -> int:
-    options = vars(arguments).copy()
-    del options["run"]
-    quiet = options.pop("quiet")
-    comm = None if options.pop("no_mpi") else job.join(arguments.rank)
+    options = options_of(arguments, "quiet", "no_mpi")
+    comm = None if arguments.no_mpi else job.join(arguments.rank)
     speaks = comm is None or comm.rank == 0
     options["explain"] = explanations.show if arguments.explain and speaks else None
     if not speaks:
         warnings.simplefilter("ignore", UserWarning)
     try:
-        with _progress_bar(speaks and not quiet) as progress:
+        with _progress_bar(speaks and not arguments.quiet) as progress:
             report = checkpoint.reshard(**options, comm=comm, progress=progress)
     except (LayoutError, OSError):
         if speaks:  # every rank has the same error
             raise
         return 1
-    if speaks and not quiet:
+    if speaks and not arguments.quiet:
         read, wrote = ("would read", "would write") if arguments.dry_run else ("read", "wrote")
         print(f"{read} {report.bytes_read:,} bytes ({in_units(report.bytes_read)})")
         if arguments.rank is not None and report.source_ranks:

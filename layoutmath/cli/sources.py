@@ -3,7 +3,7 @@
 import argparse
 
 from layoutmath import checkpoint
-from layoutmath.cli.checkpoints import LAYOUTS, add_source
+from layoutmath.cli.checkpoints import LAYOUTS, add_source, options_of
 
 EXAMPLES = """
 layoutmath sources --from a.json --to b.json --rank 1        two MindSpore strategies tell that alone
@@ -19,7 +19,5 @@ def add_arguments(parser: argparse.ArgumentParser) -> None:
 
 
 def run(arguments: argparse.Namespace) -> int:
-    options = vars(arguments).copy()
-    del options["run"]
-    print(*checkpoint.source_ranks(**options))
+    print(*checkpoint.source_ranks(**options_of(arguments)))
     return 0

@@ -7,7 +7,7 @@ At the first difference, it says where and exits with 1.
 import argparse
 
 from layoutmath import checkpoint
-from layoutmath.cli.checkpoints import add_resources, add_source, counted, in_units
+from layoutmath.cli.checkpoints import add_resources, add_source, counted, in_units, options_of
 
 EXAMPLES = """
 layoutmath verify SPLIT                           its checksums hold, and its replicas agree
@@ -24,9 +24,7 @@ def add_arguments(parser: argparse.ArgumentParser) -> None:
 
 
 def run(arguments: argparse.Namespace) -> int:
-    options = vars(arguments).copy()
-    del options["run"]
-    tensors = checkpoint.verify(**options).tensors.values()
+    tensors = checkpoint.verify(**options_of(arguments)).tensors.values()
     verdict = "sound" if arguments.other is None else "the same"
     print(f"{verdict}: {counted(len(tensors), 'tensor')}, {in_units(sum(tensor.nbytes for tensor in tensors))}")
     return 0

@@ -1,6 +1,5 @@
 """List all that differs between two checkpoints."""
 
-import warnings
 from collections.abc import Collection, Iterator
 from math import prod
 from numbers import Real
@@ -9,10 +8,11 @@ from typing import Any, NamedTuple
 import numpy as np
 
 from layoutmath.checkpoint import opening
+from layoutmath.checkpoint.api.verifying import warn_of_unread
 from layoutmath.checkpoint.contents.metadata import WHOLE, Checkpoint, Opaque, Tensor
 from layoutmath.checkpoint.contents.values import same_value
 from layoutmath.checkpoint.executor import MEMORY, Executor
-from layoutmath.checkpoint.parsing import blame, listing
+from layoutmath.checkpoint.parsing import blame
 from layoutmath.checkpoint.planner import CheckpointPlan, Placed
 from layoutmath.checkpoint.sharding import Spec, placing
 from layoutmath.checkpoint.sharding.language import documents
@@ -92,9 +92,8 @@ def diff(
     pairs = [(a, b) for name, a in first.tensors.items() if (b := second.tensors.get(name)) and _comparable(a, b)]
     # The wider of each pair is made in the executor's buffers, so that the other fits in a spare one.
     swapped = [b._kind.dtype.bits > a._kind.dtype.bits for a, b in pairs]
-    wider, narrower = (
-        [pair[swap != side] for pair, swap in zip(pairs, swapped, strict=True)] for side in (False, True)
-    )
+    wider = [b if swap else a for (a, b), swap in zip(pairs, swapped, strict=True)]
+    narrower = [a if swap else b for (a, b), swap in zip(pairs, swapped, strict=True)]
     plan, others = (CheckpointPlan(first, [Placed(own, own.name, WHOLE) for own in side]) for side in (wider, narrower))
     meter = ErrorMeter(plan, others, atol, [(rtol, 0) if swap else (0, rtol) for swap in swapped])
     executor.run(plan, meter)
@@ -151,12 +150,15 @@ def _without_reading(first: Checkpoint, second: Checkpoint) -> Iterator[Mismatch
             yield Mismatch(name, f"only in the {'first' if name in ours else 'second'}")
         elif isinstance(a, Opaque) and isinstance(b, Opaque):
             unread.append(name)
-        elif isinstance(a, Tensor) != isinstance(b, Tensor) or not (
-            _comparable(a, b) if isinstance(a, Tensor) and isinstance(b, Tensor) else same_value(a, b)
-        ):
+        elif _differ_in_headers(a, b):
             yield Mismatch(name, f"{_shown(a)} in the first, but {_shown(b)} in the second")
-    if unread:
-        warnings.warn(f"these are never read, and so are not compared: {listing(unread, 1000)}", stacklevel=3)
+    warn_of_unread(unread)
+
+
+def _differ_in_headers(a: object, b: object) -> bool:
+    if isinstance(a, Tensor) and isinstance(b, Tensor):
+        return not _comparable(a, b)
+    return isinstance(a, Tensor) or isinstance(b, Tensor) or not same_value(a, b)
 
 
 def _shown(leaf: object) -> str:

@@ -85,5 +85,9 @@ def _compare_values(first: Checkpoint, second: Checkpoint) -> None:
         one, two = ours[name], theirs[name]
         if not same_value(one, two):
             raise LayoutError(f"the value {name!r} is {one!r:.80} in {first.path}, but {two!r:.80} in {second.path}")
-    if unread := [name for name, value in first.values.items() if isinstance(value, Opaque)]:
-        warnings.warn(f"these are never read, and so are not compared: {listing(unread, 1000)}", stacklevel=3)
+    warn_of_unread([name for name, value in first.values.items() if isinstance(value, Opaque)])
+
+
+def warn_of_unread(names: Collection[str]) -> None:
+    if names:
+        warnings.warn(f"these are never read, and so are not compared: {listing(names, 1000)}", stacklevel=4)

@@ -107,24 +107,20 @@ def _split(width: int, count: int, name: str, parts: Sequence[Part]) -> Tensor |
 
 class _MetaNaming(Naming):
     def to_transformers(self, weights: Checkpoint, config: dict[str, Any]) -> Checkpoint:
-        return _to_transformers(weights, config)
-
-
-def _to_transformers(weights: Checkpoint, config: dict[str, Any]) -> Checkpoint:
-    heads = integer(config.get("num_attention_heads"), "num_attention_heads in config.json", 1)
-    key_heads = integer(config.get("num_key_value_heads") or heads, "num_key_value_heads in config.json", 1)
-    tensors = {}
-    for name, tensor in weights.tensors.items():
-        match = _NAME.fullmatch(name)
-        if match is None or match[2] not in _MODULES:
-            if not name.endswith("rope.freqs"):  # which transformers computes
-                tensors[name] = tensor
-            continue
-        layer, module = match.groups()
-        if module in (_QUERY, _KEY):
-            tensor = _pairs_to_halves(tensor, heads if module == _QUERY else key_heads)
-        tensors[f"{'' if module == 'output' else 'model.'}{layer}{_MODULES[module][1]}.weight"] = tensor
-    return with_parameters(weights, tensors, {})
+        heads = integer(config.get("num_attention_heads"), "num_attention_heads in config.json", 1)
+        key_heads = integer(config.get("num_key_value_heads") or heads, "num_key_value_heads in config.json", 1)
+        tensors = {}
+        for name, tensor in weights.tensors.items():
+            match = _NAME.fullmatch(name)
+            if match is None or match[2] not in _MODULES:
+                if not name.endswith("rope.freqs"):  # which transformers computes
+                    tensors[name] = tensor
+                continue
+            layer, module = match.groups()
+            if module in (_QUERY, _KEY):
+                tensor = _pairs_to_halves(tensor, heads if module == _QUERY else key_heads)
+            tensors[f"{'' if module == 'output' else 'model.'}{layer}{_MODULES[module][1]}.weight"] = tensor
+        return with_parameters(weights, tensors, {})
 
 
 def _pairs_to_halves(tensor: Tensor, heads: int) -> Tensor:

@@ -112,8 +112,9 @@ class Recorded(Sharding):
         self.stored_names = [renames.get(name, name) for name in self.names] if renames else self.logical_names
         self.identifies = bool(renames)
         self._by_stored_name: dict[str, list[str]] = {}
-        for name, stored_name in zip(self.names, self.stored_names, strict=True) if renames else ():
-            self._by_stored_name.setdefault(stored_name, []).append(name)
+        if renames:
+            for name, stored_name in zip(self.names, self.stored_names, strict=True):
+                self._by_stored_name.setdefault(stored_name, []).append(name)
 
     def _add(self, other: Manifest) -> None:
         own = self.manifest
@@ -219,9 +220,10 @@ def _files(source: Source, recorded: Recorded) -> dict[Location, ListedFile]:
     with blame(recorded.label):
         listed = {index.below(source.location, name): file for name, file in recorded.manifest.files.items()}
     files = {location: file for location, file in listed.items() if source.outline or location.is_file()}
-    for location in listed.keys() - files.keys() if recorded.ranks is None else ():
-        if lost := list(filter(source.wanted, recorded.names_in(listed[location]))):
-            raise LayoutError(f"{location} is missing, and with it {listing(lost)}")
+    if recorded.ranks is None:
+        for location in listed.keys() - files.keys():
+            if lost := list(filter(source.wanted, recorded.names_in(listed[location]))):
+                raise LayoutError(f"{location} is missing, and with it {listing(lost)}")
     homes = [] if source.outline else list(dict.fromkeys(location.parent for location in files))
     if others := [file for home in homes for file in folders.weight_files(home) if file not in listed]:
         names = listing(map(str, others), 2)
@@ -245,7 +247,9 @@ def _check_against(recorded: Recorded, checkpoint: Checkpoint, option: str | Non
                 f" {tensor.dtype} {tensor.shape}"
                 + (f"; with a manifest, {option} is not needed" if option else f": {recorded.advice}")
             )
-        for given, rows in tensor._kind.shard_sets if option else ():
+        if option is None:
+            continue
+        for given, rows in tensor._kind.shard_sets:
             if rows and not any(_same_places(given, known, tensor.shape, tuple(rows)) for known in record.placements):
                 raise LayoutError(
                     f"{recorded.label} has tensor {name!r} in another layout than {option} says; leave out {option}"

@@ -180,7 +180,9 @@ class Orbax(Format):
                     leaf = item.read(own_name, name, kind)
                     (found.tensors if isinstance(leaf, Tensor) else found.values)[name] = leaf
         source.explain(step / name for name in _OWN_FILES)
-        for home in step.children() if homes != [step] else ():
+        if homes == [step]:
+            return found
+        for home in step.children():
             if home not in homes and (home / _JSON_ITEM).is_file():
                 source.explain(home / name for name in _OWN_FILES)
                 values = {f"{home.name}.{key}": value for key, value in _json(source, home / _JSON_ITEM).items()}

@@ -21,8 +21,9 @@ def place(checkpoint: Checkpoint, sharding: Sharding) -> list[Placed]:
         try:
             stored_name, placements = next(answers)
             is_new = (tensor._kind, placements) not in checked
-            for placement in placements if is_new else ():
-                check_shape(placement, placement.transposed(tensor.shape), sharding.advice)
+            if is_new:
+                for placement in placements:
+                    check_shape(placement, placement.transposed(tensor.shape), sharding.advice)
         except LayoutError as error:
             raise LayoutError(f"{sharding.label}: tensor {tensor.name!r} of shape {tensor.shape}: {error}") from None
         if is_new:
@@ -66,7 +67,9 @@ def check_state(checkpoint: Checkpoint) -> None:
 def check_absent(checkpoint: Checkpoint, sharding: Sharding, rank: int) -> None:
     """Refuse to write `rank` without a tensor that it may need, and that a missing source rank may have."""
     missing: Sequence[int] = checkpoint._origin.missing_ranks
-    for name in checkpoint._origin.missing_names if missing else ():
+    if not missing:
+        return
+    for name in checkpoint._origin.missing_names:
         if sharding.may_give(name, rank):
             raise LayoutError(
                 f"{checkpoint.path}: no file holds tensor {name!r}, and rank {listing(missing)} is missing;"

@@ -154,7 +154,8 @@ class Writer(ItemChecksums):
         selected = None
         for (gaps, items), before in zip(work, starts_of(sizes).tolist(), strict=False):
             if gaps is not selected and gaps is not None:
-                self.gaps.select(selected := gaps)
+                self.gaps.select(gaps)
+                selected = gaps
             report = None if progress is None else partial(_report, progress, before, sum(sizes))
             executor.run(plan, self, items, share=self.sharing, progress=report)
             if journal is not None:
@@ -185,11 +186,11 @@ class Writer(ItemChecksums):
 
     def _write(self, write: Write, data: Bytes) -> None:
         """In order, a skeleton's CRCs are known when it is written. Otherwise they are left to `_seal`."""
-        file, runs = self.filled[write.file], write.runs
+        file, stretches = self.filled[write.file], write.stretches
         crcs_of = self.of if self.in_order else None
-        first = runs[0].position - runs[0].before
-        skeleton, parts = file.part(first, runs[-1].position, crcs_of), []
-        for position, before, place, size in runs:
+        first = stretches[0].position - stretches[0].before
+        skeleton, parts = file.part(first, stretches[-1].position, crcs_of), []
+        for position, before, place, size in stretches:
             if before:
                 parts.append(skeleton[position - before - first : position - first])
             parts.append(data[place : place + size])
@@ -205,8 +206,9 @@ class Writer(ItemChecksums):
                 self.upload.flush()  # before another rank writes over the same bytes
         self.gather(group)
         with group.together():
-            for file in () if self.in_order else self.own:
-                self._seal(file, everything=resumed)
+            if not self.in_order:
+                for file in self.own:
+                    self._seal(file, everything=resumed)
             self.upload.flush()
         versions = group.share(self.upload.versions()) if self.in_order else []
         with group.together():

@@ -12,7 +12,7 @@ from layoutmath.checkpoint.planner import Portion
 from layoutmath.models.batches import Ints, expand, positions_by_value, starts_of
 
 
-class Run(NamedTuple):
+class Stretch(NamedTuple):
     """The `before` bytes of skeleton that end at `position`, and then `size` bytes from `place` in the buffer."""
 
     position: int
@@ -24,7 +24,7 @@ class Run(NamedTuple):
 class Write(NamedTuple):
     file: int
     offset: int
-    runs: Sequence[Run]
+    stretches: Sequence[Stretch]
 
 
 class Gaps:
@@ -81,9 +81,9 @@ class Gaps:
         new_run = new_write | (before > 0) | np.append(True, places[1:] != (places + sizes)[:-1])
         heads = np.flatnonzero(new_run)
         columns = self.position[gap[heads]], before[heads], places[heads], np.add.reduceat(sizes, heads)
-        runs = list(map(Run, *(column.tolist() for column in columns)))
-        for start, stop in pairwise([*np.flatnonzero(new_write[heads]).tolist(), len(runs)]):
-            yield Write(int(files[heads[start]]), int(offsets[heads[start]]), runs[start:stop])
+        stretches = list(map(Stretch, *(column.tolist() for column in columns)))
+        for start, stop in pairwise([*np.flatnonzero(new_write[heads]).tolist(), len(stretches)]):
+            yield Write(int(files[heads[start]]), int(offsets[heads[start]]), stretches[start:stop])
 
     def passes(self, tensor_of: Ints, side_by_side: Callable[[int], int]) -> list[Ints]:
         """The gaps in groups, such that the portions of one group after another fill each file from start to end.

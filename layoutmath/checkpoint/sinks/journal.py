@@ -46,7 +46,8 @@ class Journal:
     def __init__(self, describe: Callable[[], Mapping[str, object]], source: str, *, resume: bool) -> None:
         self.describe, self.source, self.resume = describe, source, resume
         self.earlier = Earlier()
-        self._names = (f"{attempt}-{number}.json" for attempt in [os.urandom(8).hex()] for number in count())
+        attempt = os.urandom(8).hex()
+        self._names = (f"{attempt}-{number}.json" for number in count())
         self._noted: set[str] = set()  # files
 
     def is_wanted(self, nbytes: int) -> bool:

@@ -10,6 +10,7 @@ from layoutmath.checkpoint.contents.chunks import Absent
 from layoutmath.checkpoint.contents.metadata import WHOLE, Checkpoint, Opaque, Tensor, stored_tensor
 from layoutmath.checkpoint.parsing import blame
 from layoutmath.checkpoint.sharding.language import documents
+from layoutmath.checkpoint.sharding.placing import check_state
 from layoutmath.checkpoint.training import spellings
 from layoutmath.checkpoint.training.state import EMBEDDING, HEAD, MASTER, MODEL_KEY, WEIGHTS, TrainingState
 from layoutmath.checkpoint.training.trees import name_of
@@ -38,7 +39,10 @@ def state_of(checkpoint: Checkpoint, *, only_weights: bool = False) -> TrainingS
 
 def portable_state_of(checkpoint: Checkpoint) -> TrainingState[Tensor]:
     """For another trainer than the one that saved it, whose own model the other would not have."""
+    check_state(checkpoint)
     state = state_of(checkpoint._origin.naming.for_other_trainers(checkpoint))
+    with blame(checkpoint.path):
+        state.require_names()
     # transformers saves a tied matrix once, but a trainer asks for every name in its model's state dict.
     lacks_head = EMBEDDING in state.weights and HEAD not in state.weights
     if lacks_head and documents.ties_head(documents.config_of(checkpoint._origin)):
@@ -81,10 +85,8 @@ def only(checkpoint: Checkpoint, kind: str | None) -> Checkpoint:
             f"only must be {WEIGHTS!r}, {MASTER!r} or a state's name, not {type(kind).__name__} {kind!r:.40}"
         )
     state = state_of(checkpoint, only_weights=kind == WEIGHTS)
-    try:
+    with blame(checkpoint.path):
         return with_parameters(checkpoint, state.select(kind), state.ties)
-    except LayoutError as error:
-        raise LayoutError(f"{checkpoint.path}: {error}") from None
 
 
 def as_transformers_has_them(parameters: Checkpoint, config: dict[str, Any]) -> Checkpoint:

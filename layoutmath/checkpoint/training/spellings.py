@@ -188,8 +188,10 @@ def _kinds_first(tensors: Mapping[str, T]) -> dict[str, tuple[str, str, str]]:
 
 def _root_of_parameters(names: Iterable[str], parameters: Collection[str]) -> str | None:
     """The one root of trainers' keys under which the most of the optimizer's parameters are weights."""
+    if not parameters:
+        return None
     counts: dict[str, int] = {}
-    for name in map(without_inner_wrappers, names if parameters else ()):
+    for name in map(without_inner_wrappers, names):
         root = ""
         for key in name.split("."):
             if name[len(root) :] in parameters:

@@ -40,7 +40,9 @@ def walk(tree: Any, keys: Keys = ()) -> Iterator[tuple[Keys, Any]]:
 def decode(data: Any) -> Any:
     """A structure from the JSON of `values.encode`; or None, of a state that was flat."""
     structure = values.decode(data)
-    for keys, node in () if structure is None else walk(structure):
+    if structure is None:
+        return None
+    for keys, node in walk(structure):
         if len(keys) > MAX_DEPTH or not isinstance(node, (dict, list, tuple, int) if keys else (dict, list, tuple)):
             raise LayoutError(f"the structure of the saved state is damaged at {name_of(keys)!r:.80}")
     return structure

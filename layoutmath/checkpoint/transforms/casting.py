@@ -1,7 +1,7 @@
 """Give a checkpoint's floating tensors another dtype. The cast runs as their bytes are read."""
 
 import re
-from collections.abc import Callable, Sequence
+from collections.abc import Callable, Mapping, Sequence
 from dataclasses import replace
 from typing import Any
 
@@ -113,6 +113,12 @@ def cast_tensors(tensors: Sequence[Tensor], target: Dtype) -> list[Tensor]:
     return result
 
 
+def cast_named(tensors: Mapping[str, Tensor], target: Dtype, is_cast: Callable[[Tensor], bool]) -> dict[str, Tensor]:
+    """The same table, with the chosen tensors cast."""
+    chosen = {name: tensor for name, tensor in tensors.items() if is_cast(tensor)}
+    return {**tensors, **dict(zip(chosen, cast_tensors(list(chosen.values()), target), strict=True))}
+
+
 def cast_checkpoint(checkpoint: Checkpoint, target: Dtype, is_cast: Callable[[str], bool]) -> Checkpoint:
     """Integers, quantised weights, their scales and counts of steps keep their bits, as do names that are not cast."""
     quantised = {name.rpartition(".")[0] for name, tensor in checkpoint.tensors.items() if is_quantised(tensor)}
@@ -122,9 +128,8 @@ def cast_checkpoint(checkpoint: Checkpoint, target: Dtype, is_cast: Callable[[st
         is_scale = module in quantised if last == "scale" else bool(quantised) and _SCALE.fullmatch(last) is not None
         return tensor.dtype not in TARGETS or is_scale or (last == STEP and not tensor.shape)
 
-    chosen = [tensor for name, tensor in checkpoint.tensors.items() if is_cast(name) and not keeps_bits(tensor)]
-    changed = {tensor.name: tensor for tensor in cast_tensors(chosen, target)}
-    return replace(checkpoint, tensors=checkpoint.tensors | changed)
+    tensors = cast_named(checkpoint.tensors, target, lambda tensor: is_cast(tensor.name) and not keeps_bits(tensor))
+    return replace(checkpoint, tensors=tensors)
 
 
 def is_quantised(tensor: Tensor) -> bool:

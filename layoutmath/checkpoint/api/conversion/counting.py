@@ -27,7 +27,9 @@ def count_reads(executor: Executor, plan: CheckpointPlan, group: Group) -> None:
         alike[key] += members[is_plain[stored].all(axis=1)].tolist()
 
     is_counted = np.zeros(len(plan.placed), bool)
-    for entries in (entries for entries in alike.values() if len(entries) > 1):
+    for entries in alike.values():
+        if len(entries) < 2:
+            continue
         before = executor.bytes_read
         executor.run(plan, Sink(), np.flatnonzero(plan.placed_of == entries[0]), share=group)
         executor.bytes_read += (executor.bytes_read - before) * (len(entries) - 1)

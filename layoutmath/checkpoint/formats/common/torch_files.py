@@ -136,7 +136,9 @@ class _Resolved(Chunk):
         chunk, offset = self.stored
         table = ranges._replace(starts=ranges.starts + offset).as_boxes()
         ReadItems(table, np.zeros(len(table), np.int64), [chunk]).read(out, reader)
-        for _, buffer in () if reader.dry else ranges.buffers(out):
+        if reader.dry:
+            return
+        for _, buffer in ranges.buffers(out):
             values = buffer.view(self.tensor.dtype.to_numpy())
             if self.tensor.negated:
                 np.negative(values, out=values)

@@ -103,9 +103,10 @@ def sharded_tensor(name: str, shape: Shape, placement: Placement, shards: Sequen
         first = primaries.setdefault(layout.copies(shape, shard.rank)[0], shard)
         if first is not shard and 0 not in expected and not _alike(Part(*first[1:]), Part(*shard[1:])):
             raise LayoutError(f"its replicas in {first.archive} and {shard.archive} differ, {_OF_TWO_SAVES}")
-    for rank in layout.mesh.ranks if len(shards) < layout.mesh.size else ():
-        if prod(layout.local_shape(shape, rank)) and layout.copies(shape, rank)[0] not in primaries:
-            raise LayoutError(f"the file of rank {rank} of its {layout.mesh.size} is missing; give the folder with all")
+    if len(shards) < (count := layout.mesh.size):
+        for rank in layout.mesh.ranks:
+            if prod(layout.local_shape(shape, rank)) and layout.copies(shape, rank)[0] not in primaries:
+                raise LayoutError(f"the file of rank {rank} of its {count} is missing; give the folder with all")
     filled = (shard for shard in primaries.values() if shard.tensor.span)
     return stored_tensor(name, dtype, shape, placement, {rank: file.address(tensor) for rank, file, tensor in filled})
 

@@ -178,12 +178,12 @@ class WeightFiles(Format):
 
     def _by_size(self, output: Output) -> dict[str, Ints]:
         stem, starts, used = stem_for(output.source._origin), [], 0
-        for position, size in enumerate(output.plan.sizes[output.items].tolist() if self.has_parts else ()):
+        for position, size in enumerate(output.plan.sizes[output.items].tolist()):
             if used and used + size > output.max_file_size:
                 starts.append(position)
                 used = 0
             used += size
-        if not starts:
+        if not (starts and self.has_parts):
             return {f"{stem}{self.suffix}": output.items}
         parts = np.split(output.items, starts)
         return {f"{stem}-{part:05}-of-{len(parts):05}{self.suffix}": items for part, items in enumerate(parts, 1)}
@@ -208,9 +208,11 @@ class WeightFiles(Format):
             )
         listed = {}
         for number, file in enumerate(files):
-            rank = (number if output.sharding.ranks else 0) if output.only_rank is None else output.only_rank
+            if output.only_rank is None:
+                rank, name = number if output.sharding.ranks else 0, file.name
+            else:
+                rank, name = output.only_rank, f"rank_{output.only_rank}/{file.name}"
             items = file.items[file.starts == 0]
-            name = file.name if output.only_rank is None else f"rank_{rank}/{file.name}"
             listed[name] = manifest.ListedFile(rank, tensors.batch_of[plan.placed_of[items]], crcs[items])
         return manifest.Manifest(
             output.sharding.ranks,
@@ -345,7 +347,8 @@ def _check_names(output: Output, values: Mapping[str, Any]) -> None:
     with_value = np.flatnonzero(is_value[names.batch_of[entries]])
     if len(twice) or len(with_value):
         pair = order[twice[0] : twice[0] + 2] if len(twice) else with_value[:1]
-        both = " and ".join([*(repr(placed[entries[one]].tensor.name) for one in pair), "a value"][:2])
+        clashing = [repr(placed[entries[one]].tensor.name) for one in pair]
+        both = " and ".join(clashing) if len(twice) else f"{clashing[0]} and a value"
         raise LayoutError(
             f"{output.sharding.label} would give {both} one name on rank {output.ranks[pair[0]]},"
             f" {placed[entries[pair[0]]].name!r}"

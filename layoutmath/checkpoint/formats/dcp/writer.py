@@ -18,9 +18,8 @@ from layoutmath.checkpoint.formats.containers import pickler, torch_skeleton
 from layoutmath.checkpoint.formats.containers.pickles import Call
 from layoutmath.checkpoint.formats.containers.torch_skeleton import Skeleton, TensorSlot, in_torch_elements, torch_dtype
 from layoutmath.checkpoint.formats.dcp import METADATA, STRUCTURE
-from layoutmath.checkpoint.parsing import blame, listing
+from layoutmath.checkpoint.parsing import listing
 from layoutmath.checkpoint.planner import CheckpointPlan
-from layoutmath.checkpoint.sharding.placing import check_state
 from layoutmath.checkpoint.training import trees
 from layoutmath.checkpoint.training.checkpoints import portable_state_of, with_state
 from layoutmath.checkpoint.training.state import MASTER, STEP, TrainingState
@@ -38,7 +37,7 @@ _ADAM_DEFAULTS = {
 }
 
 
-class Member(NamedTuple):
+class StackPlace(NamedTuple):
     """A tensor's place in the stack `key`, which has `counts` of its like along leading dims."""
 
     key: str
@@ -67,17 +66,14 @@ class DcpWriter(Format):
             return trees.with_values_split(checkpoint)
         if checkpoint.format in ("distcp", "dcp-safetensors") or checkpoint._origin.selected:
             return checkpoint
-        check_state(checkpoint)
         state = portable_state_of(checkpoint)
-        with blame(checkpoint.path):
-            state.require_names()
         return trees.with_values_split(with_state(checkpoint, _as_torch_has_it(state)))
 
     def values_of(self, source: Checkpoint) -> dict[str, Any]:
         """What is pickled as an item, by name."""
         return {name: value for name, value in source.values.items() if not isinstance(value, Opaque)}
 
-    def members_of(self, source: Checkpoint) -> dict[str, Member]:
+    def members_of(self, source: Checkpoint) -> dict[str, StackPlace]:
         """By name, the tensors that are written as boxes of a stack."""
         return {}
 
@@ -110,12 +106,13 @@ class DcpWriter(Format):
                 archive, target = archives[item], plan.targets[plan.target_of[item]]
                 tensor, name, _ = plan.placed[plan.placed_of[item]]
                 offsets = _offsets(output, item, target.ranks[0])
-                member = members.get(name) or Member(name)
+                member = members.get(name) or StackPlace(name)
                 metadata.add_shard(member, tensor, offsets, target.shape, (file.name, offset, archive.size))
                 offset += archive.size
-            for name, data in _pickled(self.values_of(output.source)).items() if file.name == _FIRST_FILE else ():
-                metadata.add_value(name, (file.name, offset, len(data)))
-                offset += len(data)
+            if file.name == _FIRST_FILE:
+                for name, data in _pickled(self.values_of(output.source)).items():
+                    metadata.add_value(name, (file.name, offset, len(data)))
+                    offset += len(data)
         keys = {name: output.source._origin.keys.get(name, (name,)) for name in metadata.entries}
         yield METADATA, pickler.dumps(metadata.record(keys, output.source._origin.structure))
 
@@ -142,7 +139,7 @@ def _pickled(values: Mapping[str, Any]) -> dict[str, bytes]:
     return {name: archives[id(value)] for name, value in values.items()}
 
 
-def _archives(output: Output, members: Mapping[str, Member]) -> list[Skeleton]:
+def _archives(output: Output, members: Mapping[str, StackPlace]) -> list[Skeleton]:
     """For each item. A member of a stack has the stack's dims too, each of length 1."""
     plan = output.plan
 
@@ -209,7 +206,7 @@ class _Metadata:
         self.places: dict[Call, Call] = {}
 
     def add_shard(
-        self, member: Member, tensor: Tensor, offsets: Shape, sizes: Shape, place: tuple[str, int, int]
+        self, member: StackPlace, tensor: Tensor, offsets: Shape, sizes: Shape, place: tuple[str, int, int]
     ) -> None:
         dtype, (name, position, counts) = tensor._kind.dtype, member
         in_stack = counts + tensor.shape, position + offsets, (1,) * len(counts) + sizes

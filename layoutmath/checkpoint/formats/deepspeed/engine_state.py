@@ -23,7 +23,7 @@ from layoutmath.checkpoint.formats.deepspeed.files import MASTER_STEM, MODEL_STA
 from layoutmath.checkpoint.formats.deepspeed.model_states import CONFIG, zero_setting
 from layoutmath.checkpoint.parsing import listing
 from layoutmath.checkpoint.training.state import MASTER, STEP, TrainingState
-from layoutmath.checkpoint.transforms.casting import cast_tensors
+from layoutmath.checkpoint.transforms.casting import cast_named
 from layoutmath.core.kernels.cast import TARGETS
 from layoutmath.errors import LayoutError
 
@@ -135,8 +135,7 @@ def _counts(state: TrainingState[Tensor], groups: Sequence[Group]) -> dict[str, 
 
 def _in_float32(tensors: Tensors) -> dict[str, Tensor]:
     """Those that are narrower."""
-    narrow = {name: tensor for name, tensor in tensors.items() if tensor.dtype in ("bfloat16", "float16")}
-    return {**tensors, **dict(zip(narrow, cast_tensors(list(narrow.values()), _FLOAT32), strict=True))}
+    return cast_named(tensors, _FLOAT32, lambda tensor: tensor.dtype in ("bfloat16", "float16"))
 
 
 def _zeros(like: Tensor) -> Tensor:

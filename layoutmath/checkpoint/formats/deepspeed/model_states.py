@@ -170,7 +170,9 @@ class ModelStates:
         """In stage 3, each frozen parameter is like a flat buffer of its own."""
         with blame(self.file):
             shapes = _shapes(self.saved.get("frozen_param_shapes") or {}, "frozen_param_shapes")
-        for name, shape in shapes.items() if self.is_partitioned else ():
+        if not self.is_partitioned:
+            return
+        for name, shape in shapes.items():
             buffer = FlatBuffer.cut_one_by_one({name: shape}, self.ranks)
             parts = [(file, _entry(file, "frozen_param_fragments", name)) for file in self.files]
             for tensor in buffer.tensors(*checked_parts(buffer, parts, f"the frozen {name!r}")):

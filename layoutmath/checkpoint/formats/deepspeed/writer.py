@@ -28,7 +28,6 @@ from layoutmath.checkpoint.formats.deepspeed.files import (
 from layoutmath.checkpoint.formats.deepspeed.model_states import BOOKKEEPING, LOSS_SCALER
 from layoutmath.checkpoint.formats.deepspeed.universal import SPARE_GROUP
 from layoutmath.checkpoint.parsing import blame, integer, listing
-from layoutmath.checkpoint.sharding.placing import check_state
 from layoutmath.checkpoint.training import trees
 from layoutmath.checkpoint.training.checkpoints import portable_state_of, state_of, with_state
 from layoutmath.checkpoint.training.state import MASTER, STEP, TrainingState
@@ -43,10 +42,8 @@ class UniversalWriter(Format):
     resumes, takes_layouts = True, False
 
     def prepare(self, checkpoint: Checkpoint) -> Checkpoint:
-        check_state(checkpoint)
         state = portable_state_of(checkpoint)
         with blame(checkpoint.path):
-            state.require_names()
             return with_state(checkpoint, as_the_engine_has_it(state))
 
     def lay_out(self, output: Output) -> list[FileLayout]:
@@ -89,8 +86,10 @@ def _archives(output: Output, state: TrainingState[Tensor]) -> dict[str, Skeleto
         f"{PARAMETERS}/{OPTIMIZER_STATE}": common,
     }
     for kind, table in state.states.items():
+        if kind == STEP:
+            continue
         stem = MASTER_STEM if kind == MASTER else kind
-        for name, tensor in table.items() if kind != STEP else ():
+        for name, tensor in table.items():
             files[f"{PARAMETERS}/{name}/{stem}.pt"] = {"param": slots[tensor.name]}
     files |= {f"{PARAMETERS}/{name}/{STEP}.pt": count for name, count in counts.items()}
     return {f"{_tag(state)}/{name}": torch_skeleton.lay_out(tree) for name, tree in files.items()}

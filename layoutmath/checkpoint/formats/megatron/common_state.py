@@ -69,8 +69,9 @@ def optimizer_settings(saved: list[Any], weights: Mapping[str, Tensor]) -> dict[
     for optimizer in _optimizers(saved):
         if "grad_scaler" in optimizer:
             values[SCALER] = as_value(optimizer["grad_scaler"])
-        listed = optimizer.get("param_groups")
-        for group in map(as_value, listed if isinstance(listed, list) else ()):
+        if not isinstance(listed := optimizer.get("param_groups"), list):
+            continue
+        for group in map(as_value, listed):
             if isinstance(group, dict):
                 # A rank without parameters in a group does not count its steps.
                 settings = {key: value for key, value in group.items() if key not in ("params", "step")}
@@ -85,8 +86,9 @@ def _optimizers(saved: Any) -> Iterator[dict[Any, Any]]:
     if isinstance(saved, dict):
         yield saved
         saved = [value for key, value in saved.items() if key == "optimizer" or isinstance(key, int)]
-    for inner in saved if isinstance(saved, list) else ():
-        yield from _optimizers(inner)
+    if isinstance(saved, list):
+        for inner in saved:
+            yield from _optimizers(inner)
 
 
 def with_members(groups: list[dict[str, Any]], weights: Mapping[str, Tensor]) -> list[dict[str, Any]]:

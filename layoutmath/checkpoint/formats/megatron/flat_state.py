@@ -124,7 +124,7 @@ class _Finder:
             previous, end = start, start + found[0].size
 
     def _shards_at(self, masters: Tensor, address: Address, start: int) -> list[_Shard]:
-        room = prod(masters.shape) - start
+        remaining = prod(masters.shape) - start
 
         def rounded(first: int, count: int, dtype: Dtype) -> bytes:
             values = _read(address, masters._kind.dtype, start + first, count).view(np.float32)
@@ -133,10 +133,12 @@ class _Finder:
 
         found = []
         for (dtype, count), shards in self.by_head.items():
-            for shard in shards.get(rounded(0, count, dtype), ()) if count <= room else ():
+            if count > remaining:
+                continue
+            for shard in shards.get(rounded(0, count, dtype), ()):
                 last = shard.size - count
                 tail = _read(shard.address, dtype, last, count).tobytes()
-                if shard.size <= room and rounded(last, count, dtype) == tail:
+                if shard.size <= remaining and rounded(last, count, dtype) == tail:
                     found.append(shard)
         return found
 

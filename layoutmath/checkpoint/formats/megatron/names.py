@@ -17,7 +17,7 @@ from math import prod
 from layoutmath.checkpoint.contents.metadata import Shape, Tensor
 from layoutmath.checkpoint.formats.common.boxed import StoredBox, boxed_tensor, boxes_of
 from layoutmath.checkpoint.formats.common.samples import are_equal
-from layoutmath.checkpoint.formats.dcp.writer import Member
+from layoutmath.checkpoint.formats.dcp.writer import StackPlace
 from layoutmath.checkpoint.transforms import rename
 from layoutmath.errors import LayoutError
 
@@ -122,7 +122,7 @@ def check_layers(tensors: Mapping[str, Tensor]) -> None:
                 raise LayoutError(f"layer {number} lacks {min(absent)!r}, which other layers have")
 
 
-def stacked(names: Collection[str], *, by_layer: bool) -> dict[str, Member]:
+def stacked(names: Collection[str], *, by_layer: bool) -> dict[str, StackPlace]:
     """Where each name that is apart belongs among the keys. The layers stay apart unless `by_layer`."""
     stacks: dict[str, dict[Shape, str]] = {}
     for name in names:
@@ -132,10 +132,10 @@ def stacked(names: Collection[str], *, by_layer: bool) -> dict[str, Member]:
         if expert := EXPERT.search(key):
             key, index = key.replace(expert[0], ".experts.experts.", 1), [*index, int(expert[1])]
         stacks.setdefault(key, {})[tuple(index)] = name
-    members: dict[str, Member] = {}
+    members: dict[str, StackPlace] = {}
     for key, stack in stacks.items():
         counts = tuple(max(numbers) + 1 for numbers in zip(*stack, strict=True))
         if prod(counts) != len(stack):
             raise LayoutError(f"{key!r} stacks {' by '.join(map(str, counts))} tensors, but has {len(stack)}")
-        members |= {name: Member(key, index, counts) for index, name in stack.items()}
+        members |= {name: StackPlace(key, index, counts) for index, name in stack.items()}
     return members

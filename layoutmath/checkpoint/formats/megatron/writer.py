@@ -14,7 +14,7 @@ from layoutmath.checkpoint.contents.metadata import Checkpoint, Opaque, Tensor
 from layoutmath.checkpoint.formats import huggingface
 from layoutmath.checkpoint.formats.base import FileLayout, Output
 from layoutmath.checkpoint.formats.containers import pickler, torch_skeleton
-from layoutmath.checkpoint.formats.dcp.writer import DcpWriter, Member
+from layoutmath.checkpoint.formats.dcp.writer import DcpWriter, StackPlace
 from layoutmath.checkpoint.formats.megatron import common_state, mapping, names, torch_dist
 from layoutmath.checkpoint.formats.megatron.common_state import ARGUMENTS
 from layoutmath.checkpoint.parsing import blame, listing
@@ -33,6 +33,7 @@ _BACKENDS = {
     "common_backend": "torch",
     "common_backend_version": 1,
 }
+_FLOAT32 = dtypes.BY_NAME["float32"]
 _NO_EXTRA_STATE = [None]
 _VERSION = 3.0  # without one, Megatron takes the rows of the attention's weights for an older order
 _CONTENT, _LAYERS_APART = "content_metadata", "non_homogeneous_layers"
@@ -75,7 +76,7 @@ class MegatronWriter(DcpWriter):
             warnings.warn(f"Megatron has no use for {listing(lost, 1000)}, which is left out", stacklevel=2)
         return replace(with_parameters(checkpoint, tensors, {}), values=values)
 
-    def members_of(self, source: Checkpoint) -> dict[str, Member]:
+    def members_of(self, source: Checkpoint) -> dict[str, StackPlace]:
         return names.stacked(source.tensors, by_layer=not source.values[_CONTENT].get(_LAYERS_APART))
 
     def values_of(self, source: Checkpoint) -> dict[str, Any]:
@@ -146,7 +147,5 @@ def _moments(state: TrainingState[Tensor]) -> dict[str, dict[str, Tensor]]:
         if frozen := [name for name in trained if name not in tables[kind]]:
             raise LayoutError(f"{listing(frozen, 3)} has no {kind}; leave the optimizer out with --only weights")
         table = {name: tables[kind][name] for name in trained}
-        narrow = [name for name, tensor in table.items() if tensor.dtype != "float32"]
-        widened = casting.cast_tensors([table[name] for name in narrow], dtypes.BY_NAME["float32"])
-        moments[own_name] = table | dict(zip(narrow, widened, strict=True))
+        moments[own_name] = casting.cast_named(table, _FLOAT32, lambda tensor: tensor.dtype != _FLOAT32.name)
     return moments

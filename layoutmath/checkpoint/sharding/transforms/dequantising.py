@@ -105,14 +105,15 @@ class _Dequantised(Chunk):
     def _rows(self, first: int, stop: int, reader: Reader) -> NDArray[Any]:
         height, width = self.block
         matrix, row = np.divmod(np.arange(first, stop), self.rows)
-        bands = matrix * -(-self.rows // height) + row // height  # the row of scales for each
+        blocks_down, blocks_across = -(-self.rows // height), -(-self.columns // width)
+        scale_rows = matrix * blocks_down + row // height
         stored = _read_rows(self.weight, self.weight_dtype, self.columns, first, stop, reader)
-        scales = _read_rows(self.scales, self.scales_dtype, -(-self.columns // width), bands[0], bands[-1] + 1, reader)
+        scales = _read_rows(self.scales, self.scales_dtype, blocks_across, scale_rows[0], scale_rows[-1] + 1, reader)
         if reader.dry:
             return stored
         values, result = np.empty(stored.shape, np.float32), np.empty(stored.shape, self.target)
         cast(values, stored)
-        scales = scales.astype(np.float32)[bands - bands[0]]
+        scales = scales.astype(np.float32)[scale_rows - scale_rows[0]]
         whole = self.columns // width
         blocks = values[:, : whole * width].reshape(len(values), whole, width)
         blocks *= scales[:, :whole, None]

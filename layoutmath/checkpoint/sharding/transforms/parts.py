@@ -24,7 +24,7 @@ NOWHERE = -1  # the index of padding, or of an element of another tensor
 
 
 @dataclass(frozen=True, eq=False)
-class Holding:
+class ShardIndices:
     """For each rank that has an array, the index in the tensor of each position along each dim of that array.
 
     Tensors that are treated alike share one, so what is `derived` from it is worked out once.
@@ -34,7 +34,7 @@ class Holding:
     _derived: dict[object, Any] = field(default_factory=dict)
 
     @staticmethod
-    def of(placements: Placements, shape: Shape) -> "Holding":
+    def of(placements: Placements, shape: Shape) -> "ShardIndices":
         """`shape` has the dims in the placements' order."""
         indices = {}
         for layout in (placement.layout for placement in placements):
@@ -45,7 +45,7 @@ class Holding:
                 indices[rank] = [
                     line.shard(np.arange(1, n + 1), rank) - 1 for line, n in zip(lines, shape, strict=True)
                 ]
-        return Holding(indices)
+        return ShardIndices(indices)
 
     def derived(self, make: Callable[..., Any], *arguments: Any) -> Any:
         if (key := (make, arguments)) not in self._derived:
@@ -73,12 +73,12 @@ class Access:
 
 @dataclass(frozen=True, eq=False)
 class Part:
-    holding: Holding
+    shards: ShardIndices
     find: Callable[[Access], Any]
 
 
-def stored(name: str, holding: Holding) -> Part:
-    return Part(holding, lambda access: access.arrays[name])
+def stored(name: str, shards: ShardIndices) -> Part:
+    return Part(shards, lambda access: access.arrays[name])
 
 
 def _along(dim: int, index: object) -> tuple[object, ...]:
@@ -122,22 +122,22 @@ def _swapped_in_heads(rows: int, matrix: Shape) -> Ints:
 
 
 def _selection(
-    holding: Holding, dim: int, renumbering: Renumbering | None, sort: bool
-) -> tuple[Holding, dict[int, slice | Ints]]:
+    shards: ShardIndices, dim: int, renumbering: Renumbering | None, sort: bool
+) -> tuple[ShardIndices, dict[int, slice | Ints]]:
     table = renumbering.run(*renumbering.arguments) if renumbering else None
     indices, where = {}, {}
-    for rank, own in holding.indices.items():
+    for rank, own in shards.indices.items():
         line = own[dim] if table is None else table[own[dim]]
         positions = np.flatnonzero(line != NOWHERE)
         if len(positions) or table is None:
             positions = positions[np.argsort(line[positions])] if sort else positions
             indices[rank], where[rank] = _with_dim(own, dim, line[positions]), _as_slice(positions)
-    return Holding(indices), where
+    return ShardIndices(indices), where
 
 
 def selected(part: Part, dim: int, renumbering: Renumbering | None = None, *, sort: bool = False) -> Part:
     """Without the positions of `dim` that are nowhere."""
-    holding, where = part.holding.derived(_selection, dim, renumbering, sort)
+    shards, where = part.shards.derived(_selection, dim, renumbering, sort)
 
     def find(access: Access) -> Any:
         array, index = access.get(part), where[access.rank]
@@ -146,30 +146,30 @@ def selected(part: Part, dim: int, renumbering: Renumbering | None = None, *, so
             access.later(array, _along(dim, index), chosen)
         return chosen
 
-    return Part(holding, find)
+    return Part(shards, find)
 
 
-def _members(holding: Holding) -> dict[int, tuple[Holding, dict[int, int]]]:
+def _members(shards: ShardIndices) -> dict[int, tuple[ShardIndices, dict[int, int]]]:
     """For each member of a stack, what ranks have of it, and at which position. Neighbours share the first."""
     positions: dict[int, dict[int, int]] = {}
-    for rank, own in holding.indices.items():
+    for rank, own in shards.indices.items():
         for position, member in enumerate(own[0].tolist()):
             positions.setdefault(member, {})[rank] = position
     holders = {tuple(own) for own in positions.values()}
-    holdings = {ranks: Holding({rank: holding.indices[rank][1:] for rank in ranks}) for ranks in holders}
-    return {member: (holdings[tuple(own)], own) for member, own in positions.items()}
+    by_ranks = {ranks: ShardIndices({rank: shards.indices[rank][1:] for rank in ranks}) for ranks in holders}
+    return {member: (by_ranks[tuple(own)], own) for member, own in positions.items()}
 
 
 def _member(part: Part, number: int) -> Part:
-    holding, positions = part.holding.derived(_members)[number]
-    return Part(holding, lambda access: access.get(part)[positions[access.rank], ...])
+    shards, positions = part.shards.derived(_members)[number]
+    return Part(shards, lambda access: access.get(part)[positions[access.rank], ...])
 
 
 # Changing the dims
 
 
-def _permutation(holding: Holding, axes: Shape) -> Holding:
-    return Holding({rank: [own[axis] for axis in axes] for rank, own in holding.indices.items()})
+def _permutation(shards: ShardIndices, axes: Shape) -> ShardIndices:
+    return ShardIndices({rank: [own[axis] for axis in axes] for rank, own in shards.indices.items()})
 
 
 def untransposed(part: Part, axes: Shape) -> Part:
@@ -183,7 +183,7 @@ def untransposed(part: Part, axes: Shape) -> Part:
             order[dim] = dim
         return array
 
-    return Part(part.holding.derived(_permutation, tuple(np.argsort(axes).tolist())), find)
+    return Part(part.shards.derived(_permutation, tuple(np.argsort(axes).tolist())), find)
 
 
 def _regrouped(lines: Sequence[Ints], shape: Shape, new_shape: Shape) -> list[Ints]:
@@ -202,53 +202,53 @@ def _regrouped(lines: Sequence[Ints], shape: Shape, new_shape: Shape) -> list[In
     return new
 
 
-def _reshaping(holding: Holding, shape: Shape, new_shape: Shape) -> Holding:
-    return Holding({rank: _regrouped(own, shape, new_shape) for rank, own in holding.indices.items()})
+def _reshaping(shards: ShardIndices, shape: Shape, new_shape: Shape) -> ShardIndices:
+    return ShardIndices({rank: _regrouped(own, shape, new_shape) for rank, own in shards.indices.items()})
 
 
 def _reshaped(part: Part, shape: Shape, new_shape: Shape) -> Part:
-    holding = part.holding.derived(_reshaping, shape, new_shape)
+    shards = part.shards.derived(_reshaping, shape, new_shape)
 
     def find(access: Access) -> Any:
         array = access.get(part)
-        reshaped = array.reshape(tuple(map(len, holding.indices[access.rank])))  # a copy, if strides cannot say it
+        reshaped = array.reshape(tuple(map(len, shards.indices[access.rank])))  # a copy, if strides cannot say it
         access.write_backs.append(lambda: array.__setitem__(..., reshaped.reshape(array.shape)))
         return reshaped
 
-    return Part(holding, find)
+    return Part(shards, find)
 
 
-def _layer_of(holding: Holding, number: int) -> Holding:
-    return Holding({rank: [np.array([number]), *own] for rank, own in holding.indices.items()})
+def _layer_of(shards: ShardIndices, number: int) -> ShardIndices:
+    return ShardIndices({rank: [np.array([number]), *own] for rank, own in shards.indices.items()})
 
 
 def _in_stack(part: Part, number: int) -> Part:
-    return Part(part.holding.derived(_layer_of, number), lambda access: access.get(part)[None])
+    return Part(part.shards.derived(_layer_of, number), lambda access: access.get(part)[None])
 
 
 # Joining the parts of several tensors
 
 
-def _union(first: Holding, others: Sequence[Holding], dim: int) -> Holding:
+def _union(first: ShardIndices, others: Sequence[ShardIndices], dim: int) -> ShardIndices:
     indices: dict[int, Sequence[Ints]] = {}
-    for holding in (first, *others):
-        for rank, own in holding.indices.items():
+    for shards in (first, *others):
+        for rank, own in shards.indices.items():
             if (earlier := indices.get(rank)) is None:
                 indices[rank] = own
             elif all(map(np.array_equal, _with_dim(earlier, dim), _with_dim(own, dim))):
                 indices[rank] = _with_dim(own, dim, np.concatenate([earlier[dim], own[dim]]))
             else:
                 raise LayoutError("its parts are cut along different dims, so a rank's share of it is no block")
-    return Holding(indices)
+    return ShardIndices(indices)
 
 
 def _joined(parts: Sequence[Part], dim: int) -> Part:
-    holding = parts[0].holding.derived(_union, tuple(part.holding for part in parts[1:]), dim)
+    shards = parts[0].shards.derived(_union, tuple(part.shards for part in parts[1:]), dim)
 
     def find(access: Access) -> Any:
-        arrays = [access.get(part) for part in parts if access.rank in part.holding.indices]
+        arrays = [access.get(part) for part in parts if access.rank in part.shards.indices]
         longest = max(arrays, key=lambda array: array.shape[dim])
-        joined = longest[_along(dim, np.zeros(len(holding.indices[access.rank][dim]), np.int64))]  # a new array
+        joined = longest[_along(dim, np.zeros(len(shards.indices[access.rank][dim]), np.int64))]  # a new array
         start = 0
         for array in arrays:
             section = joined[_along(dim, slice(start, start + array.shape[dim]))]
@@ -257,7 +257,7 @@ def _joined(parts: Sequence[Part], dim: int) -> Part:
             start += array.shape[dim]
         return joined
 
-    return Part(holding, find)
+    return Part(shards, find)
 
 
 def undone(run: Run, made: Sequence[Part]) -> list[Part]:

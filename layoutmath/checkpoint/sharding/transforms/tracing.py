@@ -12,7 +12,7 @@ from layoutmath.checkpoint.parsing import blame
 from layoutmath.checkpoint.sharding.base import Placements
 from layoutmath.checkpoint.sharding.transforms import parts
 from layoutmath.checkpoint.sharding.transforms.operations import Run
-from layoutmath.checkpoint.sharding.transforms.parts import Holding, Part
+from layoutmath.checkpoint.sharding.transforms.parts import Part, ShardIndices
 from layoutmath.core.layout import Layout
 from layoutmath.core.mesh import Mesh
 from layoutmath.errors import LayoutError
@@ -39,16 +39,16 @@ def trace(own: Mapping[str, Tensor], runs: Sequence[Run], kept: Sequence[Kept], 
     """`runs` made the `kept` tensors from the model's `own`. Those that the rules drop are not in the result."""
     traced: dict[str, Traced] = {}
     found: dict[int, tuple[Part, str]] = {}  # by the identity of a tensor, since a step may keep its name
-    holding_of = cache(Holding.of)
+    shards_of = cache(ShardIndices.of)
     for tensor, name, placements in kept:
         first = placements[0]
         if own.get(tensor.name) is tensor and len(placements) == 1 and first.axes is None:
-            traced[tensor.name] = Traced(first.layout, parts.stored(name, Holding({})), tensor.dtype)
+            traced[tensor.name] = Traced(first.layout, parts.stored(name, ShardIndices({})), tensor.dtype)
             continue
         with blame(f"tensor {tensor.name!r}"):
             check_storable(first.layout)
-            part = parts.stored(name, holding_of(placements, first.transposed(tensor.shape)))
-        for dim in part.holding.derived(_padded_dims):
+            part = parts.stored(name, shards_of(placements, first.transposed(tensor.shape)))
+        for dim in part.shards.derived(_padded_dims):
             part = parts.selected(part, dim)
         found[id(tensor)] = part if first.axes is None else parts.untransposed(part, first.axes), tensor.dtype
 
@@ -70,28 +70,28 @@ def trace(own: Mapping[str, Tensor], runs: Sequence[Run], kept: Sequence[Kept], 
     return {name: traced[name] for name in own if name in traced}
 
 
-def _padded_dims(holding: Holding) -> list[int]:
-    lines = (line for own in holding.indices.values() for line in enumerate(own))
+def _padded_dims(shards: ShardIndices) -> list[int]:
+    lines = (line for own in shards.indices.values() for line in enumerate(own))
     return sorted({dim for dim, line in lines if (line == parts.NOWHERE).any()})
 
 
 def _laid_out(part: Part, shape: Shape, mesh: Mesh) -> tuple[Layout, Part]:
     """In the order that the ranks have, if a layout can say that, which spares a copy."""
-    layout = part.holding.derived(_layout, shape, mesh)
+    layout = part.shards.derived(_layout, shape, mesh)
     if layout is None:
         for dim in range(len(shape)):
             part = parts.selected(part, dim, sort=True)
-        layout = part.holding.derived(_layout, shape, mesh) or part.holding.derived(_table_of_boxes, shape)
+        layout = part.shards.derived(_layout, shape, mesh) or part.shards.derived(_table_of_boxes, shape)
     return layout, part
 
 
-def _layout(holding: Holding, shape: Shape, mesh: Mesh) -> Layout | None:
-    seen = {rank: [Seen(len(line), line) for line in own] for rank, own in holding.indices.items()}
+def _layout(shards: ShardIndices, shape: Shape, mesh: Mesh) -> Layout | None:
+    seen = {rank: [Seen(len(line), line) for line in own] for rank, own in shards.indices.items()}
     holders = _holders(mesh, [rank for rank in mesh.ranks if rank in seen])
     for effort in EFFORTS:
         for layout in search_dims(holders, shape, seen, effort):
-            given = Holding.of((Placement(layout),), shape).indices
-            if all(all(map(np.array_equal, given[rank], own)) for rank, own in holding.indices.items()):
+            given = ShardIndices.of((Placement(layout),), shape).indices
+            if all(all(map(np.array_equal, given[rank], own)) for rank, own in shards.indices.items()):
                 return layout
     return None
 
@@ -104,11 +104,11 @@ def _holders(mesh: Mesh, ranks: Sequence[int]) -> Mesh:
     return Mesh({axis: size for axis, size in axes.items() if size > 1}, ranks=ranks)
 
 
-def _table_of_boxes(holding: Holding, shape: Shape) -> Layout:
-    if any((np.diff(line) != 1).any() for own in holding.indices.values() for line in own):
+def _table_of_boxes(shards: ShardIndices, shape: Shape) -> Layout:
+    if any((np.diff(line) != 1).any() for own in shards.indices.values() for line in own):
         raise LayoutError("no layout says what the ranks have of it; cut the fused tensor part by part, with parts =")
     boxes = {
         rank: [(int(line[0]), int(line[-1]) + 1) if len(line) else (0, 0) for line in own]
-        for rank, own in holding.indices.items()
+        for rank, own in shards.indices.items()
     }
     return Layout.from_boxes(shape, boxes)
