@@ -222,3 +222,24 @@ def test_transforms_move_whole_blocks_or_are_refused(rows, step, is_right):
     checkpoint.reshard("fused", "second", dequantize=True)
     checkpoint.reshard(source, "first", dst=path, dequantize=True)
     assert_same(read("second"), read("first"))
+
+
+def fp8_with_many_scales():
+    weights = {f"{UP}.weight": noise(128, 64, dtype=FP8), f"{UP}.weight_scale_inv": noise(64, 32)}
+    blocks = {"quant_method": "fp8", "weight_block_size": [2, 2]}
+    return model(weights | {"model.norm.weight": noise(64)}, blocks, dtype="float32")
+
+
+def test_scales_do_not_count_towards_the_dtype_of_an_export():
+    checkpoint.reshard(fp8_with_many_scales(), "out", format="huggingface", dtype="float16")
+    assert json.loads(Path("out/config.json").read_text())["dtype"] == "float16"
+
+
+@pytest.mark.filterwarnings("ignore::UserWarning")
+@pytest.mark.parametrize("keep_dtype", [(), ("model.*",)])
+def test_scales_keep_their_bits_and_get_no_master_in_a_cast_for_deepspeed(keep_dtype):
+    checkpoint.reshard(fp8_with_many_scales(), "out", format="deepspeed", dtype="float16", keep_dtype=keep_dtype)
+    checkpoint.reshard("out", "masters", only="master")
+    masters = read("masters")
+    assert masters["model.norm.weight"].dtype == np.float16
+    assert np.array_equal(masters[f"{UP}.weight_scale_inv"], noise(64, 32))

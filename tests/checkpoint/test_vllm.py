@@ -161,3 +161,13 @@ def test_an_uneven_cut_is_refused():
     weights |= {name: own[:10] for name, own in weights.items() if "gate_proj" in name or "up_proj" in name}
     with refused("evenly, which tp=4 cannot"):
         checkpoint.reshard(small_models.save("model", config, weights), "out", dst="tp=4", format="vllm")
+
+
+def test_a_tied_embedding_may_be_skipped():
+    config = configuration(tie_word_embeddings=True)
+    model = small_models.save("model", config, small_models.weights_of(config))
+    with pytest.warns(UserWarning, match="no matrix is that long"):
+        checkpoint.reshard(model, "served", format="vllm", skip=["*embed_tokens*"])
+    names = read("served").keys()
+    assert "model.norm.weight" in names
+    assert names.isdisjoint(["lm_head.weight", "model.embed_tokens.weight"])

@@ -6,6 +6,7 @@ import warnings
 from collections import Counter
 from collections.abc import Iterator, Mapping, Sequence
 from dataclasses import replace
+from math import prod
 from typing import Any
 
 from layoutmath.checkpoint.contents.metadata import CONFIG, Checkpoint, Tensor
@@ -20,6 +21,7 @@ from layoutmath.checkpoint.sharding.base import check_shape
 from layoutmath.checkpoint.sharding.language import documents
 from layoutmath.checkpoint.training.checkpoints import as_transformers_has_them, only
 from layoutmath.checkpoint.training.state import EMBEDDING, HEAD, WEIGHTS
+from layoutmath.checkpoint.transforms.casting import plain_floats
 from layoutmath.core.kernels.cast import TARGETS
 from layoutmath.errors import LayoutError
 from layoutmath.models.batches import Ints
@@ -55,13 +57,13 @@ def tied_once(tensors: Mapping[str, Tensor], config: Mapping[str, Any]) -> dict[
 
 
 def corrected_config(written: Checkpoint) -> Iterator[tuple[str, bytes]]:
-    """For `Format.finish`: the configuration, if it does not yet state the dtype that most elements have."""
+    """For `Format.finish`: the configuration, if it does not yet state the dtype that most plain floats have."""
     config = documents.config_of(written._origin)
     sizes: Counter[str] = Counter()
-    for tensor in written.tensors.values():
-        sizes[tensor.dtype] += tensor.nbytes // tensor._kind.dtype.bits if tensor.dtype in TARGETS else 0
-    if config and (floating := +sizes):
-        [(dtype, _)] = floating.most_common(1)
+    for tensor in plain_floats(written.tensors).values():
+        sizes[tensor.dtype] += prod(tensor.shape)
+    if config and sizes.total():
+        [(dtype, _)] = sizes.most_common(1)
         stated = {} if any(key in config for key in _DTYPE_KEYS) else {_DTYPE_KEYS[0]: dtype}
         if (corrected := _with_dtype(config | stated, dtype)) != config:
             yield CONFIG, json.dumps(corrected, indent=2).encode() + b"\n"

@@ -88,7 +88,7 @@ class ShardedState(Safetensors):
         with blame(checkpoint.path):
             _check_model(weights, config)
             tensors = huggingface.tied_once(weights.tensors, config)
-        if documents.ties_head(config):
+        if documents.ties_head(config) and EMBEDDING in tensors:
             tensors[HEAD] = tensors[EMBEDDING]
         one = array_tensor("scale", np.ones((), np.float32))
         layers = [name.partition(".self_attn.")[0] for name in tensors if name.endswith(".self_attn.o_proj.weight")]

@@ -120,16 +120,23 @@ def cast_named(tensors: Mapping[str, Tensor], target: Dtype, is_cast: Callable[[
 
 
 def cast_checkpoint(checkpoint: Checkpoint, target: Dtype, is_cast: Callable[[str], bool]) -> Checkpoint:
-    """Integers, quantised weights, their scales and counts of steps keep their bits, as do names that are not cast."""
-    quantised = {name.rpartition(".")[0] for name, tensor in checkpoint.tensors.items() if is_quantised(tensor)}
-
-    def keeps_bits(tensor: Tensor) -> bool:
-        module, _, last = tensor.name.rpartition(".")
-        is_scale = module in quantised if last == "scale" else bool(quantised) and _SCALE.fullmatch(last) is not None
-        return tensor.dtype not in TARGETS or is_scale or (last == STEP and not tensor.shape)
-
-    tensors = cast_named(checkpoint.tensors, target, lambda tensor: is_cast(tensor.name) and not keeps_bits(tensor))
+    """Only plain floats are cast, and of those only the names that `is_cast` accepts."""
+    plain = plain_floats(checkpoint.tensors)
+    tensors = cast_named(checkpoint.tensors, target, lambda tensor: is_cast(tensor.name) and tensor.name in plain)
     return replace(checkpoint, tensors=tensors)
+
+
+def plain_floats(tensors: Mapping[str, Tensor]) -> dict[str, Tensor]:
+    """All but integers, quantised weights, their scales and counts of steps."""
+    quantised = {name.rpartition(".")[0] for name, tensor in tensors.items() if is_quantised(tensor)}
+
+    def is_plain(name: str, tensor: Tensor) -> bool:
+        module, _, last = name.rpartition(".")
+        is_scale = module in quantised if last == "scale" else bool(quantised) and _SCALE.fullmatch(last) is not None
+        is_count = last == STEP and not tensor.shape
+        return tensor.dtype in TARGETS and not is_scale and not is_count
+
+    return {name: tensor for name, tensor in tensors.items() if is_plain(name, tensor)}
 
 
 def is_quantised(tensor: Tensor) -> bool:

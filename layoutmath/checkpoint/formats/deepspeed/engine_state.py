@@ -23,7 +23,7 @@ from layoutmath.checkpoint.formats.deepspeed.files import MASTER_STEM, MODEL_STA
 from layoutmath.checkpoint.formats.deepspeed.model_states import CONFIG, zero_setting
 from layoutmath.checkpoint.parsing import listing
 from layoutmath.checkpoint.training.state import MASTER, STEP, TrainingState
-from layoutmath.checkpoint.transforms.casting import cast_named
+from layoutmath.checkpoint.transforms.casting import cast_named, plain_floats
 from layoutmath.core.kernels.cast import TARGETS
 from layoutmath.errors import LayoutError
 
@@ -84,7 +84,7 @@ def _groups(state: TrainingState[Tensor], masters: Tensors, trained: Collection[
     """The engine drops empty groups before it matches them with ours by number."""
     groups = [group | {"params": [name for name in group["params"] if name in masters]} for group in state.groups]
     listed = {name for group in groups for name in group["params"]}
-    others = trained if trained or listed else [name for name, master in masters.items() if master.dtype in TARGETS]
+    others = trained if trained or listed else plain_floats(masters)
     groups.append({"params": [name for name in others if name not in listed]})
     return [group for group in groups if group["params"]]
 

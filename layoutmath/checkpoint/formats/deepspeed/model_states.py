@@ -183,10 +183,11 @@ class ModelStates:
         masters = state.states.get(MASTER, {})
         for name in filter(masters.__contains__, self._whole):
             for start in {0, max(prod(masters[name].shape) - _SAMPLE, 0)}:
-                weight = sample(state.weights[name], _SAMPLE, start)
+                both = (sample(table[name], _SAMPLE, start) for table in (state.weights, masters))
+                narrower, wider = sorted(both, key=lambda values: values.itemsize)  # --dtype may round the master
                 with np.errstate(over="ignore"):
-                    rounded = sample(masters[name], _SAMPLE, start).astype(weight.dtype)
-                if not np.array_equal(weight, rounded, equal_nan=True):
+                    rounded = wider.astype(narrower.dtype)
+                if not np.array_equal(narrower, rounded, equal_nan=True):
                     return name
         return None
 
