@@ -1,6 +1,8 @@
 """`only`, `dtype`, and the Distributed Checkpoint that is written from a trainer's state."""
 
+import re
 import warnings
+from functools import partial
 
 import ml_dtypes
 import numpy as np
@@ -184,3 +186,14 @@ def test_an_export_names_a_head_that_was_trained_apart_from_its_tie():
         checkpoint.reshard(small_models.save("apart", config, weights), "a", format="huggingface")
     weights["lm_head.weight"] = weights["model.embed_tokens.weight"]
     checkpoint.reshard(small_models.save("tied", config, weights), "b", format="huggingface")
+
+
+def test_the_advice_to_skip_a_stray_weight_matches_its_name_in_the_trainers_tree():
+    config = small_models.configuration()
+    weights = small_models.weights_of(config)
+    checkpoint.save("run", {"model": weights | {"model.stray": np.ones(3, "float32")}, "step": 1})
+    export = partial(checkpoint.reshard, "run", "out", format="huggingface", model=small_models.save("base", config))
+    with pytest.raises(lm.LayoutError, match="--skip '") as refusal:
+        export()
+    export(skip=re.findall(r"--skip '(.*?)'", str(refusal.value)))
+    assert checkpoint.inspect("out").tensors.keys() == weights.keys()

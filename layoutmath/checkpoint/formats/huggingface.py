@@ -134,7 +134,7 @@ def _check(weights: Checkpoint, config: Mapping[str, Any]) -> None:
         except LayoutError as error:
             raise LayoutError(
                 f"tensor {name!r} of shape {tensor.shape} does not fit the {config.get('model_type')!r:.60} in"
-                f" {CONFIG} ({str(error).partition(';')[0]}); leave it out with --skip, {_UNCHECKED}"
+                f" {CONFIG} ({str(error).partition(';')[0]}); leave it out with --skip '*{name}*', {_UNCHECKED}"
             ) from None
 
 
