@@ -1,6 +1,6 @@
 """The public calls. Each hands its arguments straight on: to the engine now, or to its thread for later."""
 
-from collections.abc import Callable, Mapping, Sequence
+from collections.abc import Mapping, Sequence
 from typing import Any, NoReturn, final
 
 from mpi4py import MPI
@@ -102,11 +102,6 @@ class Communicator:
         """Whether ranks of one node exchange data through a window; None until the first collective settles it."""
         return None if self._engine.routes is None else len(self._engine.routes.nodes) < self.size
 
-    def _run(self, async_op: bool, function: Callable[..., Any], *arguments: Any) -> Any:
-        if async_op:
-            return self._engine.submit(function, self._engine, *arguments)
-        return function(self._engine, *arguments)
-
     # Resharding
 
     def reshard(
@@ -136,7 +131,7 @@ class Communicator:
         """
         if async_op:
             shape, axes = background.snapshot_numbers(shape), background.snapshot_numbers(axes)
-        return self._run(async_op, reshard, local, out, shape, dtype, src, dst, reduce, over, axes)
+        return self._engine.call(async_op, reshard, local, out, shape, dtype, src, dst, reduce, over, axes)
 
     def prepare(
         self,
@@ -203,7 +198,7 @@ class Communicator:
         >>> Communicator().broadcast_copies({"w": np.ones(2)}, {"w": (2,)}, "float64", lm.Layout(lm.Mesh({"dp": 1})))
         {'w': array([1., 1.])}
         """
-        return self._run(async_op, replicas.broadcast, shards, out, shapes, dtypes, layouts)
+        return self._engine.call(async_op, replicas.broadcast, shards, out, shapes, dtypes, layouts)
 
     def gather_whole(
         self,
@@ -224,7 +219,7 @@ class Communicator:
         >>> Communicator().gather_whole(np.arange(4), (2, 2), lm.Layout(lm.Mesh({"dp": 1}), flat="dp"), root=0).tolist()
         [[0, 1], [2, 3]]
         """
-        return self._run(async_op, replicas.gather_whole, local, out, shape, dtype, layout, root)
+        return self._engine.call(async_op, replicas.gather_whole, local, out, shape, dtype, layout, root)
 
     # Reducing
 
@@ -238,7 +233,7 @@ class Communicator:
         [array([1, 2]), array([0.5])]
         """
         if async_op:
-            return self._run(True, all_reduce, x, op, out, buckets)
+            return self._engine.submit(all_reduce, self._engine, x, op, out, buckets)
         return all_reduce(self._engine, x, op, out, buckets)
 
     def reduce(
@@ -257,7 +252,7 @@ class Communicator:
         >>> Communicator().reduce(np.array([1, 2]), root=0)
         array([1, 2])
         """
-        return self._run(async_op, reduction, "reduce", x, op, out, buckets, root, None)
+        return self._engine.call(async_op, reduction, "reduce", x, op, out, buckets, root, None)
 
     def reduce_scatter(
         self,
@@ -283,7 +278,7 @@ class Communicator:
         shares = axis, counts, displs
         if async_op:
             shares = axis, background.snapshot_numbers(counts), background.snapshot_numbers(displs)
-        return self._run(async_op, reduction, "reduce_scatter", x, op, out, buckets, None, shares)
+        return self._engine.call(async_op, reduction, "reduce_scatter", x, op, out, buckets, None, shares)
 
     # Moving
 
@@ -296,7 +291,7 @@ class Communicator:
         >>> Communicator().broadcast({"step": np.array(7)})
         {'step': array(7)}
         """
-        return self._run(async_op, move, "broadcast", movement.broadcast, x, out, (root, buckets))
+        return self._engine.call(async_op, move, "broadcast", movement.broadcast, x, out, (root, buckets))
 
     def all_gather(
         self, x: Any, *, axis: int | None = None, out: Any = None, buckets: Buckets = None, async_op: bool = False
@@ -309,7 +304,9 @@ class Communicator:
         >>> Communicator().all_gather(np.array([1, 2]), axis=0)
         array([1, 2])
         """
-        return self._run(async_op, move, "all_gather", movement.gather, x, out, ("all_gather", None, axis, buckets))
+        return self._engine.call(
+            async_op, move, "all_gather", movement.gather, x, out, ("all_gather", None, axis, buckets)
+        )
 
     def gather(self, x: Any, *, root: int = 0, axis: int | None = None, out: Any = None, async_op: bool = False) -> Any:
         """What `all_gather` gives, on `root` alone. The other ranks get None, and their `out` is ignored.
@@ -318,7 +315,7 @@ class Communicator:
         >>> Communicator().gather(np.array([1, 2]), root=0)
         [array([1, 2])]
         """
-        return self._run(async_op, move, "gather", movement.gather, x, out, ("gather", root, axis, False))
+        return self._engine.call(async_op, move, "gather", movement.gather, x, out, ("gather", root, axis, None))
 
     def scatter(
         self,
@@ -340,7 +337,7 @@ class Communicator:
         array([1, 2])
         """
         counts = background.snapshot_numbers(counts) if async_op else counts
-        return self._run(async_op, move, "scatter", movement.scatter, x, out, (root, axis, counts))
+        return self._engine.call(async_op, move, "scatter", movement.scatter, x, out, (root, axis, counts))
 
     def all_to_all(self, x: Sequence[Any], *, out: Sequence[Any] | None = None, async_op: bool = False) -> Any:
         """Send `x[r]`, of any shape, to each rank `r`, and return the list of what each has sent to this one.
@@ -349,14 +346,14 @@ class Communicator:
         >>> Communicator().all_to_all([np.array([1, 2])])
         [array([1, 2])]
         """
-        return self._run(async_op, move, "all_to_all", rank_lists.all_to_all, x, out, ())
+        return self._engine.call(async_op, move, "all_to_all", rank_lists.all_to_all, x, out, ())
 
     def barrier(self, *, async_op: bool = False) -> Any:
         """Wait until all ranks have come this far.
 
         >>> Communicator().barrier()
         """
-        return self._run(async_op, type(self._engine).check, _BARRIER)
+        return self._engine.call(async_op, type(self._engine).check, _BARRIER)
 
     def send(self, x: Any, dest: int, *, tag: int = 0, async_op: bool = False) -> Any:
         """Send arrays to the rank `dest`. This may wait until they are received, unless `dest` is this rank.

@@ -8,7 +8,16 @@ from layoutmath.core.arrays cimport as_operand, footprint
 from layoutmath.core.kernels.reduce cimport op_code
 from layoutmath.mpi.collectives.prepared cimport Reshard
 from layoutmath.mpi.collectives.resharding cimport Resharder
-from layoutmath.mpi.engine.arguments cimport as_operands, deliver_all, devices_of, frozen, read_rank, signature
+from layoutmath.mpi.engine.arguments cimport (
+    as_operands,
+    deliver_all,
+    devices_of,
+    frozen,
+    is_plain_value,
+    read_rank,
+    signature,
+    with_array,
+)
 from layoutmath.mpi.engine.exchange cimport Engine, Exchange
 from layoutmath.mpi.engine.trees cimport flatten, match, unflatten
 
@@ -18,11 +27,8 @@ from layoutmath.errors import LayoutError
 from layoutmath.mpi.collectives import reductions
 from layoutmath.mpi.collectives.buckets import read_rule
 from layoutmath.mpi.engine.arguments import read_axis
-from layoutmath.mpi.engine.plain_values import DEVICES
 
 cnp.import_array()
-
-cdef dict plain_devices = DEVICES
 
 
 def all_reduce(Engine engine, x, op, out, buckets):
@@ -48,7 +54,7 @@ cpdef reduction(Engine engine, str name, x, op, out, buckets, root, shares):
     try:
         structure, leaves = flatten(x, "x")
         for leaf in leaves:
-            if not cnp.PyArray_CheckExact(leaf) and type(leaf) in plain_devices:
+            if is_plain_value(leaf):
                 leaves = reductions.read_numbers(structure, leaves, op, engine.size)
                 break
         arrays = as_operands(structure, leaves, "x")
@@ -107,15 +113,10 @@ def move(Engine engine, str name, agree_on, x, out, tuple options):
     number in the consistency check. If all show the same one, no header need travel.
     """
     cdef EarlierCall earlier = None
-    cdef list leaves, inputs = None, outputs = None, arrays = None
+    cdef list inputs = [], outputs = [], arrays = None
     engine.begin(name)
     try:
-        structure, leaves = flatten(x, "x")
-        inputs = as_operands(None, leaves, "x")
-        key = name, frozen(options), structure, signature(inputs), tuple(devices_of(leaves))
-        if out is not None:
-            structure, outputs = flatten(out, "out")
-            key = key, structure, signature([as_operand(leaf, "out", False) for leaf in outputs])
+        key = name, frozen(options), input_key(x, inputs), None if out is None else output_key(out, outputs)
         earlier = engine.cache.get(key)
     except Exception:  # `agree_on` says what is wrong, if anything is
         key = None
@@ -137,6 +138,25 @@ def move(Engine engine, str name, agree_on, x, out, tuple options):
     if out is not None:
         return out
     return earlier.assemble(x, deliver_all(arrays[len(earlier.exchange.inputs):], earlier.devices))
+
+
+cdef object input_key(x, list operands):
+    """What is equal for arguments with the same tree, shapes, dtypes and devices. It appends their operands."""
+    if cnp.PyArray_CheckExact(x):
+        operands.append(x)
+        return with_array(0, <cnp.ndarray>x)
+    structure, leaves = flatten(x, "x")
+    operands += as_operands(None, leaves, "x")
+    return structure, signature(operands), tuple(devices_of(leaves))
+
+
+cdef object output_key(out, list leaves):
+    """Likewise, but it appends the leaves as they are, since the exchange must see that it can write to them."""
+    if cnp.PyArray_CheckExact(out):
+        return input_key(out, leaves)
+    structure, own = flatten(out, "out")
+    leaves += own
+    return structure, signature([as_operand(leaf, "out", False) for leaf in leaves])
 
 
 def reshard(Engine engine, local, out, shape, dtype, src, dst, op, over, axes):

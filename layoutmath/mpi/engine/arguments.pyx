@@ -6,19 +6,20 @@ from libc.stdint cimport uint64_t
 from layoutmath.core.arrays cimport ByteRange, as_operand, byte_range, deliver, device_of, footprint
 from layoutmath.core.checks cimport MAX_SIZE, read_int
 from layoutmath.core.kernels.reduce cimport op_code, reduction_of
+from layoutmath.core.layout cimport Layout
 from layoutmath.mpi.engine.trees cimport names
 
-from layoutmath.core.layout import Layout
 from layoutmath.core.libraries import TORCH
 from layoutmath.errors import LayoutError
-from layoutmath.mpi.engine.plain_values import DEVICES, PLAIN_VALUES
+from layoutmath.mpi.engine import plain_values
+from layoutmath.mpi.engine.plain_values import PLAIN_VALUES
 
 cnp.import_array()
 
 cdef extern from "numpy/arrayobject.h":
     const int NPY_HALF, NPY_USERDEF
 
-cdef dict plain_devices = DEVICES
+cdef dict plain_devices = plain_values.DEVICES
 
 
 cpdef list as_operands(object structure, list leaves, str name):
@@ -33,9 +34,11 @@ cpdef list as_operands(object structure, list leaves, str name):
 
 
 cdef inline object leaf_operand(object leaf, str name):
-    if not cnp.PyArray_CheckExact(leaf) and type(leaf) in plain_devices:
-        return PLAIN_VALUES.footprint(leaf, name)
-    return as_operand(leaf, name, False)
+    return PLAIN_VALUES.footprint(leaf, name) if is_plain_value(leaf) else as_operand(leaf, name, False)
+
+
+cdef bint is_plain_value(object leaf) except -1:
+    return not cnp.PyArray_CheckExact(leaf) and type(leaf) in plain_devices
 
 
 cpdef list devices_of(list leaves):
@@ -51,26 +54,31 @@ cpdef list deliver_all(list results, object devices):
 
 cpdef uint64_t signature(list arrays) except? 0:
     """A hash of the arrays' shapes and dtypes, for this process's caches."""
-    cdef uint64_t state = dtypes_signature(arrays)
-    cdef cnp.ndarray array
-    cdef int axis
+    cdef uint64_t state = 0
     for operand in arrays:
-        array = footprint(operand)
-        for axis in range(array.ndim):
-            state = mix(state, array.shape[axis])
+        state = with_array(state, footprint(operand))
+    return state
+
+
+cdef uint64_t with_array(uint64_t state, cnp.ndarray array) except? 0:
+    cdef int axis
+    state = with_dtype(state, array)
+    for axis in range(array.ndim):
+        state = mix(state, array.shape[axis])
     return state
 
 
 cdef uint64_t dtypes_signature(list arrays) except? 0:
     """The same of their dtypes and their numbers of dims."""
     cdef uint64_t state = 0
-    cdef cnp.ndarray array
     for operand in arrays:
-        array = footprint(operand)
-        state = mix(state, array.descr.type_num << 8 | array.ndim)
-        if not is_simple(array.descr):
-            state = mix(state, hash(repr(array.descr)))
+        state = with_dtype(state, footprint(operand))
     return state
+
+
+cdef inline uint64_t with_dtype(uint64_t state, cnp.ndarray array) except? 0:
+    state = mix(state, array.descr.type_num << 8 | array.ndim)
+    return state if is_simple(array.descr) else mix(state, hash(repr(array.descr)))
 
 
 cdef uint64_t with_shape(uint64_t digest, tuple shape) except 0:
@@ -82,7 +90,7 @@ cdef uint64_t with_shape(uint64_t digest, tuple shape) except 0:
 
 cdef object frozen(object option):
     """A key that only the same option has, as 1, 1.0 and True are not. A TypeError if the option could change."""
-    if option is None or type(option) is int or type(option) is str or type(option) is Layout:
+    if is_frozen(option):
         return option
     if isinstance(option, (list, tuple)):
         return tuple([frozen(entry) for entry in option])
@@ -91,6 +99,15 @@ cdef object frozen(object option):
     if isinstance(option, (cnp.dtype, bool, float, type, cnp.generic, range)) or TORCH.owns_dtype(option):
         return frozenset([(type(option), option)])
     raise TypeError
+
+
+cdef inline bint is_frozen(object option) noexcept:
+    if type(option) is tuple:
+        for entry in <tuple>option:
+            if type(entry) is tuple or not is_frozen(entry):
+                return False
+        return True
+    return option is None or type(option) is int or type(option) is str or type(option) is Layout
 
 
 def extents(list arrays):

@@ -116,6 +116,11 @@ cdef class Engine:
     def forget(self):
         self.cache, self.last_all_reduce = {}, None
 
+    def call(self, async_op, function, *arguments):
+        """`function(self, *arguments)`, or with `async_op` a handle for it."""
+        arguments = (self,) + arguments
+        return self.submit(function, *arguments) if async_op else function(*arguments)
+
     def submit(self, function, *arguments):
         """Start `function(*arguments)` in the background, and return its handle."""
         require_threads()

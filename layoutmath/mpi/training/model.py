@@ -90,7 +90,7 @@ class ReplicatedModel:
         model = request.norms
         if not isinstance(model, Communicator) or model is self._comm:
             request = request._replace(given=snapshot(request.given)) if async_op else request
-            return self._comm._run(async_op, self._reduce_among_replicas, request)
+            return self._comm._engine.call(async_op, self._reduce_among_replicas, request)
         try:  # the model's other groups are on their way to `norms`, and must hear of a failure in this one
             with self._comm._engine.checking(request.name):
                 if async_op:

@@ -83,7 +83,7 @@ class Parameters:
 
     def broadcast(self, *, root: int = 0, async_op: bool = False) -> Any:
         """Give every array, of every kind, the value that it has on `root`."""
-        return self._comm._run(async_op, self._model.broadcast, root)
+        return self._comm._engine.call(async_op, self._model.broadcast, root)
 
     def average_gradients(
         self,
@@ -131,7 +131,7 @@ class Parameters:
 
     def average_statistics(self, *, check_finite: bool = False, async_op: bool = False) -> Any:
         """Replace each statistic by its mean over the ranks."""
-        return self._comm._run(async_op, self._model.average_statistics, check_finite)
+        return self._comm._engine.call(async_op, self._model.average_statistics, check_finite)
 
     @contextmanager
     def no_sync(self) -> Iterator[None]:
@@ -163,7 +163,7 @@ class Parameters:
         >>> parameters.weight_share()
         array([0.5, 1.5])
         """
-        return self._comm._run(False, self._model.weight_share)
+        return self._comm._engine.call(False, self._model.weight_share)
 
     def reduce_scatter_gradients(
         self,
@@ -181,7 +181,7 @@ class Parameters:
         >>> parameters.reduce_scatter_gradients({"w": np.ones((1, 2))})
         array([1., 1.])
         """
-        return self._comm._run(async_op, self._model.reduce_scatter, gradients, op, missing)
+        return self._comm._engine.call(async_op, self._model.reduce_scatter, gradients, op, missing)
 
     def all_gather_weights(self, share: Any, *, async_op: bool = False) -> Any:
         """Write every rank's flat `share` into the weights.
@@ -193,7 +193,7 @@ class Parameters:
         >>> weight
         array([[1., 1.]])
         """
-        return self._comm._run(async_op, self._model.all_gather_weights, share)
+        return self._comm._engine.call(async_op, self._model.all_gather_weights, share)
 
     def _change(self) -> Registry:
         if self._model.module is not None:
