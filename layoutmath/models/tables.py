@@ -51,9 +51,9 @@ class Table(NamedTuple):
     kind_of: list[int]
     examples: list[str]  # the first name of each kind
 
-    def digest(self, *others: object) -> int:
-        """62 bits that are equal in every process, for equal tables and `others` that print alike."""
-        return _digest(self.names, [kind.digest() for kind in self.kinds], self.kind_of, others)
+    def digest(self) -> int:
+        """62 bits that are equal in every process, for equal tables."""
+        return _digest(self.names, [kind.digest() for kind in self.kinds], self.kind_of)
 
 
 def _digest(*values: object) -> int:

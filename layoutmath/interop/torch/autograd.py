@@ -165,7 +165,7 @@ class _Ranks:
         if not isinstance(self.group, TorchGroup):
             return partial(self._comm.reshard, shape=shape, src=src, dst=dst, dtype=dtype)
         with self.group.checking("reshard"):
-            return single.Reshard(self.group, shape, dtype, src, dst, device=device)
+            return single.find_move(self.group, shape, dtype, src, dst, device=self.group.device(device))
 
 
 @final

@@ -63,11 +63,11 @@ def reshard(
         dtype = local.dtype if dtype is None else dtype
         shape, axes = as_ints(shape, "shape"), None if axes is None else as_ints(axes, "axes", -64)
         options = {"reduce": reduce, "over": over, "axes": axes, "device": ranks.device(device)}
-        move = _find_move(ranks, shape, as_dtype(dtype, "dtype"), src, dst, **options)
+        move = find_move(ranks, shape, as_dtype(dtype, "dtype"), src, dst, **options)
     return move(local, out=out)
 
 
-def _find_move(ranks: TorchGroup, *arguments: Any, **options: Any) -> "Reshard":
+def find_move(ranks: TorchGroup, *arguments: Any, **options: Any) -> "Reshard":
     """Planning takes longer than moving a megabyte, so a group keeps its latest moves."""
     moves, key = _moves.setdefault(ranks.handle, {}), (*arguments, *options.values(), STAGING_BYTES)
     try:
