@@ -114,10 +114,11 @@ def autograd_gives_the_gradients_of_one_process(group):
     expected = torch.autograd.grad(pieces(batch).square().sum(), [piece.weight for piece in pieces[1:]])
 
     def forward(block, x):
-        x = batch[block.micro] if x is None else x.detach().requires_grad_(block.piece > 1)
+        x = batch[block.micro] if x is None else x["hidden"][0].requires_grad_(block.piece > 1)
         y = pieces[block.piece](x)
         y = y.square().sum() if block.piece == 3 else y
-        return y, (x, y)
+        assert x.is_leaf  # also from piece 1 to piece 2, which share a stage
+        return {"hidden": [y]}, (x, y)
 
     def backward(block, saved, dy):
         x, y = saved

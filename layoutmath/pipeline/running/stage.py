@@ -24,6 +24,15 @@ def output_of(key: MessageKey) -> MessageKey:
     return key._replace(piece=key.piece + (-1 if key.gradient else 1))
 
 
+def detached(value: Any) -> Any:
+    """A value as another stage would get it. Backward must not run on into a piece that happens to be on this one."""
+    if type(value) is dict:
+        return {key: detached(item) for key, item in value.items()}
+    if type(value) in (list, tuple):
+        return type(value)(map(detached, value))
+    return value.detach() if TORCH.owns(value) else value
+
+
 class StageRunner:
     """One rank's state during a step. It drops every value as soon as the last block that needs it is done."""
 
@@ -53,8 +62,8 @@ class StageRunner:
         key = input_of(block)
         given = self.values.get(key) if block.kind == "I" else self.values.pop(key, None)  # a W block needs it again
         result = self.run_forward(block, given) if block.kind == "F" else self.run_backward(block, given)
-        if self.destination(block) is not None:
-            self.values[output_of(key)] = result
+        if (peer := self.destination(block)) is not None:
+            self.values[output_of(key)] = detached(result) if peer == self.stage else result
         elif block.kind == "F":
             self.outputs[block.micro, block.slice] = result
 
