@@ -45,13 +45,13 @@ def reshard(source, output):
 def save(output):
     writes = itertools.count()
 
-    def write_and_fail(*arguments, write=os.pwrite):
+    def write_and_fail(*arguments, write=os.pwritev):
         written = write(*arguments)
         if next(writes) == 4:
             fail()
         return written
 
-    os.pwrite = write_and_fail
+    os.pwritev = write_and_fail
     rows = lm.Layout(lm.Mesh({"dp": comm.size}), ("dp",))
     checkpoint.save(output, {"w": np.ones(1 << 20)}, {"w": rows}, overwrite=True, memory="256K", comm=comm)
 
