@@ -3,6 +3,7 @@
 import json
 import os
 import shutil
+import subprocess
 import sys
 import time
 from pathlib import Path
@@ -71,6 +72,11 @@ def job():
             shutil.rmtree(folder, ignore_errors=True)
         os.sync()
 
+    def read_into_the_cache(folder):
+        """Some machines soon drop pages that are not used, which would favour the files that were written last."""
+        if dist.get_rank() == 0:
+            subprocess.run(["find", folder, "-type", "f", "-exec", "cat", "{}", "+"], stdout=subprocess.DEVNULL)
+
     rows, columns = state(0), state(-1)
     shards = [leaf.to_local().numpy() for leaf in torch.utils._pytree.tree_leaves(rows) if hasattr(leaf, "to_local")]
     source = np.concatenate([shard.ravel() for shard in shards])
@@ -83,8 +89,10 @@ def job():
         clear()
         timed("save", lambda: checkpoint.save("ours", rows, comm=world))
         timed("torch's save", lambda: dcp.save(rows, checkpoint_id="torchs"))  # which also syncs its files
+        read_into_the_cache("torchs")
         timed("torch's load", lambda: dcp.load(columns, checkpoint_id="torchs"))
         columns["model"]["wpe.weight"].zero_()
+        read_into_the_cache("ours")
         timed("load", lambda: checkpoint.load("ours", out=columns, comm=world))
     assert torch.equal(columns["model"]["wpe.weight"].full_tensor(), rows["model"]["wpe.weight"].full_tensor())
     clear()

@@ -7,7 +7,7 @@ import resource
 import threading
 import warnings
 from collections.abc import Callable, Iterable, Iterator, Mapping
-from contextlib import suppress
+from contextlib import contextmanager, suppress
 from functools import partial
 from typing import TypeVar
 
@@ -128,6 +128,12 @@ class Executor:
         self._share_out(self.memory // 2)
         return self.memory // 2
 
+    @contextmanager
+    def half_lent(self) -> Iterator[int]:
+        """The same for a while."""
+        yield self.lend_half()
+        self._share_out(self.memory)
+
     def _portions(self, plan: CheckpointPlan, sink: Sink, items: Ints | None, share: Group | None) -> Iterator[Portion]:
         """A rank's portions: a consecutive part of the bytes."""
         budget = self.budget // (1 + sink.spares) // ALIGNMENT * ALIGNMENT
@@ -155,6 +161,17 @@ class Executor:
     ) -> None:
         """Make these items, or all. The ranks of `share` each make their part, and must have the same `budget`."""
         mine = 0 if progress is None else self.bytes_to_make(plan, sink, items, share)
+        report = None if progress is None else lambda done: progress(done, mine)
+        self.make(plan, self._portions(plan, sink, items, share), sink, report)
+
+    def make(
+        self,
+        plan: CheckpointPlan,
+        portions: Iterable[Portion],
+        sink: Sink,
+        progress: Callable[[int], object] | None = None,
+    ) -> None:
+        """`progress` is told the bytes that have been made so far."""
         lock, done = threading.Lock(), 0
 
         def work(thread: _Thread, portion: Portion) -> None:
@@ -169,9 +186,9 @@ class Executor:
             if progress is not None:
                 with lock:
                     done += size
-                    progress(done, mine)
+                    progress(done)
 
-        self._on_threads(self._portions(plan, sink, items, share), work, self.checks)
+        self._on_threads(portions, work, self.checks)
 
     def _on_threads(
         self, tasks: Iterable[Task], work: Callable[[_Thread, Task], None], checks: dict[Chunk, Progress] | None

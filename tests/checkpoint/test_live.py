@@ -322,6 +322,50 @@ def test_each_byte_is_read_once_and_replicas_get_it_from_a_peer(call, size):
         assert spelled(dict(sorted(loaded.items()))) == spelled(dict(sorted(expected.items())))
 
 
+def interleaved(size):
+    """Layouts whose shards lie between each other in a file, on several meshes."""
+    mesh, some = lm.Mesh({"tp": size}), lm.Mesh({"tp": 3}, ranks=[size - 1, 0, 1])
+    return {
+        "columns": lm.Layout(mesh, (None, "tp")),
+        "uneven": lm.Layout(some, (None, lm.Cut("tp", uneven="ceil"))),
+        "cyclic": lm.Layout(mesh, (lm.Cut("tp", cyclic=1),)),
+        "fused": lm.Layout(some, (None, lm.Cut("tp", parts=(768, 768)))),
+        "rows": lm.Layout(mesh, ("tp",)),
+    }
+
+
+def loads_interleaved(comm):
+    from layoutmath.checkpoint.contents.chunks import File
+
+    read, real = [], File.read_ranges
+    File.read_ranges = lambda file, ranges, *rest: read.append(int(ranges.sizes.sum())) or real(file, ranges, *rest)
+    try:
+        loaded = [checkpoint.load("a", interleaved(comm.size), comm=comm)]
+    finally:
+        File.read_ranges = real
+    loaded.append(checkpoint.load("a", interleaved(comm.size), comm=comm, memory=(100 + 50 * comm.rank) << 10))
+    out = {"columns": np.zeros((1536 // comm.size, 384), np.float32).T} if comm.rank == 1 else None
+    loaded.append(checkpoint.load("a", interleaved(comm.size), comm=comm, out=out))
+    return sum(read), loaded, refusal(checkpoint.load, "damaged", interleaved(comm.size), comm=comm)
+
+
+@pytest.mark.parametrize("size", [3, 4])
+def test_ranks_that_take_columns_read_each_byte_once_between_them(call, size):
+    layouts = interleaved(size)
+    whole = {name: arange(384, 1536 + (name == "uneven"), start=start) for start, name in enumerate(layouts)}
+    checkpoint.save("a", whole)
+    checkpoint.save("damaged", whole)
+    with next(Path("damaged").glob("*/*.safetensors")).open("r+b") as file:
+        file.seek(1 << 20)
+        file.write(b"\xff")
+    counts, results, refusals = zip(*call(loads_interleaved, size), strict=True)
+    assert sum(counts) == sum(array.nbytes for array in whole.values()) and min(counts) > 0
+    assert all("checksum" in message for message in refusals)
+    for rank, loads in enumerate(results):
+        expected = {name: own.shard(whole[name], rank) for name, own in sorted(layouts.items()) if rank in own.mesh}
+        assert all(spelled(dict(sorted(loaded.items()))) == spelled(expected) for loaded in loads)
+
+
 def saves_on_two_meshes(comm):
     layout = lm.Layout(lm.Mesh({"tp": 2}, ranks=[comm.rank // 2 * 2, comm.rank // 2 * 2 + 1]), ("tp",))
     checkpoint.save("same", {"w": arange(2, start=comm.rank % 2 * 2)}, {"w": layout}, comm=comm)

@@ -128,6 +128,12 @@ def resume(mesh):
         checkpoint.load("last", out=out, cast=True, comm=dist.group.WORLD)
         assert torch.equal(out["w"].full_tensor(), WHOLE.bfloat16())
 
+    wide = torch.arange(6000.0).reshape(100, 60)  # whose columns the ranks read as a team
+    checkpoint.save("wide", {"w": wide}, comm=dist.group.WORLD)
+    out = {"w": distribute_tensor(torch.zeros(100, 60, dtype=torch.bfloat16), mesh, [Shard(1)])}
+    checkpoint.load("wide", out=out, cast=True, comm=dist.group.WORLD)
+    assert torch.equal(out["w"].full_tensor(), wide.bfloat16())
+
     part, group = DeviceMesh("cpu", [1, 2]), dist.new_group([1, 2])
     cut = {"w": distribute_tensor(WHOLE, part, [Shard(0)], src_data_rank=None)}
     checkpoint.save("by all", cut, comm=dist.group.WORLD)

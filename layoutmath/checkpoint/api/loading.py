@@ -13,6 +13,7 @@ from layoutmath.checkpoint.executor import MEMORY, Executor
 from layoutmath.checkpoint.live import requests
 from layoutmath.checkpoint.live.shards import Array
 from layoutmath.checkpoint.live.sharing import Sharing
+from layoutmath.checkpoint.live.teams import Teams
 from layoutmath.checkpoint.parsing import integer, integer_option, listing
 from layoutmath.checkpoint.planner import CheckpointPlan, Placed
 from layoutmath.checkpoint.sharding import Spec, placing
@@ -55,8 +56,8 @@ def load(
 
     - `dst`: the layouts of plain arrays. A dict has a `Layout` for each name to load, or `None` for a whole tensor or a
       plain value. A strategy or a rule file loads all that `rank` holds. A tensor whose mesh lacks `rank` is left out.
-    - `comm`: an MPI `Communicator` or a torch process group, all of whose ranks make this call. One replica reads each
-      shard and passes it on, each checksum is checked once, and an error on one rank is raised on all.
+    - `comm`: an MPI `Communicator` or a torch process group, all of whose ranks make this call. They share the reading
+      and pass shards on, each checksum is checked once, and an error on one rank is raised on all.
     - `rank`: by default `comm`'s.
     - `cast`: convert floating tensors to the dtypes that `out` has. Otherwise another dtype is an error.
     - `memory`: caps the buffers beside the results. The other options are as for `reshard`.
@@ -98,12 +99,15 @@ def load(
     request.warn_of_unasked(placed)
     carrier = private_group(comm) if isinstance(group, TorchGroup) else group
     rules = "" if shardings.is_table(request.spec) else repr(request.spec)
-    sharing = Sharing(carrier, plan, items, f"{checkpoint._origin.location}\0{rules}")
+    outputs, what = list(arrays.values()), f"{checkpoint._origin.location}\0{rules}"
+    teams = Teams(carrier, checkpoint, plan, outputs, what)
+    sharing = Sharing(carrier, plan, teams.form(items, rank), what)
+    teams.fill(executor)
     with group.together():
-        executor.run(plan, Arrays(list(arrays.values())), sharing.own)
+        executor.run(plan, Arrays(outputs), sharing.own)
         opening.check_unchanged(checkpoint._origin)
     executor.check_sums(group)
-    sharing.spread(list(arrays.values()))
+    sharing.spread(outputs)
     executor.warn_of_overflows(group)  # also without `cast`, which other ranks may give
     with group.together():
         return request.result(arrays, values)

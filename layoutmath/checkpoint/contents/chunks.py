@@ -124,6 +124,10 @@ class Chunk:
                     copy_table(out, scratch, inside, threads=1)
 
 
+def bytes_in(table: Ints) -> int:
+    return int(table[:, 2 : 2 + table.shape[1] // 3].prod(axis=1).sum())
+
+
 def _ranges_to_read(table: Ints, gap: int, *, is_checked: bool) -> tuple[Ints, Ints]:
     """Boxes that take as many bytes as they span leave no gaps, so their many rows need not be listed.
 
@@ -131,8 +135,7 @@ def _ranges_to_read(table: Ints, gap: int, *, is_checked: bool) -> tuple[Ints, I
     """
     starts, stops = boxes.spans(table, SRC)
     start, stop = starts.min(keepdims=True), stops.max(keepdims=True)
-    taken = table[:, 2 : 2 + table.shape[1] // 3].prod(axis=1).sum()
-    if gap and taken * (2 if is_checked else 1) >= stop[0] - start[0]:
+    if gap and bytes_in(table) * (2 if is_checked else 1) >= stop[0] - start[0]:
         return start, stop
     return boxes.source_ranges(table, gap)
 

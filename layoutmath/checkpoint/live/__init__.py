@@ -6,4 +6,5 @@
 - `offers` has the ranks agree on what they hold, and plans a save once. `replicas` checks what it assumes.
 - `snapshots` runs a save in the background.
 - `requests` is what a load asks for. `sharing` has one replica read each shard, and pass it to the others.
+- `teams` share the reading of a tensor whose shards are interleaved in the files.
 """

@@ -26,22 +26,12 @@ class Sharing:
         if group.size == 1:
             return
         items = items[plan.sizes[items] > 0]
-        holders = Batches(self._holders(_digests(plan, items, source)))
+        replicas, self.most_replicas = find_holders(group, _digests(plan, items, source))
+        holders = Batches(replicas)
         for ranks, members in zip(holders.keys, holders.members(), strict=True):
             self.reads[ranks] = _dealt(items[members], plan.sizes, len(ranks))
         own = [item for ranks, reads in self.reads.items() for item in reads[ranks.index(group.rank)]]
         self.own = np.sort(np.array(own, np.int64))
-
-    def _holders(self, keys: Ints) -> list[Replicas]:
-        """The ranks that load each of these."""
-        gathered = [np.frombuffer(data, np.int64) for data in self.group.all_gather_bytes(keys.tobytes())]
-        joined = np.concatenate(gathered)
-        order = np.argsort(joined, kind="stable")
-        ranks, joined = np.searchsorted(starts_of(list(map(len, gathered))), order, "right") - 1, joined[order]
-        edges = np.flatnonzero(np.concatenate([[True], joined[1:] != joined[:-1], [True]]))
-        self.most_replicas = int(np.diff(edges).max(initial=1))
-        starts, stops = np.searchsorted(joined, keys), np.searchsorted(joined, keys, "right")
-        return [tuple(ranks[start:stop].tolist()) for start, stop in zip(starts, stops, strict=True)]
 
     def spread(self, arrays: Sequence[Array]) -> None:
         """Bruck's all-gather within each set of replicas: in each round, a rank doubles what it has."""
@@ -70,18 +60,34 @@ class Sharing:
             arrays[item][...] = packed[item]
 
 
+def find_holders(group: Group, keys: Ints) -> tuple[list[Replicas], int]:
+    """The ranks that pass each of these keys, and the most ranks that any key of any rank has."""
+    gathered = [np.frombuffer(data, np.int64) for data in group.all_gather_bytes(keys.tobytes())]
+    joined = np.concatenate(gathered)
+    order = np.argsort(joined, kind="stable")
+    ranks, joined = np.searchsorted(starts_of(list(map(len, gathered))), order, "right") - 1, joined[order]
+    edges = np.flatnonzero(np.concatenate([[True], joined[1:] != joined[:-1], [True]]))
+    starts, stops = np.searchsorted(joined, keys), np.searchsorted(joined, keys, "right")
+    holders = [tuple(ranks[start:stop].tolist()) for start, stop in zip(starts, stops, strict=True)]
+    return holders, int(np.diff(edges).max(initial=1))
+
+
+def key_of(*texts: str) -> int:
+    """64 bits that are the same in every process."""
+    return int.from_bytes(blake2b(ascii(texts).encode(), digest_size=8).digest(), "little", signed=True)
+
+
 def _digests(plan: CheckpointPlan, items: Ints, source: str) -> Ints:
     """Equal for items, of any rank, that are the same elements of the same tensor."""
     of_route = []
     for route, _, _ in plan.batches:
         what = source, route.sources, [target[1:] for target in route.targets]
-        of_route.append(blake2b(ascii(what).encode() + route.table.tobytes() + route.source_of.tobytes()).digest())
+        of_route.append(blake2b(ascii(what).encode() + route.table.tobytes() + route.source_of.tobytes()).hexdigest())
     digests = []
     for entry in plan.placed_of[items].tolist():
         tensor, name, _ = plan.placed[entry]
-        names = ascii((tensor.name, name)).encode()
-        digests.append(blake2b(of_route[plan.grouping.batch_of[entry]] + names, digest_size=8).digest())
-    return np.frombuffer(b"".join(digests), np.int64)
+        digests.append(key_of(of_route[plan.grouping.batch_of[entry]], tensor.name, name))
+    return np.array(digests, np.int64)
 
 
 def _dealt(items: Ints, sizes: Ints, count: int) -> list[list[int]]:
