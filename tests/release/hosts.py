@@ -40,6 +40,8 @@ class Hosts:
     def __init__(self, folder):
         self.folder, self.prefix = folder, f"layoutmath-{os.urandom(4).hex()}-"
         self.variables = OPEN_MPI | OVER_TCP | {"PYTHONPATH": ROOT, "OPENBLAS_NUM_THREADS": 1}
+        if mpi_name() == "Intel MPI":  # whose wheel does not find its own network providers
+            self.variables["FI_PROVIDER_PATH"] = os.path.join(sys.prefix, "lib", "libfabric")
         self.shell = folder / "remote-shell"
         path = shlex.quote(os.pathsep.join([os.path.dirname(mpiexec()), "/usr/sbin:/usr/bin:/sbin:/bin"]))
         self.shell.write_text(REMOTE_SHELL.format(path=path, folder=shlex.quote(str(folder)), prefix=self.prefix))

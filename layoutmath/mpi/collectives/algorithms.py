@@ -5,7 +5,7 @@ Within a node, ranks deal with each other directly. Between nodes, data travels 
 """
 
 from bisect import bisect_right
-from collections.abc import Iterable, Iterator, Sequence
+from collections.abc import Callable, Iterable, Iterator, Sequence
 from itertools import pairwise
 
 import numpy as np
@@ -22,6 +22,8 @@ from layoutmath.mpi.engine.steps import (
     count_bytes,
     direct,
 )
+
+Cutter = Callable[[int, int], list[Region]]  # the regions of the elements from a start to a stop
 
 SMALL = 16 << 10  # bytes: sharing out less than this costs more in latency than it saves
 CACHED_LANE = 256 << 10  # bytes that a rank reduces and passes on while they are still in its cache
@@ -202,14 +204,17 @@ class _Block:
     def steps(self, operands: Vector) -> Iterator[Step]:
         start, stop = self.start, self.stop
         owners = [(peer, lane) for peer, lane in zip(self.members, self.lanes, strict=False) if peer != self.rank]
+        sent, own = [Send(peer, operands.cut(*lane)) for peer, lane in owners], operands.cut(start, stop)
+        of_node: Cutter = self._partial
         if len(self.nodes) == 1:
-            receive = Receive(self.members, self._finished(start, stop), operands.cut(start, stop), self.reducer)
+            yield Step(sent, [Receive(self.members, self._finished(start, stop), own, self.reducer)], len(self.members))
+        elif len(self.members) == 1 and self.wide == self.reducer.dtype:
+            of_node = operands.cut
         else:
             widen = self.reducer._replace(stage="widen")
-            receive = Receive(self.members, self._partial(start, stop), operands.cut(start, stop), widen)
-        yield Step([Send(peer, operands.cut(*lane)) for peer, lane in owners], [receive], len(self.members))
+            yield Step(sent, [Receive(self.members, self._partial(start, stop), own, widen)], len(self.members))
         if len(self.nodes) > 1 and start < stop:
-            across, start, stop = self._across_nodes()
+            across, start, stop = self._across_nodes(of_node)
             yield from across
         if self.bounds is not None:
             yield self._deliver(self.bounds, start, stop)
@@ -218,17 +223,23 @@ class _Block:
             sends = {peer: mine for peer in self.members if peer != self.rank}
             yield direct(self.rank, sends, {peer: self.result.cut(*lane) for peer, lane in owners})
 
-    def _across_nodes(self) -> tuple[list[Step], int, int]:
-        """Recursive halving and, if all want all, doubling back. Also returns the elements that this rank finished."""
+    def _across_nodes(self, so_far: Cutter) -> tuple[list[Step], int, int]:
+        """Recursive halving and, if all want all, doubling back. Also returns the elements that this rank finished.
+
+        `so_far` cuts the result for this rank's node.
+        """
         start, stop, everywhere = self.start, self.stop, self.bounds is None
         paired = self.node < 2 * self.pairs
         twin = self.nodes[self.node ^ 1][self.lane] if paired else self.rank
         if paired and self.node % 2:
             returned = [Step([], [Receive((twin,), self._finished(start, stop))])] if everywhere else []
-            return [Step([Send(twin, self._partial(start, stop))], [], fan_in=2), *returned], 0, 0
+            return [Step([Send(twin, so_far(start, stop))], [], fan_in=2), *returned], 0, 0
 
-        down = [Step([], [self._combine(twin, start, stop)], fan_in=2)] if paired else []
-        up = [Step([Send(twin, self._finished(start, stop))], [])] if paired else []
+        down, up = [], []
+        if paired:
+            down.append(Step([], [self._combine(twin, so_far, start, stop)], fan_in=2))
+            up.append(Step([Send(twin, self._finished(start, stop))], []))
+            so_far = self._partial
         leaf = self.node // 2 if paired else self.node - self.pairs
         for level in range(self.leaves.bit_length() - 1):
             peer, middle = self._owner(leaf ^ (1 << level), self.lane), self._middle(start, stop)
@@ -236,10 +247,14 @@ class _Block:
                 theirs, start = (start, middle), middle
             else:
                 theirs, stop = (middle, stop), middle
-            down.append(Step([Send(peer, self._partial(*theirs))], [self._combine(peer, start, stop)], fan_in=2))
+            finishes = 2 << level == self.leaves and self.wide == self.reducer.dtype
+            receive = self._combine(peer, so_far, start, stop, finishes=finishes)
+            down.append(Step([Send(peer, so_far(*theirs))], [receive], fan_in=2))
             up.append(direct(self.rank, {peer: self._finished(start, stop)}, {peer: self._finished(*theirs)}))
-        narrow = self.reducer._replace(stage="narrow")
-        down.append(Step([], [Receive((self.rank,), self._finished(start, stop), self._partial(start, stop), narrow)]))
+            so_far = self._partial
+        if self.wide != self.reducer.dtype:
+            narrow = self.reducer._replace(stage="narrow")
+            down.append(Step([], [Receive((self.rank,), self._finished(start, stop), so_far(start, stop), narrow)]))
         if everywhere:
             down += reversed(up)
         return down, start, stop
@@ -279,9 +294,12 @@ class _Block:
     def _owner(self, leaf: int, lane: int) -> int:
         return self.nodes[leaf + min(leaf, self.pairs)][lane]
 
-    def _combine(self, peer: int, start: int, stop: int) -> Receive:
-        partial, op = self._partial(start, stop), "sum" if self.reducer.op == "mean" else self.reducer.op
-        return Receive(sorted((self.rank, peer)), partial, partial, Reducer(self.wide, op, 1))
+    def _combine(self, peer: int, so_far: Cutter, start: int, stop: int, *, finishes: bool = False) -> Receive:
+        peers, own = sorted((self.rank, peer)), so_far(start, stop)
+        if finishes:
+            return Receive(peers, self._finished(start, stop), own, self.reducer)
+        op = "sum" if self.reducer.op == "mean" else self.reducer.op
+        return Receive(peers, self._partial(start, stop), own, Reducer(self.wide, op, 1))
 
     def _partial(self, start: int, stop: int) -> list[Region]:
         return [Region(SCRATCH, start - self.start, stop - start, self.wide.itemsize)]
