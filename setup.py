@@ -31,13 +31,14 @@ def module_name(source: Path) -> str:
 
 
 def extension(source: Path) -> Extension:
+    level = "-O3" if source.parent.name == "kernels" else "-O2"  # gcc only vectorises at -O3, which compiles slowly
     return Extension(
         module_name(source),
         [str(source)],
         include_dirs=[".", numpy.get_include()],
         define_macros=[("NPY_NO_DEPRECATED_API", "NPY_1_7_API_VERSION")],
-        # gcc only vectorises at -O3. Contracting a*b+c would make results depend on the CPU.
-        extra_compile_args=["-ffp-contract=off", *([] if DEBUG else ["-O3", "-g0"])],
+        # Contracting a*b+c would make results depend on the CPU.
+        extra_compile_args=["-ffp-contract=off", *([] if DEBUG else [level, "-g0"])],
     )
 
 
