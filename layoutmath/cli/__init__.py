@@ -13,6 +13,7 @@ import contextlib
 import importlib
 import io
 import os
+import re
 import signal
 import sys
 import textwrap
@@ -43,6 +44,7 @@ layoutmath reshard MODEL OUT --to tp=4             split a Hugging Face model fo
 layoutmath schedule --stages 4 --micro-batches 8   compare the pipeline schedules
 layoutmath reshard --help                          a command's options, and more examples
 """
+_KEYWORD = re.compile(r"\A(memory|max_file_size|threads|rank|mode|rtol|atol)(?=, in bytes| is | must )")
 
 
 class _Parser(argparse.ArgumentParser):
@@ -101,6 +103,11 @@ def _describe(error: OSError) -> str:
     return f"{error.filename}: {error.strerror}" if error.filename and error.strerror else str(error)
 
 
+def _naming_the_flag(message: str) -> str:
+    """The library's refusal of an option's value begins with its keyword, and the command's with its flag."""
+    return _KEYWORD.sub(lambda found: "--" + found[0].replace("_", "-"), message)
+
+
 def main(argv: Sequence[str] | None = None) -> int:
     """Run the command with these arguments, by default the process's own, and return its exit status.
 
@@ -130,7 +137,7 @@ def main(argv: Sequence[str] | None = None) -> int:
         os.dup2(os.open(os.devnull, os.O_WRONLY), sys.stdout.fileno())
         return 141
     except (LayoutError, OSError) as error:
-        _tell("error", _describe(error) if isinstance(error, OSError) else error)
+        _tell("error", _describe(error) if isinstance(error, OSError) else _naming_the_flag(str(error)))
         return failure
     except MemoryError:
         _tell("error", "out of memory; free some, or give a lower --memory if the command has it")

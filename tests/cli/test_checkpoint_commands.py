@@ -123,7 +123,8 @@ def test_warnings_are_one_line_each(run):
     [
         (["reshard", "no\nwhere", "out"], 1, "no\\nwhere: there is no such checkpoint"),
         (["reshard", "model", "tp2.json/out"], 1, "tp2.json"),
-        (["reshard", "model", "out", "--memory", "-"], 1, "memory is '-'"),
+        (["reshard", "model", "out", "--memory", "-"], 1, "--memory is '-'"),
+        (["reshard", "model", "out", "--max-file-size", "0"], 1, "--max-file-size, in bytes, must be"),
         (["reshard", "model", "out", "--mode", "rwx"], 2, "invalid octal value"),
         (["reshard", "model"], 2, "required: DST"),
         (["verify", "model", "changed.safetensors"], 1, "tensor 'step' differs at []"),
