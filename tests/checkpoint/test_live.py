@@ -19,7 +19,7 @@ from layoutmath.checkpoint import PerRank
 from layoutmath.checkpoint.contents import values
 from layoutmath.checkpoint.live import offers
 from layoutmath.checkpoint.storage.local import LocalStore
-from tests.checkpoint.files import BFLOAT16, arange, refused, tp
+from tests.checkpoint.files import BFLOAT16, arange, refused, tp, write
 from tests.mpi.launch import Ranks, run_python
 
 SCALARS = st.one_of(
@@ -364,6 +364,55 @@ def test_ranks_that_take_columns_read_each_byte_once_between_them(call, size):
     for rank, loads in enumerate(results):
         expected = {name: own.shard(whole[name], rank) for name, own in sorted(layouts.items()) if rank in own.mesh}
         assert all(spelled(dict(sorted(loaded.items()))) == spelled(expected) for loaded in loads)
+
+
+def own_shards(comm):
+    """One that ranks would read as a team, and one of which they would be replicas."""
+    return {"columns": lm.Layout(lm.Mesh({"tp": comm.size}), (None, "tp")), "whole": None}
+
+
+def loads_from_a_folder_of_its_own(comm):
+    os.chdir(str(comm.rank))
+    return checkpoint.load("a", own_shards(comm), comm=comm)
+
+
+def test_ranks_share_nothing_of_two_checkpoints_with_one_name(call):
+    wholes = [arange(4, 8, start=100 * rank) for rank in range(4)]
+    for rank, whole in enumerate(wholes):
+        Path(str(rank)).mkdir()
+        checkpoint.save(f"{rank}/a", {"columns": whole, "whole": whole})
+    for rank, (loaded, whole) in enumerate(zip(call(loads_from_a_folder_of_its_own), wholes, strict=True)):
+        assert spelled(loaded) == spelled({"columns": whole[:, 2 * rank :][:, :2].copy(), "whole": whole})
+
+
+def stored_in_order(ranks):
+    return {"columns": lm.Layout(lm.Mesh({"tp": 2}, ranks=ranks), ("tp",))}
+
+
+def loads_by_a_src_of_its_own(comm):
+    src = stored_in_order([1, 0] if comm.rank else [0, 1])
+    return checkpoint.load("a", {"columns": own_shards(comm)["columns"]}, src=src, comm=comm)["columns"]
+
+
+def test_ranks_that_take_the_files_differently_form_no_team(call):
+    halves = arange(2, 8), arange(2, 8, start=100)
+    for rank, half in enumerate(halves):
+        write(f"a/rank_{rank}/net.safetensors", {"columns": half})
+    for rank, loaded in enumerate(call(loads_by_a_src_of_its_own)):
+        assert np.array_equal(loaded, np.vstack(halves[::-1] if rank else halves)[:, 2 * rank :][:, :2])
+
+
+def checks_on_one_rank(comm):
+    tables = [{name: layout} for name, layout in own_shards(comm).items()]
+    return [refusal(checkpoint.load, "a", dst, checksums=comm.rank == 0, comm=comm) for dst in tables]
+
+
+def test_a_rank_that_checks_sums_takes_nothing_from_one_that_does_not(call):
+    whole = np.full((4, 8), 0x55555555, np.uint32)
+    checkpoint.save("a", {"columns": whole, "whole": whole})
+    file = next(Path("a").rglob("*.safetensors"))
+    file.write_bytes(file.read_bytes().replace(whole.tobytes(), bytes(whole.nbytes)))
+    assert all("checksum" in message for messages in call(checks_on_one_rank) for message in messages)
 
 
 def saves_on_two_meshes(comm):

@@ -12,7 +12,7 @@ from layoutmath.checkpoint.contents.metadata import Checkpoint
 from layoutmath.checkpoint.executor import MEMORY, Executor
 from layoutmath.checkpoint.live import requests
 from layoutmath.checkpoint.live.shards import Array
-from layoutmath.checkpoint.live.sharing import Sharing
+from layoutmath.checkpoint.live.sharing import Sharing, describe_source
 from layoutmath.checkpoint.live.teams import Teams
 from layoutmath.checkpoint.parsing import integer, integer_option, listing
 from layoutmath.checkpoint.planner import CheckpointPlan, Placed
@@ -95,11 +95,11 @@ def load(
         arrays = _outputs(plan, request)
         check_assumptions(executor, checkpoint, (tensor for tensor, _, _ in placed))
         items = _without_ties(executor, checkpoint, placed, rank, arrays) if out else np.arange(len(placed))
+        what = describe_source(checkpoint, src, request.spec, checksums=checksums)
 
     request.warn_of_unasked(placed)
     carrier = private_group(comm) if isinstance(group, TorchGroup) else group
-    rules = "" if shardings.is_table(request.spec) else repr(request.spec)
-    outputs, what = list(arrays.values()), f"{checkpoint._origin.location}\0{rules}"
+    outputs = list(arrays.values())
     teams = Teams(carrier, checkpoint, plan, outputs, what)
     sharing = Sharing(carrier, plan, teams.form(items, rank), what)
     teams.fill(executor)

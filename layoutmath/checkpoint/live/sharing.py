@@ -6,9 +6,12 @@ from hashlib import blake2b
 import numpy as np
 
 from layoutmath.checkpoint.contents.chunks import bytes_of
+from layoutmath.checkpoint.contents.metadata import Checkpoint
 from layoutmath.checkpoint.live.shards import Array
 from layoutmath.checkpoint.planner import CheckpointPlan
 from layoutmath.checkpoint.routes import Replicas
+from layoutmath.checkpoint.sharding import Spec, is_table
+from layoutmath.checkpoint.storage.local import LOCAL
 from layoutmath.distributed.group import Group
 from layoutmath.models.batches import Batches, Ints, starts_of
 
@@ -58,6 +61,21 @@ class Sharing:
         self.group.exchange(outgoing, incoming)
         for item in (item for own in received.values() for item in own if not arrays[item].flags.c_contiguous):
             arrays[item][...] = packed[item]
+
+
+def describe_source(checkpoint: Checkpoint, src: Spec, dst: Spec, *, checksums: bool) -> str:
+    """Equal on ranks that read the same tensors under the same names, and that all check them or all do not.
+
+    One path may mean other files in another working directory, or on another host's own disk.
+    """
+    origin = checkpoint._origin
+    places = [
+        str(place.path.absolute() if place and place.store is LOCAL else place)
+        for place in (origin.location, origin.model)
+    ]
+    entry = origin.files[0].location.entry() if origin.files else None
+    rules = [None if is_table(spec) else spec for spec in (src, dst)]  # a rank's table may have just its own names
+    return ascii((places, entry and (entry.size, entry.stamp), rules, bool(checksums)))
 
 
 def find_holders(group: Group, keys: Ints) -> tuple[list[Replicas], int]:

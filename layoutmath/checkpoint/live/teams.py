@@ -62,7 +62,8 @@ class Teams:
         for number, members in enumerate(self.plan.grouping.members()):
             tensor, _, (layout, axes, *_) = self.plan.placed[members[0]]
             if not layout._halos and _reads_across(self.plan.batches[number].route, gap, excess):
-                of_batch[number] = f"{self.source} {tensor.dtype} {layout._digest} {axes}"
+                stored = [(own.layout._digest, own.axes) for own, _ in tensor._kind.shard_sets]
+                of_batch[number] = f"{self.source} {tensor.dtype} {tensor.shape} {stored} {layout._digest} {axes}"
         keys = {}
         for item in items.tolist():
             tensor, name, _ = self.plan.placed[item]

@@ -194,6 +194,8 @@ for format in ("dcp", "safetensors"):
     checkpoint.save(f"{folder}saved", shards, {"a": rows}, format=format, overwrite=True, comm=comm)
     assert (checkpoint.load(f"{folder}saved", {"a": rows}, comm=comm)["a"] == shards["a"]).all()
 whole = {"a": np.arange(24.0).reshape(4, 6), "b": np.arange(6.0)}
+columns = lm.Layout(rows.mesh, (None, "tp"))
+assert (checkpoint.load(f"{folder}saved", {"a": columns}, comm=comm)["a"] == columns.shard(whole["a"], comm.rank)).all()
 checkpoint.save(f"{folder}converted", shards, {"a": rows}, format="huggingface", model=".", comm=comm)
 assert (checkpoint.load(f"{folder}converted")["a"] == whole["a"]).all()
 sys.exit(main(["reshard", f"{folder}saved", f"{folder}thirds", "--to", "rules.toml:tp=3"]))
