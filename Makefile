@@ -101,7 +101,7 @@ sanitize: $(ENVS)/main/run.installed $(ENVS)/main/test.installed
 	    $(BIN)/python -m pytest -q --timeout=0 --capture=sys -W error::pytest.PytestUnraisableExceptionWarning $(TESTS)
 
 # It fails if less than this percentage of all lines ran. For a part of the suite, pass COVERAGE_FLOOR=0.
-COVERAGE_FLOOR ?= 85
+COVERAGE_FLOOR ?= 90
 coverage: $(ENVS)/main/run.installed $(ENVS)/main/test.installed
 	$(call build_copy,-O0 -g0 --coverage -fprofile-update=atomic)
 	cd build/$@ && find . \( -name '*.gcda' -o -name '.coverage*' \) -delete

@@ -247,7 +247,7 @@ static void test_reductions(void)
 
 int main(void)
 {
-    for (int variant = LM_PORTABLE; variant <= LM_AVX2 && lm_use_variant(variant) == variant; variant++) {
+    for (int variant = LM_PORTABLE; variant <= LM_AVX512 && lm_use_variant(variant) == variant; variant++) {
         state = hash = 1;
         test_reductions();
         printf("variant %d: hash %#llx\n", variant, (unsigned long long)hash);

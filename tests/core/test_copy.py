@@ -22,12 +22,12 @@ PADDED_RECORD = np.dtype("u1,f8", align=True)
 DTYPES = ["u1", ">u2", "f4", "f8", "c16", "V0", "S3", "V70", ml_dtypes.bfloat16, ml_dtypes.float8_e5m2, PADDED_RECORD]
 
 
-@pytest.fixture(params=[0, 1], ids=["portable", "avx2"], scope="module")
+@pytest.fixture(params=[0, 1, 2], ids=["portable", "avx2", "avx512"], scope="module")
 def variant(request):
     if not copy._use_variant(request.param):
-        pytest.skip("this CPU lacks AVX2")
+        pytest.skip("this CPU cannot run the variant")
     yield
-    copy._use_variant(1)
+    copy._use_variant(2)
 
 
 def noise(size, seed=0):

@@ -19,7 +19,7 @@ cnp.import_array()
 
 cdef extern from "layoutmath/core/kernels/variants.h":
     enum:
-        LM_AVX2
+        LM_AVX512
     int lm_use_variant(int) noexcept
 
 cdef extern from "layoutmath/core/kernels/copy_boxes.h" nogil:
@@ -107,11 +107,11 @@ def _relay_table(dst, src, table, chunk, bint streamed=False):
 
 
 def _use_variant(int variant):
-    """For tests: switch to the portable kernels (0) or to AVX2 (1), and return whether this CPU can."""
+    """For tests: switch to the portable kernels (0), AVX2 (1) or AVX-512 (2), and return whether this CPU can."""
     return lm_use_variant(variant) == variant
 
 
-lm_use_variant(LM_AVX2)
+lm_use_variant(LM_AVX512)
 
 
 cdef int copy_boxes(cnp.ndarray dst, cnp.ndarray src, const int64_t* boxes, Py_ssize_t count, int loops) except -1:

@@ -184,7 +184,7 @@ LM_AVX2_TARGET static void lm_avx2_copy_long(char *dst, const char *src, ptrdiff
 static inline void lm_copy_long(char *dst, const char *src, ptrdiff_t run)
 {
 #ifdef LM_AVX2_TARGET
-    if (run > 2048 && run <= 1 << 20 && lm_variant == LM_AVX2 && __builtin_cpu_is("amd")) {
+    if (run > 2048 && run <= 1 << 20 && lm_variant >= LM_AVX2 && __builtin_cpu_is("amd")) {
         lm_avx2_copy_long(dst, src, run);
         return;
     }
@@ -236,7 +236,7 @@ static inline lm_plane *lm_plane_for(ptrdiff_t run)
     if (run > LM_LONG_RUN)
         return lm_plane_long;
 #ifdef LM_AVX2_TARGET
-    if (run >= 32 && lm_variant == LM_AVX2)
+    if (run >= 32 && lm_variant >= LM_AVX2)
         return run == 32 ? lm_avx2_plane_32 : run <= 64 ? lm_avx2_plane_over_32 : lm_avx2_plane_over_64;
 #endif
     if (run > 32)

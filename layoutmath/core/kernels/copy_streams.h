@@ -8,10 +8,6 @@
 #include "layoutmath/core/kernels/copy.h"
 #include "layoutmath/core/kernels/copy_tiles.h"
 
-#ifdef __x86_64__
-#include <emmintrin.h>
-#endif
-
 #define LM_STREAM_STRETCH 1024 /* adjacent bytes of dst: with fewer, too many lines would be written in part */
 #define LM_STREAM_BUFFER 4096  /* bytes */
 
@@ -24,8 +20,35 @@ LM_INLINE void lm_stream_16(char *dst, const char *src)
 #endif
 }
 
-/* A line that gets both kinds of store is written very slowly, so ragged ends take their whole lines with them.
- * Unless `ahead` is 0, the bytes that lie so far past those of src are fetched meanwhile. */
+#ifdef LM_AVX512_TARGET
+LM_AVX512_TARGET static void lm_avx512_stream_lines(char *dst, const char *src, ptrdiff_t bytes, ptrdiff_t ahead)
+{
+    for (ptrdiff_t at = 0; at < bytes; at += 64) {
+        if (ahead)
+            lm_prefetch(src, at + ahead);
+        _mm512_stream_si512((void *)(dst + at), _mm512_loadu_si512(src + at));
+    }
+}
+#endif
+
+/* Whole lines of dst. Unless `ahead` is 0, the bytes that lie so far past those of src are fetched meanwhile. */
+LM_INLINE void lm_stream_lines(char *dst, const char *src, ptrdiff_t bytes, ptrdiff_t ahead)
+{
+#ifdef LM_AVX512_TARGET
+    if (lm_variant == LM_AVX512) {
+        lm_avx512_stream_lines(dst, src, bytes, ahead);
+        return;
+    }
+#endif
+    for (ptrdiff_t at = 0; at < bytes; at += 64) {
+        if (ahead)
+            lm_prefetch(src, at + ahead);
+        for (int i = 0; i < 64; i += 16)
+            lm_stream_16(dst + at + i, src + at + i);
+    }
+}
+
+/* A line that gets both kinds of store is written very slowly, so ragged ends take their whole lines with them. */
 LM_INLINE void lm_stream_fetching(char *dst, const char *src, ptrdiff_t run, ptrdiff_t ahead)
 {
     const int edge = ((uintptr_t)dst | run) % 16 ? 64 : 16;
@@ -33,13 +56,11 @@ LM_INLINE void lm_stream_fetching(char *dst, const char *src, ptrdiff_t run, ptr
     const ptrdiff_t stop = at + ((run - at) & -edge);
     if (at)
         memcpy(dst, src, at);
-    for (; at <= stop - 64; at += 64) {
-        if (ahead)
-            lm_prefetch(src, at + ahead);
-        for (int i = 0; i < 64; i += 16)
-            lm_stream_16(dst + at + i, src + at + i);
-    }
-    for (; at < stop; at += 16)
+    for (; at < stop && (uintptr_t)(dst + at) % 64; at += 16)
+        lm_stream_16(dst + at, src + at);
+    const ptrdiff_t whole_lines = (stop - at) & -64;
+    lm_stream_lines(dst + at, src + at, whole_lines, ahead);
+    for (at += whole_lines; at < stop; at += 16)
         lm_stream_16(dst + at, src + at);
     if (at < run)
         memcpy(dst + at, src + at, run - at);

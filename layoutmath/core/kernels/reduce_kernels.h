@@ -36,16 +36,22 @@ static const int lm_itemsizes[LM_TYPES] = {1, 1, 2, 4, 8, 1, 2, 4, 8, 2, 2, 4, 8
 #include "layoutmath/core/kernels/reduce_loops.h"
 
 #ifdef LM_AVX2_TARGET
-#include <immintrin.h>
 #define LM_VECTOR_BYTES 32
 #define LM_TARGET LM_AVX2_TARGET
 #define V(name) lm_avx2_##name
+#include "layoutmath/core/kernels/reduce_loops.h"
+
+#define LM_VECTOR_BYTES 64
+#define LM_TARGET LM_AVX512_TARGET
+#define V(name) lm_avx512_##name
 #include "layoutmath/core/kernels/reduce_loops.h"
 #endif
 
 static inline const lm_kernels *lm_chosen_kernels(void)
 {
 #ifdef LM_AVX2_TARGET
+    if (lm_variant == LM_AVX512)
+        return &lm_avx512_kernels;
     if (lm_variant == LM_AVX2)
         return &lm_avx2_kernels;
 #endif
