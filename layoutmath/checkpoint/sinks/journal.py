@@ -24,6 +24,7 @@ from layoutmath.models.batches import Ints, starts_of
 VERSION = 1
 LEAST_STAGE, MOST_STAGE = 16 << 20, 4 << 30  # bytes for each rank
 _STAGES = 8  # between those limits
+_ITEMS_PER_NOTE = 1 << 15  # while a note is encoded, each of its items takes some 200 bytes
 _RUN = "run.json"
 
 
@@ -94,6 +95,11 @@ def stages(plan: CheckpointPlan, items: Ints, total: int, ranks: int) -> list[In
     firsts = np.flatnonzero(np.diff(plan.placed_of[items], prepend=-1))
     numbers = starts_of(plan.sizes[items])[firsts] // size
     return np.split(items, firsts[1:][np.diff(numbers) > 0])
+
+
+def batches(items: Ints) -> list[Ints]:
+    """The items of a stage, for one note after another."""
+    return np.split(items, range(_ITEMS_PER_NOTE, len(items), _ITEMS_PER_NOTE))
 
 
 def _check_same(run: Mapping[str, Any], identity: Mapping[str, int], output: str) -> None:

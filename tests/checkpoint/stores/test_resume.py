@@ -59,6 +59,15 @@ def test_a_run_goes_on_from_where_two_were_killed(options):
     assert_as_in_one_run(**options)
 
 
+def test_a_stage_of_many_shards_is_noted_in_batches(monkeypatch):
+    monkeypatch.setattr(journal, "_ITEMS_PER_NOTE", 1)
+    folder = killed(5, dst="rules.toml")
+    assert len(list(folder.glob(".layoutmath-journal/*-*.json"))) == 5 * 2
+    next(folder.glob(".layoutmath-journal/*-9.json")).unlink()  # as if killed between the last stage's two notes
+    assert 3 * EACH < checkpoint.reshard("source", "out", dst="rules.toml", resume=True).bytes_read <= 4 * EACH
+    assert_as_in_one_run(dst="rules.toml")
+
+
 def test_with_nothing_to_resume_it_starts_and_an_error_keeps_its_work():
     def full_disk(done, total):
         if done > 6 * EACH:
