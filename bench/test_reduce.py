@@ -1,4 +1,4 @@
-"""The reductions beside NumPy giving the same result, and each variant beside the one before it."""
+"""The reductions beside NumPy giving the same result, and the AVX2 variant beside the portable one."""
 
 import ml_dtypes
 import numpy as np
@@ -30,19 +30,17 @@ def test_beside_numpy(versus, dtype, op):
 
 
 @pytest.mark.parametrize("dtype", DTYPES, ids=str)
-@pytest.mark.parametrize("variant", [1, 2])
-def test_variants(versus, variant, dtype):
-    names = "portable", "AVX2", "AVX-512"
-    if not reduce._use_variant(variant):
-        pytest.skip(f"this CPU lacks {names[variant]}")
+def test_avx2_beside_portable(versus, dtype):
+    if not reduce._use_variant(1):
+        pytest.skip("this CPU lacks AVX2")
     a, b, out = arrays(dtype)
 
-    def add(chosen):
-        reduce._use_variant(chosen)
+    def add(variant):
+        reduce._use_variant(variant)
         reduce.reduce_arrays([a, b], out=out)
 
-    work = f"sum of two {dtype} arrays, 1 MB, {names[variant]}"
-    versus(work, lambda: add(variant), lambda: add(variant - 1), beside=f"the {names[variant - 1]} variant", rounds=40)
+    work = f"sum of two {dtype} arrays, 1 MB, AVX2"
+    versus(work, lambda: add(1), lambda: add(0), beside="the portable variant", rounds=40)
 
 
 @pytest.mark.parametrize("dtype", DTYPES[:3], ids=str)

@@ -18,12 +18,12 @@ EDGES += [2**-25, 3 * 2**-25, 2**-134, 2**-150, 0, np.inf, np.nan]
 pytestmark = pytest.mark.filterwarnings("ignore::RuntimeWarning")
 
 
-@pytest.fixture(params=[0, 1, 2], ids=["portable", "avx2", "avx512"], autouse=True, scope="module")
+@pytest.fixture(params=[0, 1], ids=["portable", "avx2"], autouse=True, scope="module")
 def variant(request):
     if not kernel._use_variant(request.param):
-        pytest.skip("this CPU cannot run the variant")
+        pytest.skip("this CPU lacks AVX2")
     yield
-    kernel._use_variant(2)
+    kernel._use_variant(1)
 
 
 def outcome(function, src, dtype):

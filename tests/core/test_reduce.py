@@ -16,12 +16,12 @@ REFUSED = [np.dtype(kind) for kind in [">f4", ">i2", "S2", "V2", "M8[s]", "m8[s]
 SPECIAL = [0.0, -0.0, np.inf, -np.inf, np.nan, -np.nan, 1.0, -1.0, 65504.0, 6e-8, 1e-40, 3e38]
 
 
-@pytest.fixture(params=[0, 1, 2], ids=["portable", "avx2", "avx512"], autouse=True, scope="module")
+@pytest.fixture(params=[0, 1], ids=["portable", "avx2"], autouse=True, scope="module")
 def variant(request):
     if not reduce._use_variant(request.param):
-        pytest.skip("this CPU cannot run the variant")
+        pytest.skip("this CPU lacks AVX2")
     yield
-    reduce._use_variant(2)
+    reduce._use_variant(1)
 
 
 def random_array(rng, dtype, n):

@@ -20,7 +20,7 @@ def patterns(size):
     return (np.arange(1 << 16, dtype=f"u{size}")[:, None] << spare | lower).ravel()
 
 
-@pytest.mark.parametrize("variant", [0, 1, 2], ids=["portable", "avx2", "avx512"])
+@pytest.mark.parametrize("variant", [0, 1], ids=["portable", "avx2"])
 @pytest.mark.parametrize("target", kernel.TARGETS)
 @pytest.mark.parametrize("source", [*kernel.TARGETS, *FLOAT8])
 def test_bits_and_overflows_are_those_of_torch(source, target, variant):
@@ -32,7 +32,7 @@ def test_bits_and_overflows_are_those_of_torch(source, target, variant):
     try:
         overflows = kernel.cast(got, bits.view(source))
     finally:
-        kernel._use_variant(2)
+        kernel._use_variant(1)
     ours = torch.from_numpy(got.view(f"i{got.itemsize}"))
     assert torch.equal(ours.view(want.dtype).isnan(), want.isnan())
     assert torch.equal(ours[~want.isnan()], want.view(ours.dtype)[~want.isnan()])

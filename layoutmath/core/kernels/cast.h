@@ -28,19 +28,12 @@ typedef struct {
 #define LM_TARGET LM_AVX2_TARGET
 #define V(name) lm_avx2_##name
 #include "layoutmath/core/kernels/cast_loops.h"
-
-#define LM_VECTOR_BYTES 64
-#define LM_TARGET LM_AVX512_TARGET
-#define V(name) lm_avx512_##name
-#include "layoutmath/core/kernels/cast_loops.h"
 #endif
 
 static inline int64_t lm_cast_vectors(const lm_cast_job *job)
 {
 #ifdef LM_AVX2_TARGET
-    if (lm_variant == LM_AVX512)
-        return lm_avx512_cast(job);
-    if (lm_variant == LM_AVX2)
+    if (lm_variant >= LM_AVX2)
         return lm_avx2_cast(job);
 #endif
     return lm_portable_cast(job);
@@ -49,7 +42,7 @@ static inline int64_t lm_cast_vectors(const lm_cast_job *job)
 /* Returns how many finite values became infinite. The types differ, and the destination's is not float8. */
 static inline int64_t lm_cast(lm_cast_job job)
 {
-    enum { MOST_LANES = 16, LONGEST = 1 << 30 }; /* the lanes count overflows in 32 bits */
+    enum { MOST_LANES = 8, LONGEST = 1 << 30 }; /* the lanes count overflows in 32 bits */
     static const int sizes[] = {1, 2, 2, 4, 8};
     int64_t overflows = 0, left = job.n;
     while (left >= MOST_LANES) {

@@ -18,7 +18,7 @@ cnp.import_array()
 
 cdef extern from "layoutmath/core/kernels/variants.h":
     enum:
-        LM_AVX512
+        LM_AVX2
     int lm_use_variant(int) noexcept
 
 cdef extern from "layoutmath/core/kernels/cast.h" nogil:
@@ -48,7 +48,7 @@ BFLOAT16_BITS = np.dtype([("bfloat16", np.uint16)])
 # For each dtype that has been seen, its type and, for a float8, its values.
 cdef dict KNOWN = {BFLOAT16_BITS: (LM_CAST_BF16, None)}
 
-lm_use_variant(LM_AVX512)
+lm_use_variant(LM_AVX2)
 
 
 cdef tuple look_up(dtype, str name):
@@ -104,5 +104,5 @@ def cast(dst, src):
 
 
 def _use_variant(int variant):
-    """For tests: switch to the portable kernel (0), AVX2 (1) or AVX-512 (2), and return whether this CPU can."""
+    """For tests: switch to the portable kernel (0) or to AVX2 (1), and return whether this CPU can."""
     return lm_use_variant(variant) == variant

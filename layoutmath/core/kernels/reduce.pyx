@@ -17,7 +17,7 @@ cnp.import_array()
 
 cdef extern from "layoutmath/core/kernels/variants.h":
     enum:
-        LM_AVX512
+        LM_AVX2
     int lm_use_variant(int) noexcept
 
 cdef extern from "layoutmath/core/kernels/reduce_kernels.h" nogil:
@@ -172,11 +172,11 @@ def squared_norm(array):
 
 
 def _use_variant(int variant):
-    """For tests: switch to the portable kernels (0), AVX2 (1) or AVX-512 (2), and return whether this CPU can."""
+    """For tests: switch to the portable kernels (0) or to AVX2 (1), and return whether this CPU can."""
     return lm_use_variant(variant) == variant
 
 
-lm_use_variant(LM_AVX512)
+lm_use_variant(LM_AVX2)
 
 
 cdef cnp.ndarray contiguous(object value, str name):

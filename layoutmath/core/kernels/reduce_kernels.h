@@ -40,19 +40,12 @@ static const int lm_itemsizes[LM_TYPES] = {1, 1, 2, 4, 8, 1, 2, 4, 8, 2, 2, 4, 8
 #define LM_TARGET LM_AVX2_TARGET
 #define V(name) lm_avx2_##name
 #include "layoutmath/core/kernels/reduce_loops.h"
-
-#define LM_VECTOR_BYTES 64
-#define LM_TARGET LM_AVX512_TARGET
-#define V(name) lm_avx512_##name
-#include "layoutmath/core/kernels/reduce_loops.h"
 #endif
 
 static inline const lm_kernels *lm_chosen_kernels(void)
 {
 #ifdef LM_AVX2_TARGET
-    if (lm_variant == LM_AVX512)
-        return &lm_avx512_kernels;
-    if (lm_variant == LM_AVX2)
+    if (lm_variant >= LM_AVX2)
         return &lm_avx2_kernels;
 #endif
     return &lm_portable_kernels;

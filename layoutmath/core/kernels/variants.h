@@ -10,7 +10,7 @@ enum { LM_PORTABLE, LM_AVX2, LM_AVX512 }; /* a CPU that runs one runs those befo
 #include <cpuid.h>
 #include <immintrin.h>
 #define LM_AVX2_TARGET __attribute__((target("avx2,f16c")))
-#define LM_AVX512_TARGET __attribute__((target("avx512f,avx512bw,avx512dq,avx512vl")))
+#define LM_AVX512_TARGET __attribute__((target("avx512f")))
 #endif
 
 #define LM_INLINE static inline __attribute__((always_inline))
@@ -26,9 +26,7 @@ static inline int lm_use_variant(int wanted)
     if (wanted >= LM_AVX2 && __builtin_cpu_supports("avx2") && __get_cpuid(1, &a, &b, &c, &d) && (c & bit_F16C))
         variant = LM_AVX2;
     /* We use nothing of VBMI2. The CPUs from before it lower their clock for 64-byte vectors, and so slow the caller. */
-    if (wanted >= LM_AVX512 && variant == LM_AVX2 && __builtin_cpu_supports("avx512bw") &&
-        __builtin_cpu_supports("avx512dq") && __builtin_cpu_supports("avx512vl") &&
-        __builtin_cpu_supports("avx512vbmi2"))
+    if (wanted >= LM_AVX512 && variant == LM_AVX2 && __builtin_cpu_supports("avx512vbmi2"))
         variant = LM_AVX512;
 #endif
     return lm_variant = variant;

@@ -22,24 +22,7 @@ INLINE vec V(load)(const char *from)
 
 INLINE void V(store)(char *to, vec x) { memcpy(to, &x, sizeof x); }
 
-#if LM_VECTOR_BYTES == 64
-
-INLINE vec V(select)(vec mask, vec yes, vec no) { return (mask & yes) | (~mask & no); }
-
-INLINE vec V(load_halves)(const char *from)
-{
-    return (vec)_mm512_cvtepu16_epi32(_mm256_loadu_si256((const void *)from));
-}
-
-INLINE vec V(load_f16)(const char *from) { return (vec)_mm512_cvtph_ps(_mm256_loadu_si256((const void *)from)); }
-INLINE void V(store_halves)(char *to, vec x) { _mm256_storeu_si256((void *)to, _mm512_cvtepi32_epi16((__m512i)x)); }
-
-INLINE void V(store_f16)(char *to, vec x)
-{
-    _mm256_storeu_si256((void *)to, _mm512_cvtps_ph((__m512)x, _MM_FROUND_TO_NEAREST_INT));
-}
-
-#elif LM_VECTOR_BYTES == 32
+#if LM_VECTOR_BYTES == 32
 
 INLINE vec V(select)(vec mask, vec yes, vec no)
 {
