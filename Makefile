@@ -29,8 +29,8 @@ test: $(ENVS)/main/run.installed
 	@$(MAKE) --no-print-directory --jobs=2 build $(ENVS)/main/test.installed
 	$(BIN)/python -m pytest -q $(PARALLEL) --ignore=tests/peers
 
-# The peers' recorded answers are kept outside the repository.
-CONFORMANCE ?= ../shared/conformance
+# The peers' recorded answers are kept outside the repository. CONFORMANCE names their folder.
+CONFORMANCE ?= conformance
 ifneq ($(wildcard $(CONFORMANCE)/check.py),)
 conformance: build $(ENVS)/main/test.installed
 	$(BIN)/python $(CONFORMANCE)/check.py
