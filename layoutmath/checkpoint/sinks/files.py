@@ -18,7 +18,7 @@ from layoutmath.checkpoint.parsing import integer_option
 from layoutmath.checkpoint.planner import BUFFER, Portion
 from layoutmath.checkpoint.sinks.gaps import Gaps, Write
 from layoutmath.checkpoint.sinks.item_checksums import ItemChecksums
-from layoutmath.checkpoint.sinks.journal import Earlier, Journal, batches, stages
+from layoutmath.checkpoint.sinks.journal import Earlier, Journal, split_for_notes, stages
 from layoutmath.checkpoint.storage.base import Bytes, Location, RandomAccessUpload, SequentialUpload
 from layoutmath.distributed.group import Group
 from layoutmath.errors import LayoutError
@@ -161,8 +161,8 @@ class Writer(ItemChecksums):
             if journal is not None:
                 if self.in_order and items is work[-1][1]:
                     self.upload.flush()
-                for batch in batches(items):
-                    journal.record(self.upload, self.table(batch), executor.new_pieces(), executor.overflowed)
+                for part in split_for_notes(items):
+                    journal.record(self.upload, self.table(part), executor.new_pieces(), executor.overflowed)
 
     def _stages(self, executor: Executor) -> list[tuple[Ints | None, Ints]]:
         """Items to make, and the gaps that they go into if those are not all of theirs."""

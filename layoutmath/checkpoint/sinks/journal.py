@@ -97,7 +97,7 @@ def stages(plan: CheckpointPlan, items: Ints, total: int, ranks: int) -> list[In
     return np.split(items, firsts[1:][np.diff(numbers) > 0])
 
 
-def batches(items: Ints) -> list[Ints]:
+def split_for_notes(items: Ints) -> list[Ints]:
     """The items of a stage, for one note after another."""
     return np.split(items, range(_ITEMS_PER_NOTE, len(items), _ITEMS_PER_NOTE))
 

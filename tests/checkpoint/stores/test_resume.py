@@ -59,7 +59,7 @@ def test_a_run_goes_on_from_where_two_were_killed(options):
     assert_as_in_one_run(**options)
 
 
-def test_a_stage_of_many_shards_is_noted_in_batches(monkeypatch):
+def test_a_stage_of_many_shards_has_several_notes(monkeypatch):
     monkeypatch.setattr(journal, "_ITEMS_PER_NOTE", 1)
     folder = killed(5, dst="rules.toml")
     assert len(list(folder.glob(".layoutmath-journal/*-*.json"))) == 5 * 2
