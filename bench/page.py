@@ -59,9 +59,8 @@ def comparison(row):
     factor = gain(row, row["ratio"])
     ends = sorted(gain(row, end) ** (1 if factor >= 1 else -1) for end in row.get("spread") or ())
     spread = " ({} to {})".format(*map(number, ends)) if ends else ""
-    if number(max(factor, 1 / factor)) == "1":
-        return f"level{spread}"
-    return f"{number(factor)}x {better}{spread}" if factor >= 1 else f"{number(1 / factor)}x **{worse}**{spread}"
+    times, verdict = (number(factor), better) if factor >= 1 else (number(1 / factor), f"**{worse}**")
+    return f"level{spread}" if times == "1" else f"{times}x {verdict}{spread}"
 
 
 def table(rows):
