@@ -6,6 +6,7 @@ LARGEST_MESSAGE: int
 USUAL_MESSAGE: int
 undelivered: set[Any]
 FIRST_FREE_TAG: int
+RELEASE_TAG: int
 abandoned: list[Any]
 
 @final

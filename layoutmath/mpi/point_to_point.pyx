@@ -2,6 +2,11 @@
 
 An operation is a generator that yields while it waits. Whoever waits for one advances all, and a thread advances them
 while nobody waits, so the order in which two ranks start their operations does not matter.
+
+MPI acknowledges each large message through a queue of fixed size, and what does not fit waits for the receiver's next
+MPI call. A receiver that went on to block elsewhere, as in a gloo collective, would leave its sender waiting for good.
+So a send that has many messages in flight, or starts while others have, puts a ticket before its header. It sends the
+ticket again when its messages are done, and only that releases the receiver.
 """
 
 cimport cython
@@ -29,7 +34,7 @@ from layoutmath.mpi.collectives import headers
 from layoutmath.mpi.engine.arguments import extents
 from layoutmath.mpi.engine.overlaps import check_aliases, separate
 from layoutmath.mpi.engine.staging import chunk_ranges, read_range, write_range
-from layoutmath.mpi.engine.transport import FIRST_FREE_TAG
+from layoutmath.mpi.engine.transport import FIRST_FREE_TAG, RELEASE_TAG
 from layoutmath.mpi.engine.waiting import abandoned, require_threads, undelivered, wait_until
 
 cnp.import_array()
@@ -40,8 +45,10 @@ USUAL_MESSAGE = 16 << 20  # bytes, and so the most that a device's array needs o
 cdef enum:
     EAGER_STEPS = 16  # that a blocking call takes before it starts to yield its core
     POLLS = 32  # of MPI in a step, since an MPI may move only a few KB in each
+    FEW_MESSAGES = 16  # in flight without a ticket; MPICH queues 64 acknowledgements, and Open MPI about 128
 
 cdef bytes REFUSED = b"!"  # starts a header that is the sender's error instead
+cdef bytes TICKET = b"#"  # starts a ticket, which a space parts from the header
 cdef object FINISHED = object()
 cdef object BYTE = MPI.BYTE, Status = MPI.Status, test_all = MPI.Request.Testall
 
@@ -63,6 +70,9 @@ cdef class PointToPoint:
     cdef int rank, size
     cdef int64_t message_bytes, first_tag, last_tag
     cdef set broken  # the sources and tags of which a message has been lost
+    cdef int64_t in_flight  # the messages of all unfinished sends to other ranks
+    cdef int64_t tickets_issued
+    cdef set released  # the sources and tickets that have come before their receives asked for them
 
     def __cinit__(self, comm, timeout, message_bytes):
         self.comm, self.rank, self.size, self.timeout = comm, comm.rank, comm.size, timeout
@@ -70,7 +80,7 @@ cdef class PointToPoint:
         self.first_tag = FIRST_FREE_TAG
         self.last_tag = ((MPI.COMM_WORLD.Get_attr(MPI.TAG_UB) or 32767) - FIRST_FREE_TAG - 1) // 2
         self.lock = threading.RLock()
-        self.started, self.queues, self.sending, self.broken = {}, {}, {}, set()
+        self.started, self.queues, self.sending, self.broken, self.released = {}, {}, {}, set(), set()
 
     def __del__(self):
         if self.started:  # detached messages, whose arrays MPI may be using
@@ -164,10 +174,17 @@ cdef class PointToPoint:
         except Exception as error:
             self.detach(self._transmit(REFUSED + str(error).encode(errors="replace"), [], dest, tag))
             raise
-        sending = self._transmit(header, arrays, dest, tag)
         if dest == self.rank:
-            self.detach(sending)
+            self.detach(self._transmit(header, arrays, dest, tag))
             return
+        cdef int64_t messages = self.count_messages(arrays)
+        self.in_flight += messages
+        ticket = None
+        if self.in_flight > FEW_MESSAGES:
+            self.tickets_issued += 1
+            ticket = TICKET + b"%d" % self.tickets_issued
+            header = ticket + b" " + header
+        sending = self._transmit(header, arrays, dest, tag)
         try:
             for _ in sending:
                 yield
@@ -175,6 +192,23 @@ cdef class PointToPoint:
             self.detach(sending)
             undelivered.add(self)
             raise
+        finally:  # also if cut short, since nobody may be left to do it later
+            self.in_flight -= messages
+            if ticket:
+                releasing = _hold([self.comm.Isend((ticket, BYTE), dest, RELEASE_TAG)], ticket)
+                self.detach(releasing)
+        while ticket and releasing in self.started:
+            yield
+
+    cdef int64_t count_messages(self, list arrays) except -1:
+        """How many a send has in flight at most, with its header."""
+        cdef int64_t count = 1
+        for array in arrays:
+            if cnp.PyArray_CheckExact(array):
+                count += (cnp.PyArray_NBYTES(array) + self.message_bytes - 1) // self.message_bytes
+            else:
+                count += 1
+        return count
 
     cdef object sendable(self, array, int dest):
         """A message to this rank itself outlasts the call, so it needs a copy."""
@@ -234,7 +268,8 @@ cdef class PointToPoint:
                 text, queue.header = queue.header, None
                 raise LayoutError(f"send on rank {source}: {text[1:].decode()}")
             # Until the header is given up, an error leaves the message for the next recv.
-            header = headers.decode(queue.header)
+            ticket, text = queue.header.split(b" ", 1) if queue.header.startswith(TICKET) else (None, queue.header)
+            header = headers.decode(text)
             outputs = header.outputs(out, "out")
             targets = allocate(header, outputs) if out is None else accept(header, outputs, source)
             several = out is not None and len(targets) > 1
@@ -253,6 +288,8 @@ cdef class PointToPoint:
                     write_range(array, start, held[0])
             queue.turns.remove(turn)
             while not are_done(requests):
+                yield
+            while ticket and not self.is_released(source, ticket, status):
                 yield
         except BaseException:
             if arrays is not None:
@@ -278,13 +315,29 @@ cdef class PointToPoint:
                 "lost; use another tag, or make a new Communicator on all ranks"
             )
         if queue.header is None:
-            message = self.comm.Improbe(source, tag, status)
-            if message is None:
+            queue.header = self.fetch(source, tag, status)
+        return queue.header is not None
+
+    cdef bint is_released(self, source, bytes ticket, status) except -1:
+        while (source, ticket) not in self.released:
+            text = self.fetch(source, RELEASE_TAG, status)
+            if text is None:
                 return False
-            text = bytearray(status.Get_count())
-            message.Recv((text, BYTE))
-            queue.header = bytes(text)
+            self.released.add((source, text))
+        self.released.remove((source, ticket))
+        # Sends without a ticket may have acknowledgements queued behind this one's, and MPICH sends one for each poll.
+        for _ in range(POLLS):
+            self.comm.Iprobe(source, RELEASE_TAG)
         return True
+
+    cdef bytes fetch(self, source, tag, status):
+        """A message of any length, or None if it has not come."""
+        message = self.comm.Improbe(source, tag, status)
+        if message is None:
+            return None
+        text = bytearray(status.Get_count())
+        message.Recv((text, BYTE))
+        return bytes(text)
 
     cdef int post(self, start, cnp.ndarray array, peer, tag, list requests) except -1:
         """Start a message for each piece of a contiguous array, which the caller keeps alive."""

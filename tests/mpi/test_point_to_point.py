@@ -86,6 +86,31 @@ def test_a_started_recv_progresses_by_itself(ranks):
     one_node(2).run(ranks, while_busy)
 
 
+def receive_and_leave_mpi(comm, calls, arrays):
+    """The receiver takes all at once while the sender is away, and then waits for its next job, outside MPI."""
+    impatient, x = make(one_node(2), timeout=20), [np.full(10_000, index) for index in range(arrays)]
+    barrier = impatient._engine.comm.Barrier
+    for _ in range(20):  # Open MPI gives two ranks a queue of fixed size once they have talked for a while
+        barrier()
+    if comm.rank == 0:
+        handles = [impatient.send(x, 1, tag=tag, async_op=True) for tag in range(calls)]
+        with mock.patch.object(time, "sleep", lambda _, sleep=time.sleep: sleep(0.3)):  # the background thread's too
+            barrier()
+            time.sleep(0.3)
+        for handle in handles:
+            handle.wait()
+    else:
+        barrier()
+        time.sleep(0.05)
+        for handle in [impatient.recv(0, tag=tag, async_op=True) for tag in reversed(range(calls))]:
+            assert_same(handle.wait(), x)
+
+
+@pytest.mark.parametrize(("calls", "arrays"), [(1, 300), (300, 1), (40, 8)])
+def test_a_send_ends_although_its_receiver_calls_mpi_no_more(ranks, calls, arrays):
+    one_node(2).run(ranks, receive_and_leave_mpi, calls, arrays)
+
+
 def bad_messages(comm):
     for call, message in [
         (lambda: comm.send(np.ones(1), 2), "dest is 2, but the communicator's ranks are 0 to 1"),
@@ -129,8 +154,8 @@ def test_a_recv_that_timed_out_can_be_tried_again(ranks):
     one_node(2).run(ranks, late_sender)
 
 
-def late_receiver(comm):
-    impatient, big = make(one_node(2)), np.arange(1_000_000)
+def late_receiver(comm, message_bytes):
+    impatient, big = make(one_node(2, message_bytes=message_bytes)), np.arange(1_000_000)
     if comm.rank == 0:
         impatient._point_to_point.timeout = 0.05
         with pytest.raises(TimeoutError, match=r"send on rank 0 has waited 0\.05 s for rank 1 to receive tag 0"):
@@ -144,8 +169,9 @@ def late_receiver(comm):
     comm.barrier()
 
 
-def test_a_send_that_timed_out_still_arrives_and_free_waits_for_it(ranks):
-    one_node(2).run(ranks, late_receiver)
+@pytest.mark.parametrize("message_bytes", [None, 100_000])
+def test_a_send_that_timed_out_still_arrives_and_free_waits_for_it(ranks, message_bytes):
+    one_node(2).run(ranks, late_receiver, message_bytes)
 
 
 def interrupted_in_the_background(_):

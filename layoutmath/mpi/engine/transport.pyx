@@ -36,7 +36,7 @@ cdef extern from "<sched.h>" nogil:
     int sched_yield() noexcept
 
 cdef enum:
-    CHECK_TAG, DATA_TAG, MEETING_TAG, STANDOFF_TAG, UNUSED_TAG, TAG_COUNT
+    CHECK_TAG, DATA_TAG, MEETING_TAG, STANDOFF_TAG, SENT_TAG, UNUSED_TAG, TAG_COUNT
 
 cdef enum:
     # Each of these is a pair of signals, for odd and even calls: no rank is ever more than one check ahead of another.
@@ -54,7 +54,7 @@ cdef enum:
 cdef double POLL_EVERY = 2e-4, SLEEP_AFTER = 5e-3  # seconds of waiting
 cdef object BYTE = MPI.BYTE
 
-GROUP_TAG, NOTICE_TAG, FIRST_FREE_TAG = MEETING_TAG, STANDOFF_TAG, TAG_COUNT
+GROUP_TAG, NOTICE_TAG, RELEASE_TAG, FIRST_FREE_TAG = MEETING_TAG, STANDOFF_TAG, SENT_TAG, TAG_COUNT
 
 
 def share_bytes(int ranks):
