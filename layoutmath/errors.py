@@ -1,4 +1,4 @@
-"""The one exception that layoutmath raises for a value it cannot use."""
+"""What layoutmath raises for a value it cannot use."""
 
 
 class LayoutError(ValueError):
@@ -11,3 +11,7 @@ class LayoutError(ValueError):
     ...     print(error)
     the size of axis 'tp' is 0, but must be at least 1
     """
+
+
+class LayoutOSError(LayoutError, OSError):
+    """Another program took an output's place during the run. Callers catch it as either kind."""

@@ -5,7 +5,7 @@ from hashlib import blake2b
 from itertools import zip_longest
 from typing import Any, NamedTuple
 
-from layoutmath.errors import LayoutError
+from layoutmath.errors import LayoutError, LayoutOSError
 
 SHOWN = 160  # characters of a value in an error
 REFUSAL = 0  # what a rank shows in place of a digest if it will not take part in a call
@@ -38,7 +38,7 @@ class Refusal(NamedTuple):
         return digest_of(*self.report().values())
 
     def report(self) -> dict[str, Any]:
-        for kind in (LayoutError, TypeError, OSError):
+        for kind in (LayoutOSError, LayoutError, TypeError, OSError):
             if isinstance(self.error, kind):
                 return {"name": self.name, "kind": kind.__name__, "error": str(self.error)}
         return {"name": self.name, "kind": "unexpected", "error": repr(self.error)}
@@ -56,6 +56,7 @@ _RAISED: dict[str, type[Exception]] = {
     "LayoutError": LayoutError,
     "TypeError": LayoutTypeError,
     "OSError": OSError,
+    "LayoutOSError": LayoutOSError,
     "unexpected": LayoutRuntimeError,
 }
 

@@ -138,8 +138,9 @@ def test_what_is_put_into_the_old_output_meanwhile_is_kept():
 
 
 def test_an_output_that_appears_meanwhile_is_kept():
-    with refused("changed during this run", "new exists"):
+    with refused("changed during this run", "new exists") as raised:
         checkpoint.reshard("source", "new", progress=lambda *_: put("new/theirs", "kept"))
+    assert isinstance(raised.value, OSError), "which is what programs written for 0.1 catch"
     assert (os.listdir("new"), sorted(os.listdir())) == (["theirs"], ["new", "old", "source"])
 
 

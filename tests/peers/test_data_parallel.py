@@ -89,6 +89,26 @@ def test_buffers_are_averaged_and_a_constant_one_keeps_its_bits(run):
     run(on_rank_buffers)
 
 
+def on_rank_buffer_under_two_names():
+    from layoutmath.mpi import Parameters
+
+    comm = make(one_node(4), timeout=60)
+    model = torch.nn.Sequential(torch.nn.Linear(2, 2), torch.nn.Linear(2, 2))
+    shared = torch.zeros(3)
+    model[0].register_buffer("same", shared)
+    model[1].register_buffer("same", shared)
+    model[1].register_buffer("view", shared.view(3))
+    parameters = Parameters(comm, model)
+    shared += comm.rank
+    model(torch.ones(2)).sum().backward()
+    parameters.average_gradients()
+    assert shared.tolist() == [1.5] * 3
+
+
+def test_a_buffer_may_have_several_names(run):
+    run(on_rank_buffer_under_two_names)
+
+
 def on_rank_overlap():
     from layoutmath.mpi import Communicator
 

@@ -21,7 +21,7 @@ import numpy as np
 from zlib_ng.zlib_ng import crc32
 
 from layoutmath.checkpoint.storage.base import STARTING_AGAIN, Bytes, RandomAccessUpload
-from layoutmath.errors import LayoutError
+from layoutmath.errors import LayoutError, LayoutOSError
 
 _PARTIAL = ".layoutmath-partial-"
 _REPLACED = ".replaced-"  # in the name of an old output, between the two renames that replace it
@@ -175,7 +175,7 @@ class Staging(RandomAccessUpload):
         try:
             return self.check()
         except LayoutError as error:
-            raise LayoutError(f"the output was changed during this run, perhaps by another: {error}") from None
+            raise LayoutOSError(f"the output was changed during this run, perhaps by another: {error}") from None
 
     def _publish(self) -> None:
         try:
@@ -183,7 +183,7 @@ class Staging(RandomAccessUpload):
         except OSError as error:
             if error.errno not in (errno.ENOTEMPTY, errno.EEXIST):
                 raise
-            raise LayoutError(f"another run wrote {self.destination} first; this one's output is discarded") from None
+            raise LayoutOSError(f"another run wrote {self.destination} first; this one's output is discarded") from None
 
     def _replace_in_two_steps(self) -> None:
         """Between them, the old output has a name that can be seen, and that is never swept."""

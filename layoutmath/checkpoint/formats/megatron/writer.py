@@ -35,7 +35,9 @@ _BACKENDS = {
 }
 _FLOAT32 = dtypes.BY_NAME["float32"]
 _NO_EXTRA_STATE = [None]
-_VERSION = 3.0  # without one, Megatron takes the rows of the attention's weights for an older order
+# Without a version, Megatron takes the rows of the attention's weights for an older order. Its 3.1 differs only in the
+# keys of flat optimizer buffers, which are never written here.
+_VERSION = 3.0
 _CONTENT, _LAYERS_APART = "content_metadata", "non_homogeneous_layers"
 
 

@@ -16,7 +16,7 @@ from layoutmath.checkpoint.storage.objects.keys import Keys
 from layoutmath.checkpoint.storage.objects.reading import same_etag
 from layoutmath.checkpoint.storage.objects.requests import aside, concurrently, explained, retried
 from layoutmath.checkpoint.storage.objects.streams import PIECE, Streams, part_size
-from layoutmath.errors import LayoutError
+from layoutmath.errors import LayoutError, LayoutOSError
 
 if TYPE_CHECKING:
     from obstore import ObjectMeta
@@ -92,7 +92,7 @@ class BucketUpload(SequentialUpload):
         self._set_claim(Claim(State.REPLACING if self.check() else State.WRITING, _new_name(), _new_name()), None)
         found = self.keys.list()
         if self.claim.state is State.WRITING and any(meta["size"] for _, meta in claims.below("", found)):
-            raise LayoutError(f"another run wrote {self.url} first")
+            raise LayoutOSError(f"another run wrote {self.url} first")
         self.keys.delete(name for name in found if name.startswith(f"{claims.HIDDEN}/") and name != claims.NAME)
         return json.dumps(self.claim)
 
@@ -152,14 +152,14 @@ class BucketUpload(SequentialUpload):
         there = dict(claims.below(self.claim.files, self.keys.list()))
         odd = [name for name in versions if name not in there or not same_etag(there[name]["e_tag"], versions[name])]
         if odd := odd or [name for name, meta in there.items() if name not in versions and meta["size"]]:
-            raise LayoutError(f"{self.url}/{odd[0]} was changed during this run, perhaps by another")
+            raise LayoutOSError(f"{self.url}/{odd[0]} was changed during this run, perhaps by another")
         if self.claim.state is State.WRITING:
             self._release()
             return
         try:
             self.check()
         except LayoutError as error:
-            raise LayoutError(f"the output was changed during this run, perhaps by another: {error}") from None
+            raise LayoutOSError(f"the output was changed during this run, perhaps by another: {error}") from None
         self._set_claim(self.claim._replace(state=State.REPLACED, last=tuple(last)), self.held)
         self._move_into_place()
 
