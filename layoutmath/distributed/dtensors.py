@@ -10,7 +10,7 @@ its collectives by that in a process group, which is sorted. Nothing tells those
 
 import sys
 import weakref
-from collections.abc import Sequence
+from collections.abc import Iterable, Sequence
 from functools import lru_cache
 from math import prod
 from typing import Any, Literal, TypeAlias
@@ -34,7 +34,16 @@ _meshes: dict[int, Mesh] = {}
 
 
 def is_dtensor(value: Any) -> bool:
-    return isinstance(value, getattr(sys.modules.get("torch.distributed.tensor"), "DTensor", ()))
+    return isinstance(value, _dtensor_type())
+
+
+def any_dtensor(values: Iterable[Any]) -> bool:
+    return any(issubclass(kind, _dtensor_type()) for kind in set(map(type, values)))
+
+
+def _dtensor_type() -> Any:
+    """No type at all, unless torch has been imported."""
+    return getattr(sys.modules.get("torch.distributed.tensor"), "DTensor", ())
 
 
 def is_elsewhere(value: Any) -> bool:

@@ -11,10 +11,10 @@ from layoutmath.core.arrays import as_dtype
 from layoutmath.core.kernels.cast import TARGETS
 from layoutmath.distributed.background import Handle
 from layoutmath.distributed.calls import Call
-from layoutmath.distributed.dtensors import is_dtensor, is_elsewhere, local_shard
+from layoutmath.distributed.dtensors import any_dtensor, is_dtensor, is_elsewhere, local_shard
 from layoutmath.distributed.group import Group
 from layoutmath.errors import LayoutError
-from layoutmath.models.plans import ModelPlan, Shard
+from layoutmath.models.plans import ModelPlan
 from layoutmath.models.tables import Kind, Table, naming, read_table, some
 
 STAGING_BYTES = 16 << 20  # the default of every `prepare_model`
@@ -105,6 +105,8 @@ class ModelMove(ABC):
         self._inputs = self.plan._shards(self._rank, receiving=False)
         outputs = self.plan._shards(self._rank, receiving=True)
         self._outputs = [shard._replace(dtype=spec.dst_dtypes[shard.tensor]) for shard in outputs]
+        self._input_names = [shard.name for shard in self._inputs]
+        self._output_names = [shard.name for shard in self._outputs]
         self._subsets: dict[frozenset[str], ModelMove] = {}
 
     def __call__(
@@ -132,8 +134,8 @@ class ModelMove(ABC):
         return {shard.name: shard.shape for shard in self._outputs}
 
     @abstractmethod
-    def _transfer(self, sources: dict[int, Any], targets: dict[int, Any] | None) -> dict[int, Any]:
-        """Check and move the arrays, which are given by tensor, on all ranks together. Without `targets`, make them."""
+    def _transfer(self, shards: list[Any], out: list[Any] | None) -> list[Any]:
+        """Move the arrays of `_inputs` into those of `_outputs`, on all ranks. Without `out`, make them."""
 
     @abstractmethod
     def _with_spec(self, spec: ModelSpec) -> "ModelMove":
@@ -148,7 +150,7 @@ class ModelMove(ABC):
             sources = move._local_shards(self._without_others(shards, move), "shards", writing=False)
             targets = None if out is None else move._local_shards(self._without_others(out, move), "out", writing=True)
         results = move._transfer(sources, targets)
-        return {shard.name: results[shard.tensor] for shard in move._outputs} if out is None else out
+        return dict(zip(move._output_names, results, strict=True)) if out is None else out
 
     def _subset(self, names: Any) -> "ModelMove":
         if isinstance(names, str) or not isinstance(names, Iterable):
@@ -169,33 +171,30 @@ class ModelMove(ABC):
         others = set(self.plan.names) - set(move.plan.names)
         return {name: value for name, value in arrays.items() if name not in others}
 
-    def _local_shards(self, arrays: Any, argument: str, *, writing: bool) -> dict[int, Any]:
-        shards = self._outputs if writing else self._inputs
-        values = pick(arrays, shards, self.plan.names, argument)
-        one_of_each_type = dict(zip(map(type, values.values()), values.values(), strict=True))
-        if not any(map(is_dtensor, one_of_each_type.values())):
+    def _local_shards(self, arrays: Any, argument: str, *, writing: bool) -> list[Any]:
+        shards, own = (self._outputs, self._output_names) if writing else (self._inputs, self._input_names)
+        values = pick(arrays, own, self.plan.names, argument)
+        if not any_dtensor(values):
             return values
-        for shard in shards:
-            if not is_dtensor(values[shard.tensor]):
+        for index, shard in enumerate(shards):
+            if not is_dtensor(values[index]):
                 continue
             plan = self.plan[shard.name]
             layout, shape = (plan.dst, plan.dst_shape) if writing else (plan.src, plan.shape)
-            name = f"{argument}[{shard.name!r}]"
-            values[shard.tensor] = local_shard(values[shard.tensor], layout, shape, self._rank, name)
+            values[index] = local_shard(values[index], layout, shape, self._rank, f"{argument}[{shard.name!r}]")
         return values
 
 
-def pick(arrays: Any, shards: Sequence[Shard], names: Sequence[str], argument: str) -> dict[int, Any]:
-    """The value for each of a rank's `shards`, by tensor, from a dict that has those names and no others."""
+def pick(arrays: Any, own: Sequence[str], names: Sequence[str], argument: str) -> list[Any]:
+    """The values of those of a model's `names` that are this rank's `own`, from a dict that has no others."""
     if not isinstance(arrays, Mapping):
         raise TypeError(f"{argument} must map names to this rank's shards, not {type(arrays).__name__}")
-    values = {shard.tensor: arrays.get(shard.name) for shard in shards}
-    if type(None) in map(type, values.values()):
-        missing = [shard.name for shard in shards if values[shard.tensor] is None]
+    values = list(map(arrays.get, own))
+    if type(None) in map(type, values):
+        missing = [name for name, value in zip(own, values, strict=True) if value is None]
         raise LayoutError(f"{argument} lacks {some(missing)}; give every shard of this rank, empty ones too")
-    if len(arrays) > len(shards):
-        given = {name for name, value in arrays.items() if value is not None and not is_elsewhere(value)}
-        given -= {shard.name for shard in shards}
+    if len(arrays) > len(own):
+        given = {name for name, value in arrays.items() if value is not None and not is_elsewhere(value)} - set(own)
         if unknown := given - set(names):
             raise LayoutError(f"{argument} has {some(unknown)}, which shapes lacks; correct or remove them")
         if given:

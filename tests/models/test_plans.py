@@ -140,11 +140,11 @@ def test_a_rank_with_no_part_gets_no_rows_and_a_wrong_one_is_refused():
 
 def test_what_an_executor_is_handed():
     plan = plan_model({"mine": (4,), "theirs": (4,)}, "float32", {"mine": ROWS, "theirs": on(2)}, ROWS)
-    shards = plan._shards(0, receiving=False)
-    assert pick({"mine": 1, "theirs": None}, shards, plan.names, "shards") == {shards[0].tensor: 1}
+    own = [shard.name for shard in plan._shards(0, receiving=False)]
+    assert pick({"mine": 1, "theirs": None}, own, plan.names, "shards") == [1]
     with pytest.raises(lm.LayoutError, match="shards has 'theirs', whose mesh this rank is not in"):
-        pick({"mine": 1, "theirs": 2}, shards, plan.names, "shards")
+        pick({"mine": 1, "theirs": 2}, own, plan.names, "shards")
     with pytest.raises(TypeError, match="shards must map names to this rank's shards, not list"):
-        pick([1], shards, plan.names, "shards")
+        pick([1], own, plan.names, "shards")
     with pytest.raises(TypeError, match="staging_bytes must be an integer, not str '1M'"):
         read_staging("1M")

@@ -77,17 +77,17 @@ class ModelReshard(ModelMove):
             handle._finish(None, error)
         return handle
 
-    def _transfer(self, sources: dict[int, Any], targets: dict[int, Any] | None) -> dict[int, Any]:
+    def _transfer(self, shards: list[Any], out: list[Any] | None) -> list[Any]:
         with self._group.checking(self._call.name):
-            sources = self._accept(sources, self._inputs, "shards")
-            if targets is None:
+            sources = self._accept(shards, self._inputs, "shards")
+            if out is None:
                 targets = {
                     shard.tensor: torch.empty(shard.shape, dtype=torch_dtype(shard.dtype), device=self._device)
                     for shard in self._outputs
                 }
                 aliases = []
             else:
-                targets = self._accept(targets, self._outputs, "out")
+                targets = self._accept(out, self._outputs, "out")
                 in_place = self._executor.in_place(sources, targets)
                 sources = {tensor: x for tensor, x in sources.items() if tensor not in in_place}
                 aliases = separate(sources, targets, {shard.tensor: f"out[{shard.name!r}]" for shard in self._outputs})
@@ -100,15 +100,13 @@ class ModelReshard(ModelMove):
                 for alias in aliases:
                     if not same_bits(targets[alias.first], targets[alias.second]):
                         raise alias.broken()
-        return targets
+        return list(targets.values())
 
-    def _accept(self, values: dict[int, Any], shards: list[Shard], argument: str) -> dict[int, Any]:
+    def _accept(self, values: list[Any], shards: list[Shard], argument: str) -> dict[int, Any]:
         writing = argument == "out"
         return {
-            shard.tensor: accept(
-                values[shard.tensor], shard, self._device, f"{argument}[{shard.name!r}]", writing=writing
-            )
-            for shard in shards
+            shard.tensor: accept(value, shard, self._device, f"{argument}[{shard.name!r}]", writing=writing)
+            for shard, value in zip(shards, values, strict=True)
         }
 
 

@@ -31,13 +31,15 @@ def broadcast(engine: Engine, shards: Any, out: Any, shapes: Any, dtypes: Any, l
         table = read_table(shapes, dtypes, {"layouts": layouts})
         key = "broadcast_copies", table.digest()
         exchange, primary, held = engine.cache.get(key) or engine.remember(key, _build_broadcast(engine, table))
+        passed, returned = [shard.name for shard in primary], [shard.name for shard in held]
         if isinstance(shards, Mapping):
-            unread = {shard.name for shard in held} - {shard.name for shard in primary}
+            unread = set(returned) - set(passed)
             shards = {name: value for name, value in shards.items() if name not in unread}
-        sources = pick(shards, primary, table.names, "shards")
-        targets = None if out is None else pick(out, held, table.names, "out")
-    results = whole_models.run_by_tensor(exchange, sources, targets, held, whole_models.device_for_dtypes(dtypes))
-    return {shard.name: results[shard.tensor] for shard in held} if out is None else out
+        sources = pick(shards, passed, table.names, "shards")
+        targets = None if out is None else pick(out, returned, table.names, "out")
+    device = whole_models.device_for_dtypes(dtypes)
+    results = whole_models.run_by_tensor(exchange, sources, targets, primary, held, device)
+    return dict(zip(returned, results, strict=True)) if out is None else out
 
 
 def _build_broadcast(engine: Engine, table: Table) -> _Broadcast:

@@ -53,8 +53,8 @@ class ModelReshard(ModelMove):
     def _with_spec(self, spec: ModelSpec) -> "ModelReshard":
         return ModelReshard(self._group, spec, self._device)
 
-    def _transfer(self, sources: dict[int, Any], targets: dict[int, Any] | None) -> dict[int, Any]:
-        return run_by_tensor(self._exchange, sources, targets, self._outputs, self._device)
+    def _transfer(self, shards: list[Any], out: list[Any] | None) -> list[Any]:
+        return run_by_tensor(self._exchange, shards, out, self._inputs, self._outputs, self._device)
 
 
 def prepare(
@@ -73,30 +73,40 @@ def device_for_dtypes(dtypes: Any) -> Device | None:
 
 def run_by_tensor(
     exchange: Exchange,
-    sources: dict[int, Any],
-    targets: dict[int, Any] | None,
+    sources: list[Any],
+    targets: list[Any] | None,
+    inputs: Sequence[Shard],
     outputs: Sequence[Shard],
     device: Device | None,
-) -> dict[int, Any]:
+) -> list[Any]:
     """Run an exchange that has an input and an output for each tensor of a model, and return this rank's `outputs`.
 
     New ones are like the first of `sources`, or without any are on `device`.
     """
-    engine, tensors, written = exchange.engine, range(len(exchange.inputs)), targets or {}
+    engine, count, written = exchange.engine, len(exchange.inputs), targets or []
     with engine.checking(exchange.call.name):
         if targets is None:
-            device = device_of(next(iter(sources.values()))) if sources else device
-            written = {shard.tensor: device for shard in outputs}
-            if device is None or device.on_host:
-                written |= _allocate(outputs, device)
+            device = device_of(sources[0]) if sources else device
+            made = _allocate(outputs, device) if device is None or device.on_host else {}
+            written = [made.get(shard.tensor, device) for shard in outputs]
     try:
-        results = exchange.run(map(sources.get, tensors), map(written.get, tensors))
+        results = exchange.run(_for_all_tensors(sources, inputs, count), _for_all_tensors(written, outputs, count))
     except BrokenAliasError as error:
         engine.refuse(exchange.call.name, error)
     engine.check(_FINISHED)
     if targets is not None:
         return targets
-    return {shard.tensor: deliver(results[shard.tensor], device) for shard in outputs}
+    return [deliver(results[shard.tensor], device) for shard in outputs]
+
+
+def _for_all_tensors(values: list[Any], shards: Sequence[Shard], count: int) -> list[Any]:
+    """With None for the tensors of which this rank has no shard. `shards` are in the order of their tensors."""
+    if len(values) == count:
+        return values
+    spread = [None] * count
+    for shard, value in zip(shards, values, strict=True):
+        spread[shard.tensor] = value
+    return spread
 
 
 def _allocate(shards: Sequence[Shard], device: Device | None) -> dict[int, Any]:
