@@ -7,6 +7,7 @@
     collectives/     what each collective does, as plain steps
     engine/          runs such steps on users' arrays
     point_to_point   `send` and `recv`, which involve two ranks only, and so do without the engine
+    tickets          how a receiver keeps MPI moving until a crowded `send` is done
 
 Nothing here links against MPI: every message goes through mpi4py's objects, so one build serves every MPI.
 """

@@ -6,7 +6,7 @@ LARGEST_MESSAGE: int
 USUAL_MESSAGE: int
 undelivered: set[Any]
 FIRST_FREE_TAG: int
-RELEASE_TAG: int
+TICKET_TAG: int
 abandoned: list[Any]
 
 @final
@@ -15,7 +15,9 @@ class ReceiveQueue: ...
 @final
 class PointToPoint:
     timeout: float | None
-    def __new__(cls, comm: MPI.Intracomm, timeout: float | None, message_bytes: int | None) -> PointToPoint: ...
+    def __new__(
+        cls, comm: MPI.Intracomm, timeout: float | None, message_bytes: int | None, ranks_of_node: int
+    ) -> PointToPoint: ...
     @property
     def started(self) -> dict[Any, Any]: ...
     @property

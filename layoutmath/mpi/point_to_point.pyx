@@ -2,11 +2,6 @@
 
 An operation is a generator that yields while it waits. Whoever waits for one advances all, and a thread advances them
 while nobody waits, so the order in which two ranks start their operations does not matter.
-
-MPI acknowledges each large message through a queue of fixed size, and what does not fit waits for the receiver's next
-MPI call. A receiver that went on to block elsewhere, as in a gloo collective, would leave its sender waiting for good.
-So a send that has many messages in flight, or starts while others have, puts a ticket before its header. It sends the
-ticket again when its messages are done, and only that releases the receiver.
 """
 
 cimport cython
@@ -34,8 +29,9 @@ from layoutmath.mpi.collectives import headers
 from layoutmath.mpi.engine.arguments import extents
 from layoutmath.mpi.engine.overlaps import check_aliases, separate
 from layoutmath.mpi.engine.staging import chunk_ranges, read_range, write_range
-from layoutmath.mpi.engine.transport import FIRST_FREE_TAG, RELEASE_TAG
+from layoutmath.mpi.engine.transport import FIRST_FREE_TAG, TICKET_TAG
 from layoutmath.mpi.engine.waiting import abandoned, require_threads, undelivered, wait_until
+from layoutmath.mpi.tickets import Tickets, few_messages
 
 cnp.import_array()
 
@@ -45,10 +41,9 @@ USUAL_MESSAGE = 16 << 20  # bytes, and so the most that a device's array needs o
 cdef enum:
     EAGER_STEPS = 16  # that a blocking call takes before it starts to yield its core
     POLLS = 32  # of MPI in a step, since an MPI may move only a few KB in each
-    FEW_MESSAGES = 16  # in flight without a ticket; MPICH queues 64 acknowledgements, and Open MPI about 128
 
 cdef bytes REFUSED = b"!"  # starts a header that is the sender's error instead
-cdef bytes TICKET = b"#"  # starts a ticket, which a space parts from the header
+cdef bytes TICKET = b"#"  # starts a ticket, which a space parts from the header; see `tickets`
 cdef object FINISHED = object()
 cdef object BYTE = MPI.BYTE, Status = MPI.Status, test_all = MPI.Request.Testall
 
@@ -66,21 +61,21 @@ cdef class PointToPoint:
     cdef public object timeout
     cdef readonly dict started, queues  # operations with their handles; and by source and tag
     cdef dict sending  # by destination and tag, the sends that have yet to start all their messages
-    cdef object comm, lock, thread
+    cdef object comm, lock, thread, tickets
     cdef int rank, size
     cdef int64_t message_bytes, first_tag, last_tag
     cdef set broken  # the sources and tags of which a message has been lost
     cdef int64_t in_flight  # the messages of all unfinished sends to other ranks
-    cdef int64_t tickets_issued
-    cdef set released  # the sources and tickets that have come before their receives asked for them
+    cdef int64_t most_without_ticket, tickets_issued
 
-    def __cinit__(self, comm, timeout, message_bytes):
+    def __cinit__(self, comm, timeout, message_bytes, int ranks_of_node):
         self.comm, self.rank, self.size, self.timeout = comm, comm.rank, comm.size, timeout
         self.message_bytes = min(message_bytes or USUAL_MESSAGE, LARGEST_MESSAGE)
         self.first_tag = FIRST_FREE_TAG
         self.last_tag = ((MPI.COMM_WORLD.Get_attr(MPI.TAG_UB) or 32767) - FIRST_FREE_TAG - 1) // 2
         self.lock = threading.RLock()
-        self.started, self.queues, self.sending, self.broken, self.released = {}, {}, {}, set(), set()
+        self.started, self.queues, self.sending, self.broken = {}, {}, {}, set()
+        self.tickets, self.most_without_ticket = Tickets(comm), few_messages(ranks_of_node)
 
     def __del__(self):
         if self.started:  # detached messages, whose arrays MPI may be using
@@ -96,7 +91,9 @@ cdef class PointToPoint:
         for handle in list(self.started.values()):
             if handle is not None:
                 self._wait("free", "a send or recv that was started with async_op=True", handle)
-        self.comm = None
+        if self.comm is not None:
+            self.tickets.finish()
+        self.comm = self.tickets = None
 
     cdef object run(self, operation, bint async_op, tuple story):
         if async_op:
@@ -180,7 +177,7 @@ cdef class PointToPoint:
         cdef int64_t messages = self.count_messages(arrays)
         self.in_flight += messages
         ticket = None
-        if self.in_flight > FEW_MESSAGES:
+        if self.in_flight > self.most_without_ticket:
             self.tickets_issued += 1
             ticket = TICKET + b"%d" % self.tickets_issued
             header = ticket + b" " + header
@@ -194,11 +191,8 @@ cdef class PointToPoint:
             raise
         finally:  # also if cut short, since nobody may be left to do it later
             self.in_flight -= messages
-            if ticket:
-                releasing = _hold([self.comm.Isend((ticket, BYTE), dest, RELEASE_TAG)], ticket)
-                self.detach(releasing)
-        while ticket and releasing in self.started:
-            yield
+            if ticket and self.comm is not None:
+                self.detach(_hold([self.comm.Isend((ticket, BYTE), dest, TICKET_TAG)], ticket))
 
     cdef int64_t count_messages(self, list arrays) except -1:
         """How many a send has in flight at most, with its header."""
@@ -289,8 +283,6 @@ cdef class PointToPoint:
             queue.turns.remove(turn)
             while not are_done(requests):
                 yield
-            while ticket and not self.is_released(source, ticket, status):
-                yield
         except BaseException:
             if arrays is not None:
                 self.detach(_hold(requests, (arrays, held)))
@@ -301,6 +293,8 @@ cdef class PointToPoint:
                 queue.turns.remove(turn)
             if not queue.turns and queue.header is None and self.queues.get(address) is queue:
                 del self.queues[address]
+        if ticket and self.comm is not None:
+            self.tickets.expect(source, ticket)
         for target, array in zip(targets, arrays):
             if target is not array:
                 target[...] = array
@@ -315,29 +309,13 @@ cdef class PointToPoint:
                 "lost; use another tag, or make a new Communicator on all ranks"
             )
         if queue.header is None:
-            queue.header = self.fetch(source, tag, status)
-        return queue.header is not None
-
-    cdef bint is_released(self, source, bytes ticket, status) except -1:
-        while (source, ticket) not in self.released:
-            text = self.fetch(source, RELEASE_TAG, status)
-            if text is None:
+            message = self.comm.Improbe(source, tag, status)
+            if message is None:
                 return False
-            self.released.add((source, text))
-        self.released.remove((source, ticket))
-        # Sends without a ticket may have acknowledgements queued behind this one's, and MPICH sends one for each poll.
-        for _ in range(POLLS):
-            self.comm.Iprobe(source, RELEASE_TAG)
+            text = bytearray(status.Get_count())
+            message.Recv((text, BYTE))
+            queue.header = bytes(text)
         return True
-
-    cdef bytes fetch(self, source, tag, status):
-        """A message of any length, or None if it has not come."""
-        message = self.comm.Improbe(source, tag, status)
-        if message is None:
-            return None
-        text = bytearray(status.Get_count())
-        message.Recv((text, BYTE))
-        return bytes(text)
 
     cdef int post(self, start, cnp.ndarray array, peer, tag, list requests) except -1:
         """Start a message for each piece of a contiguous array, which the caller keeps alive."""
@@ -373,6 +351,8 @@ def _stepping(operation, step):
             yield step(operation)
     except StopIteration as done:
         return done.value
+    finally:  # Ctrl-C may strike in `step` itself, and leave the operation suspended
+        operation.close()
 
 
 def _hold(requests, arrays):

@@ -81,7 +81,7 @@ def start(comm: MPI.Intracomm, given: Settings) -> tuple[Engine, PointToPoint, S
             if error is not None:
                 raise error
         engine.check(Call("Communicator", (("message_bytes", settings.message_bytes),)))
-    return engine, PointToPoint(own, settings.timeout, settings.message_bytes), settings
+    return engine, PointToPoint(own, settings.timeout, settings.message_bytes, nodes.count(node)), settings
 
 
 def _meet(comm: MPI.Intracomm, timeout: float | None) -> None:

@@ -1,5 +1,6 @@
 """`send` and `recv` on real ranks."""
 
+import ctypes
 import gc
 import random
 import time
@@ -12,6 +13,7 @@ from hypothesis import given
 
 from layoutmath import LayoutError
 from tests.mpi.clusters import make, one_node
+from tests.mpi.launch import run_python
 from tests.mpi.samples import ANY_DTYPES, assert_same, each, few, random_bits, random_shape, room_for, stored
 from tests.strategies import generated
 
@@ -86,6 +88,11 @@ def test_a_started_recv_progresses_by_itself(ranks):
     one_node(2).run(ranks, while_busy)
 
 
+def hold_the_gil(seconds):
+    """So that no thread of this rank polls MPI."""
+    ctypes.PyDLL(None).usleep(int(seconds * 1e6))
+
+
 def receive_and_leave_mpi(comm, calls, arrays):
     """The receiver takes all at once while the sender is away, and then waits for its next job, outside MPI."""
     impatient, x = make(one_node(2), timeout=20), [np.full(10_000, index) for index in range(arrays)]
@@ -94,9 +101,8 @@ def receive_and_leave_mpi(comm, calls, arrays):
         barrier()
     if comm.rank == 0:
         handles = [impatient.send(x, 1, tag=tag, async_op=True) for tag in range(calls)]
-        with mock.patch.object(time, "sleep", lambda _, sleep=time.sleep: sleep(0.3)):  # the background thread's too
-            barrier()
-            time.sleep(0.3)
+        barrier()
+        hold_the_gil(0.3)
         for handle in handles:
             handle.wait()
     else:
@@ -109,6 +115,91 @@ def receive_and_leave_mpi(comm, calls, arrays):
 @pytest.mark.parametrize(("calls", "arrays"), [(1, 300), (300, 1), (40, 8)])
 def test_a_send_ends_although_its_receiver_calls_mpi_no_more(ranks, calls, arrays):
     one_node(2).run(ranks, receive_and_leave_mpi, calls, arrays)
+
+
+def gather_by_hand_and_leave_mpi(comm):
+    impatient, x = make(one_node(comm.size), timeout=20), [np.full(10_000, index) for index in range(15)]
+    handle = impatient.send(x, 0, async_op=True) if comm.rank else None
+    impatient._engine.comm.Barrier()
+    if comm.rank:
+        hold_the_gil(0.5)
+        handle.wait()
+    else:
+        for source in range(1, comm.size):
+            assert_same(impatient.recv(source), x)
+
+
+def test_sends_of_many_ranks_end_although_their_receiver_calls_mpi_no_more(ranks):
+    one_node(6).run(ranks, gather_by_hand_and_leave_mpi)
+
+
+def ticket_never_comes(comm):
+    """As when it is stuck behind the sender's messages to a third rank."""
+    from layoutmath.distributed import background
+    from layoutmath.mpi import point_to_point
+    from layoutmath.mpi.engine import waiting
+
+    impatient, x = make(one_node(2), timeout=20), [np.arange(3)] * 20
+    if comm.rank == 0:
+        with mock.patch.object(point_to_point, "TICKET_TAG", point_to_point.FIRST_FREE_TAG + 100):
+            impatient.send(x, 1)
+        return
+    others = set(waiting.lingering)
+    assert_same(impatient.recv(0), x)
+    (tickets,) = waiting.lingering - others
+    thread = tickets._thread
+    with mock.patch.object(background, "GRACE", 0.01):
+        impatient.free()
+    thread.join(20)
+    assert not thread.is_alive() and tickets not in waiting.lingering
+
+
+def test_a_recv_does_not_wait_for_its_ticket_and_free_ends_the_polling(ranks):
+    one_node(2).run(ranks, ticket_never_comes)
+
+
+RECEIVER_ENDS_FIRST = """
+import numpy as np
+from mpi4py import MPI
+from layoutmath.mpi import Communicator
+from tests.mpi.test_point_to_point import hold_the_gil
+comm = Communicator(timeout=20)
+handle = comm.send([np.ones(10_000)] * 300, 1, async_op=True) if comm.rank == 0 else None
+MPI.COMM_WORLD.Barrier()
+if handle:
+    hold_the_gil(0.5)
+    handle.wait()
+else:
+    print(len(comm.recv(0)))
+"""
+
+
+@pytest.mark.parametrize("end", ["", "MPI.Finalize(); import time; time.sleep(0.1)"], ids=["exit", "Finalize"])
+def test_a_receiver_may_end_before_its_sender_has_noticed(end):
+    done = run_python(2, "-c", RECEIVER_ENDS_FIRST + end)
+    assert done.stdout.split() == ["300"] and "Traceback" not in done.stderr
+
+
+def interrupted_between_steps(comm):
+    from layoutmath.mpi import point_to_point
+    from layoutmath.mpi.engine import waiting
+
+    impatient, x = make(one_node(2), timeout=20), [np.full(10_000, index) for index in range(20)]
+    if comm.rank == 0:
+        steps = iter([next, mock.Mock(side_effect=KeyboardInterrupt)])
+        with mock.patch.object(point_to_point, "in_callers_state", lambda _: lambda op: next(steps)(op)):
+            handle = impatient.send(x, 1, async_op=True)
+        with pytest.raises(KeyboardInterrupt):
+            handle.wait()
+    comm.barrier()
+    if comm.rank == 1:
+        assert_same(impatient.recv(0), x)
+        waiting.wait_until(lambda: not waiting.lingering, 20, "the receiver", "its ticket")
+    comm.barrier()
+
+
+def test_a_send_that_ctrl_c_ends_between_its_steps_still_arrives_with_its_ticket(ranks):
+    one_node(2).run(ranks, interrupted_between_steps)
 
 
 def bad_messages(comm):

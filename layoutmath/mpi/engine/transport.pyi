@@ -7,7 +7,7 @@ from layoutmath.mpi.engine.steps import Topology
 
 GROUP_TAG: int
 NOTICE_TAG: int
-RELEASE_TAG: int
+TICKET_TAG: int
 FIRST_FREE_TAG: int
 
 def share_bytes(ranks: int) -> int: ...

@@ -20,22 +20,37 @@ PATIENCE = 5.0  # seconds of waiting, after which the `watchers` are asked wheth
 watchers: WeakSet[Any] = WeakSet()
 abandoned: list[Any] = []  # holds for ever what MPI may still read or write after a call was cut short
 undelivered: set[Any] = set()  # each communicator's `PointToPoint`, if it has a send that was cut short
+lingering: set[Any] = set()  # each communicator's `Tickets`, while a sender may need this rank to poll
+
+
+def has_threads() -> bool:
+    return MPI.Query_thread() == MPI.THREAD_MULTIPLE
 
 
 def require_threads() -> None:
     """MPI's own non-blocking calls only progress inside other MPI calls, so ours run on a thread."""
-    if MPI.Query_thread() < MPI.THREAD_MULTIPLE:
+    if not has_threads():
         raise LayoutError(
             "async_op=True needs MPI to be started with MPI_THREAD_MULTIPLE, as mpi4py does by default; "
             "leave mpi4py.rc.thread_level as it is, or call without async_op"
         )
-    _finalize_after_saves()
+    _finalize_after_threads()
 
 
 @cache
-def _finalize_after_saves() -> None:
+def _finalize_after_threads() -> None:
     """The first thing that `MPI.Finalize()` does is to delete the attributes of `COMM_SELF`."""
-    MPI.COMM_SELF.Set_attr(MPI.Comm.Create_keyval(delete_fn=lambda *_: background.wait_for_the_end()), True)
+    MPI.COMM_SELF.Set_attr(MPI.Comm.Create_keyval(delete_fn=_before_finalize), True)
+
+
+def _before_finalize(*_: Any) -> None:
+    background.wait_for_the_end()
+    _stop_lingering()
+
+
+def _stop_lingering() -> None:
+    for tickets in list(lingering):
+        tickets.finish()
 
 
 def wait_until(is_done: Callable[[], object], timeout: float | None, who: str, what: str) -> None:
@@ -100,5 +115,6 @@ def _finish_calls() -> None:
         abort(1)
     with suppress(TimeoutError):
         wait_until(lambda: sum(not sender.is_idle() for sender in undelivered) == 0, background.GRACE, "", "")
+    _stop_lingering()
     # Python frees its objects before MPI is finalized, and the other ranks may ask for these until then.
     ctypes.pythonapi.Py_IncRef(ctypes.py_object((abandoned, undelivered)))

@@ -58,7 +58,7 @@ class BucketUpload(SequentialUpload):
         stored = claims.read(self.keys)
         if stored is None or stored.claim != self.claim:
             self.held = None
-            raise LayoutError(f"another run has taken over {self.url}, so this one stops")
+            raise LayoutOSError(f"another run has taken over {self.url}, so this one stops")
         return stored
 
     def _release(self) -> None:
