@@ -91,8 +91,6 @@ cdef class PointToPoint:
         for handle in list(self.started.values()):
             if handle is not None:
                 self._wait("free", "a send or recv that was started with async_op=True", handle)
-        if self.comm is not None:
-            self.tickets.finish()
         self.comm = self.tickets = None
 
     cdef object run(self, operation, bint async_op, tuple story):
@@ -192,7 +190,14 @@ cdef class PointToPoint:
         finally:  # also if cut short, since nobody may be left to do it later
             self.in_flight -= messages
             if ticket and self.comm is not None:
-                self.detach(_hold([self.comm.Isend((ticket, BYTE), dest, TICKET_TAG)], ticket))
+                self.return_ticket(ticket, dest)
+
+    cdef int return_ticket(self, bytes ticket, dest) except -1:
+        returning = _hold([self.comm.Isend((ticket, BYTE), dest, TICKET_TAG)], ticket)
+        self.detach(returning)
+        if returning in self.started:
+            undelivered.add(self)
+        return 0
 
     cdef int64_t count_messages(self, list arrays) except -1:
         """How many a send has in flight at most, with its header."""

@@ -8,13 +8,14 @@ its messages are done. Until that comes, a thread polls MPI on the receiver. Nei
 be stuck behind messages to a third rank.
 """
 
+import sys
 import threading
 import time
 from contextlib import suppress
 
 from mpi4py import MPI
 
-from layoutmath.distributed import background
+from layoutmath.errors import LayoutError
 from layoutmath.mpi.engine import waiting
 from layoutmath.mpi.engine.transport import TICKET_TAG
 
@@ -23,63 +24,71 @@ ROOM = 60  # for acknowledgements: MPICH has 64 for all of a rank's senders on i
 
 def few_messages(ranks_of_node: int) -> int:
     """How many a rank may have in flight without a ticket. One array and its header never need one."""
-    return max(2, min(16, ROOM // ranks_of_node))
+    return max(2, min(16, ROOM // ranks_of_node)) if waiting.has_threads() else sys.maxsize
 
 
 class Tickets:
-    """Those that one communicator's receives have seen, or have yet to see, for the second time."""
+    """Those that one communicator's receives have seen, or have yet to see, for the second time. It outlives `free`."""
 
     def __init__(self, comm: MPI.Intracomm) -> None:
         self._comm, self._lock = comm, threading.RLock()
         self._awaited: set[tuple[int, bytes]] = set()  # each with its source
         self._early: set[tuple[int, bytes]] = set()  # that came before their receives were done
-        self._thread: threading.Thread | None = None
+        self._is_polled = False
 
     def expect(self, source: int, ticket: bytes) -> None:
         """For a receive that is done."""
         with self._lock:
             self._awaited.add((source, ticket))
-            if self._have_all_come():
+            if self.have_all_come() or self._is_polled:
                 return
             waiting.lingering.add(self)
-            if self._thread is None and waiting.has_threads():
+            with suppress(LayoutError, RuntimeError):  # there is no thread to be had, which is no reason to fail
                 waiting.require_threads()
-                self._thread = threading.Thread(target=self._linger, name="layoutmath tickets", daemon=True)
-                self._thread.start()
+                threading.Thread(target=self._linger, name="layoutmath tickets", daemon=True).start()
+                self._is_polled = True
 
-    def finish(self) -> None:
-        """Give the senders a little time, and then make no more calls of MPI."""
-        with suppress(TimeoutError):
-            waiting.wait_until(self._have_all_come, background.GRACE, "", "")
+    def have_all_come(self) -> bool:
+        with self._lock:
+            if self._awaited:
+                self._awaited = {awaited for awaited in self._awaited if not self._take(*awaited)}
+                _send_acknowledgements()  # also those of sends without tickets, which may be last in the queue
+            if not self._awaited and not self._is_polled:
+                waiting.lingering.discard(self)
+            return not self._awaited
+
+    def give_up(self) -> None:
+        """Make no more calls of MPI."""
         with self._lock:
             self._awaited.clear()
-            waiting.lingering.discard(self)
 
     def _linger(self) -> None:
         while True:
             time.sleep(1e-3)
             with self._lock:
-                if self._have_all_come():
-                    self._thread = None
+                if self.have_all_come():
+                    self._is_polled = False
+                    waiting.lingering.discard(self)
                     return
 
-    def _have_all_come(self) -> bool:
-        with self._lock:
-            if self._awaited:
-                self._read_tickets()
-                # MPICH sends one acknowledgement for each poll, and those of sends without tickets may come last.
-                for _ in range(ROOM):
-                    self._comm.Iprobe(MPI.ANY_SOURCE, TICKET_TAG)
-            if not self._awaited:
-                waiting.lingering.discard(self)
-            return not self._awaited
-
-    def _read_tickets(self) -> None:
+    def _take(self, source: int, ticket: bytes) -> bool:
+        """Read no further than this one, since MPI searches all unreceived messages for a ticket that is not there."""
         status = MPI.Status()
-        while message := self._comm.Improbe(MPI.ANY_SOURCE, TICKET_TAG, status):
-            ticket = bytearray(status.Get_count())
-            message.Recv(ticket)
-            self._early.add((status.source, bytes(ticket)))
-        come = self._awaited & self._early
-        self._awaited -= come
-        self._early -= come
+        while (source, ticket) not in self._early:
+            message = self._comm.Improbe(source, TICKET_TAG, status)
+            if message is None:
+                return False
+            text = bytearray(status.Get_count())
+            message.Recv(text)
+            self._early.add((source, bytes(text)))
+        self._early.remove((source, ticket))
+        return True
+
+
+def _send_acknowledgements() -> None:
+    """MPICH sends one for each poll. Testing a request that is not done polls, and unlike a probe searches nothing."""
+    request = MPI.Grequest.Start()
+    for _ in range(ROOM):
+        request.Test()
+    request.Complete()
+    request.Wait()

@@ -5,6 +5,7 @@ import gc
 import random
 import time
 import weakref
+from contextlib import nullcontext
 from unittest import mock
 
 import numpy as np
@@ -133,29 +134,34 @@ def test_sends_of_many_ranks_end_although_their_receiver_calls_mpi_no_more(ranks
     one_node(6).run(ranks, gather_by_hand_and_leave_mpi)
 
 
-def ticket_never_comes(comm):
+def ticket_is_late(comm, has_thread):
     """As when it is stuck behind the sender's messages to a third rank."""
-    from layoutmath.distributed import background
     from layoutmath.mpi import point_to_point
     from layoutmath.mpi.engine import waiting
 
     impatient, x = make(one_node(2), timeout=20), [np.arange(3)] * 20
+    own, elsewhere = impatient._engine.comm, point_to_point.FIRST_FREE_TAG + 100
     if comm.rank == 0:
-        with mock.patch.object(point_to_point, "TICKET_TAG", point_to_point.FIRST_FREE_TAG + 100):
+        with mock.patch.object(point_to_point, "TICKET_TAG", elsewhere):
             impatient.send(x, 1)
+        own.Barrier()
+        own.Send(b"#1", 1, point_to_point.TICKET_TAG)
         return
     others = set(waiting.lingering)
-    assert_same(impatient.recv(0), x)
+    with nullcontext() if has_thread else mock.patch("threading.Thread.start", side_effect=RuntimeError):
+        assert_same(impatient.recv(0), x)
+    impatient.free()
     (tickets,) = waiting.lingering - others
-    thread = tickets._thread
-    with mock.patch.object(background, "GRACE", 0.01):
-        impatient.free()
-    thread.join(20)
-    assert not thread.is_alive() and tickets not in waiting.lingering
+    own.Recv(bytearray(2), 0, elsewhere)
+    own.Barrier()
+    if not has_thread:
+        waiting.wait_until(tickets.have_all_come, 20, "the receiver", "its ticket")
+    waiting.wait_until(lambda: tickets not in waiting.lingering, 20, "the receiver", "its thread")
 
 
-def test_a_recv_does_not_wait_for_its_ticket_and_free_ends_the_polling(ranks):
-    one_node(2).run(ranks, ticket_never_comes)
+@pytest.mark.parametrize("has_thread", [True, False])
+def test_neither_recv_nor_free_waits_for_a_ticket(ranks, has_thread):
+    one_node(2).run(ranks, ticket_is_late, has_thread)
 
 
 RECEIVER_ENDS_FIRST = """
@@ -178,6 +184,21 @@ else:
 def test_a_receiver_may_end_before_its_sender_has_noticed(end):
     done = run_python(2, "-c", RECEIVER_ENDS_FIRST + end)
     assert done.stdout.split() == ["300"] and "Traceback" not in done.stderr
+
+
+WITHOUT_THREADS = """
+import mpi4py, numpy as np
+mpi4py.rc.thread_level = "funneled"
+from layoutmath.mpi import Communicator
+from layoutmath.mpi.engine import waiting
+comm = Communicator(timeout=20)
+comm.recv(0) if comm.rank else comm.send([np.ones(10_000)] * 20, 1)
+assert not waiting.lingering, "nothing would ever let go of the communicator"
+"""
+
+
+def test_there_are_no_tickets_where_no_thread_could_await_them():
+    run_python(2, "-c", WITHOUT_THREADS)
 
 
 def interrupted_between_steps(comm):

@@ -19,7 +19,7 @@ from layoutmath.errors import LayoutError
 PATIENCE = 5.0  # seconds of waiting, after which the `watchers` are asked whether it is in vain
 watchers: WeakSet[Any] = WeakSet()
 abandoned: list[Any] = []  # holds for ever what MPI may still read or write after a call was cut short
-undelivered: set[Any] = set()  # each communicator's `PointToPoint`, if it has a send that was cut short
+undelivered: set[Any] = set()  # each communicator's `PointToPoint`, if it has a message that nobody waits for
 lingering: set[Any] = set()  # each communicator's `Tickets`, while a sender may need this rank to poll
 
 
@@ -49,8 +49,11 @@ def _before_finalize(*_: Any) -> None:
 
 
 def _stop_lingering() -> None:
+    """Give the senders a little time, and then leave MPI alone."""
+    with suppress(TimeoutError):
+        wait_until(lambda: sum(not each.have_all_come() for each in list(lingering)) == 0, background.GRACE, "", "")
     for tickets in list(lingering):
-        tickets.finish()
+        tickets.give_up()
 
 
 def wait_until(is_done: Callable[[], object], timeout: float | None, who: str, what: str) -> None:
