@@ -14,4 +14,4 @@ class LayoutError(ValueError):
 
 
 class LayoutOSError(LayoutError, OSError):
-    """Another program took an output's place during the run. Callers catch it as either kind."""
+    """Another program took a local output's place during the run. Callers catch it as either kind."""

@@ -16,7 +16,7 @@ from layoutmath.checkpoint.storage.objects.keys import Keys
 from layoutmath.checkpoint.storage.objects.reading import same_etag
 from layoutmath.checkpoint.storage.objects.requests import aside, concurrently, explained, retried
 from layoutmath.checkpoint.storage.objects.streams import PIECE, Streams, part_size
-from layoutmath.errors import LayoutError, LayoutOSError
+from layoutmath.errors import LayoutError
 
 if TYPE_CHECKING:
     from obstore import ObjectMeta
@@ -58,7 +58,7 @@ class BucketUpload(SequentialUpload):
         stored = claims.read(self.keys)
         if stored is None or stored.claim != self.claim:
             self.held = None
-            raise LayoutOSError(f"another run has taken over {self.url}, so this one stops")
+            raise LayoutError(f"another run has taken over {self.url}, so this one stops")
         return stored
 
     def _release(self) -> None:
@@ -92,7 +92,7 @@ class BucketUpload(SequentialUpload):
         self._set_claim(Claim(State.REPLACING if self.check() else State.WRITING, _new_name(), _new_name()), None)
         found = self.keys.list()
         if self.claim.state is State.WRITING and any(meta["size"] for _, meta in claims.below("", found)):
-            raise LayoutOSError(f"another run wrote {self.url} first")
+            raise LayoutError(f"another run wrote {self.url} first")
         self.keys.delete(name for name in found if name.startswith(f"{claims.HIDDEN}/") and name != claims.NAME)
         return json.dumps(self.claim)
 
@@ -152,14 +152,14 @@ class BucketUpload(SequentialUpload):
         there = dict(claims.below(self.claim.files, self.keys.list()))
         odd = [name for name in versions if name not in there or not same_etag(there[name]["e_tag"], versions[name])]
         if odd := odd or [name for name, meta in there.items() if name not in versions and meta["size"]]:
-            raise LayoutOSError(f"{self.url}/{odd[0]} was changed during this run, perhaps by another")
+            raise LayoutError(f"{self.url}/{odd[0]} was changed during this run, perhaps by another")
         if self.claim.state is State.WRITING:
             self._release()
             return
         try:
             self.check()
         except LayoutError as error:
-            raise LayoutOSError(f"the output was changed during this run, perhaps by another: {error}") from None
+            raise LayoutError(f"the output was changed during this run, perhaps by another: {error}") from None
         self._set_claim(self.claim._replace(state=State.REPLACED, last=tuple(last)), self.held)
         self._move_into_place()
 
