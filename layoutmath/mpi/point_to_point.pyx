@@ -29,7 +29,7 @@ from layoutmath.mpi.collectives import headers
 from layoutmath.mpi.engine.arguments import extents
 from layoutmath.mpi.engine.overlaps import check_aliases, separate
 from layoutmath.mpi.engine.staging import chunk_ranges, read_range, write_range
-from layoutmath.mpi.engine.transport import FIRST_FREE_TAG, TICKET_TAG
+from layoutmath.mpi.engine.transport import FIRST_FREE_TAG, TICKET_TAG, fetch_message
 from layoutmath.mpi.engine.waiting import abandoned, require_threads, undelivered, wait_until
 from layoutmath.mpi.tickets import Tickets, few_messages
 
@@ -314,13 +314,8 @@ cdef class PointToPoint:
                 "lost; use another tag, or make a new Communicator on all ranks"
             )
         if queue.header is None:
-            message = self.comm.Improbe(source, tag, status)
-            if message is None:
-                return False
-            text = bytearray(status.Get_count())
-            message.Recv((text, BYTE))
-            queue.header = bytes(text)
-        return True
+            queue.header = fetch_message(self.comm, source, tag, status)
+        return queue.header is not None
 
     cdef int post(self, start, cnp.ndarray array, peer, tag, list requests) except -1:
         """Start a message for each piece of a contiguous array, which the caller keeps alive."""

@@ -17,7 +17,7 @@ from mpi4py import MPI
 
 from layoutmath.errors import LayoutError
 from layoutmath.mpi.engine import waiting
-from layoutmath.mpi.engine.transport import TICKET_TAG
+from layoutmath.mpi.engine.transport import TICKET_TAG, fetch_message
 
 ROOM = 60  # for acknowledgements: MPICH has 64 for all of a rank's senders on its node, and Open MPI 127 for each
 
@@ -75,12 +75,10 @@ class Tickets:
         """Read no further than this one, since MPI searches all unreceived messages for a ticket that is not there."""
         status = MPI.Status()
         while (source, ticket) not in self._early:
-            message = self._comm.Improbe(source, TICKET_TAG, status)
-            if message is None:
+            found = fetch_message(self._comm, source, TICKET_TAG, status)
+            if found is None:
                 return False
-            text = bytearray(status.Get_count())
-            message.Recv(text)
-            self._early.add((source, bytes(text)))
+            self._early.add((source, found))
         self._early.remove((source, ticket))
         return True
 

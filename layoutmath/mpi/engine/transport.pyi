@@ -10,6 +10,7 @@ NOTICE_TAG: int
 TICKET_TAG: int
 FIRST_FREE_TAG: int
 
+def fetch_message(comm: MPI.Intracomm, source: int, tag: int, status: MPI.Status) -> bytes | None: ...
 def share_bytes(ranks: int) -> int: ...
 
 @final

@@ -57,6 +57,16 @@ cdef object BYTE = MPI.BYTE
 GROUP_TAG, NOTICE_TAG, TICKET_TAG, FIRST_FREE_TAG = MEETING_TAG, STANDOFF_TAG, SENT_TAG, TAG_COUNT
 
 
+def fetch_message(comm, source, tag, status):
+    """The bytes of a message of any length, or None if it has not come."""
+    message = comm.Improbe(source, tag, status)
+    if message is None:
+        return None
+    text = bytearray(status.Get_count())
+    message.Recv((text, BYTE))
+    return bytes(text)
+
+
 def share_bytes(int ranks):
     """Each rank's share of the window on a node of so many ranks; 0 if they are too many for one."""
     cdef Py_ssize_t slot = slot_bytes(ranks)

@@ -50,10 +50,15 @@ def _before_finalize(*_: Any) -> None:
 
 def _stop_lingering() -> None:
     """Give the senders a little time, and then leave MPI alone."""
-    with suppress(TimeoutError):
-        wait_until(lambda: sum(not each.have_all_come() for each in list(lingering)) == 0, background.GRACE, "", "")
+    _give_grace(lingering, lambda tickets: tickets.have_all_come())
     for tickets in list(lingering):
         tickets.give_up()
+
+
+def _give_grace(unfinished: set[Any], is_done: Callable[[Any], bool]) -> None:
+    """Wait a limited time for all of these. Each is asked in every round, since asking is what advances it."""
+    with suppress(TimeoutError):
+        wait_until(lambda: sum(not is_done(each) for each in list(unfinished)) == 0, background.GRACE, "", "")
 
 
 def wait_until(is_done: Callable[[], object], timeout: float | None, who: str, what: str) -> None:
@@ -116,8 +121,7 @@ def _finish_calls() -> None:
         return
     if not background.finish_calls():
         abort(1)
-    with suppress(TimeoutError):
-        wait_until(lambda: sum(not sender.is_idle() for sender in undelivered) == 0, background.GRACE, "", "")
+    _give_grace(undelivered, lambda sender: sender.is_idle())
     _stop_lingering()
     # Python frees its objects before MPI is finalized, and the other ranks may ask for these until then.
     ctypes.pythonapi.Py_IncRef(ctypes.py_object((abandoned, undelivered)))
